@@ -1,0 +1,1 @@
+//! anyccl's CPU backend.

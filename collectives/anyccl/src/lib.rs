@@ -1,0 +1,1 @@
+//! Collective communication across hardware vendors.

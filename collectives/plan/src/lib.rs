@@ -1,0 +1,19 @@
+//! Collective algorithms as pure functions: no I/O, no addresses and no vendor.
+//!
+//! An [`Algorithm`] turns a [`Shape`] into one rank's [`Plan`], which is steps over symbolic
+//! chunks. [`lower`] flattens a Plan into a [`Program`]. Neither depends on a call's size or on
+//! whether it is in place: a [`Geometry`] supplies each chunk's bytes when the call runs.
+
+#![forbid(unsafe_code)]
+
+mod collective;
+mod geometry;
+mod lower;
+mod plan;
+mod program;
+
+pub use collective::{Algorithm, Collective, MAX_RANKS, Shape};
+pub use geometry::{Geometry, Layout, Region};
+pub use lower::{Inputs, lower};
+pub use plan::{Action, Buffer, Chunk, End, LinkId, Plan, Step, StepId};
+pub use program::{Move, Operand, Program};

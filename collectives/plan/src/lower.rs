@@ -1,0 +1,132 @@
+//! From a Plan to a Program.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::{Action, Buffer, Chunk, End, LinkId, Move, Operand, Plan, Program, Step, StepId};
+
+/// How a rank's input enters a reduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Inputs {
+    /// As it is.
+    Plain,
+    /// Multiplied by a factor that only this rank knows, so before it is sent or folded.
+    Scaled,
+}
+
+/// Flattens `plan`.
+pub fn lower(plan: &Plan, inputs: Inputs) -> Program {
+    match inputs {
+        Inputs::Plain => flatten(plan),
+        Inputs::Scaled => flatten(&with_scaled_inputs(plan)),
+    }
+}
+
+fn flatten(plan: &Plan) -> Program {
+    let mut lanes_using_scratch = plan.lanes.iter().filter(|lane| scratch_chunks(lane) > 0);
+    let mut program = Program {
+        scratch_chunks: plan_scratch_chunks(plan),
+        lockstep: lanes_using_scratch.nth(1).is_some(),
+        split: plan.split,
+        widest: plan.widest,
+        ..Program::default()
+    };
+    // Empty lanes are left out, so the others are renumbered.
+    let mut kept = 0;
+    let lane_numbers: Vec<u32> = (plan.lanes.iter())
+        .map(|lane| {
+            kept += u32::from(!lane.is_empty());
+            kept.saturating_sub(1)
+        })
+        .collect();
+    let mut link_numbers = HashMap::<LinkId, u32>::new();
+    let mut operand = |end: &End| match *end {
+        End::Chunk(chunk) => Operand::Chunk(chunk),
+        End::Link(link) => Operand::Link(*link_numbers.entry(link).or_insert_with(|| {
+            program.links.push(link);
+            program.links.len() as u32 - 1
+        })),
+    };
+    for lane in plan.lanes.iter().filter(|lane| !lane.is_empty()) {
+        let moves = lane.iter().map(|step| Move {
+            sources: append(&mut program.operands, step.sources.iter().map(&mut operand)),
+            destinations: append(&mut program.operands, step.destinations.iter().map(&mut operand)),
+            after: append(
+                &mut program.dependencies,
+                step.after.iter().map(|id| StepId { lane: lane_numbers[id.lane as usize], ..*id }),
+            ),
+            action: step.action,
+            chunks: step.chunks,
+            sized_by: step.sized_by,
+        });
+        program.lanes.push(append(&mut program.moves, moves));
+    }
+    program
+}
+
+fn append<T>(table: &mut Vec<T>, items: impl Iterator<Item = T>) -> Range<u32> {
+    let start = table.len() as u32;
+    table.extend(items);
+    start..table.len() as u32
+}
+
+fn plan_scratch_chunks(plan: &Plan) -> u32 {
+    plan.lanes.iter().map(|lane| scratch_chunks(lane)).max().unwrap_or(0)
+}
+
+fn scratch_chunks(lane: &[Step]) -> u32 {
+    let extent = |step: &Step, end: &End| match end {
+        End::Chunk(Chunk { buffer: Buffer::Scratch, index }) => index + step.chunks,
+        _ => 0,
+    };
+    (lane.iter())
+        .flat_map(|step| {
+            step.sources.iter().chain(&step.destinations).map(move |end| extent(step, end))
+        })
+        .max()
+        .unwrap_or(0)
+}
+
+/// Makes every read of the input a read of its scaled value.
+fn with_scaled_inputs(plan: &Plan) -> Plan {
+    let mut free_scratch = plan_scratch_chunks(plan);
+    let mut lanes = Vec::new();
+    let mut new_positions = Vec::new();
+    for lane in &plan.lanes {
+        let mut steps = Vec::new();
+        let mut positions = Vec::new();
+        for step in lane {
+            push_scaled(&mut steps, step.clone(), free_scratch);
+            positions.push(steps.len() as u32 - 1);
+        }
+        // Each lane stages in scratch of its own.
+        free_scratch = free_scratch.max(scratch_chunks(&steps));
+        lanes.push(steps);
+        new_positions.push(positions);
+    }
+    for id in lanes.iter_mut().flatten().flat_map(|step| &mut step.after) {
+        id.index = new_positions[id.lane as usize][id.index as usize];
+    }
+    Plan { lanes, ..*plan }
+}
+
+fn push_scaled(steps: &mut Vec<Step>, mut step: Step, mut staging: u32) {
+    let is_input = |end: &End| matches!(end, End::Chunk(Chunk { buffer: Buffer::Input, .. }));
+    if step.action == Action::Copy && step.sources.iter().all(is_input) {
+        step.action = Action::Scale;
+    } else {
+        for source in step.sources.iter_mut().filter(|source| is_input(source)) {
+            let staged = End::Chunk(Chunk { buffer: Buffer::Scratch, index: staging });
+            staging += step.chunks;
+            steps.push(Step {
+                sources: vec![std::mem::replace(source, staged)],
+                destinations: vec![staged],
+                action: Action::Scale,
+                chunks: step.chunks,
+                sized_by: step.sized_by,
+                after: std::mem::take(&mut step.after),
+            });
+        }
+    }
+    steps.push(step);
+}

@@ -1,0 +1,96 @@
+//! One rank's part in an algorithm: steps over symbolic chunks.
+
+/// One of a rank's three buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Buffer {
+    /// What the rank contributes. It is never written under this name.
+    Input,
+    /// Where its result goes. In place, it shares memory with the input.
+    Output,
+    /// Working memory, which keeps nothing from one pass to the next.
+    Scratch,
+}
+
+/// A piece of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Chunk {
+    /// The buffer.
+    pub buffer: Buffer,
+    /// The position in it.
+    pub index: u32,
+}
+
+/// A first-in, first-out connection with another rank, in each direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId {
+    /// The other rank.
+    pub peer: u32,
+    /// Tells apart independent connections with the same peer.
+    pub channel: u16,
+}
+
+/// Where a step reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// Consecutive chunks, starting with this one.
+    Chunk(Chunk),
+    /// One message, which holds all of the step's chunks.
+    Link(LinkId),
+}
+
+/// What a step does with its sources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Copies the only source.
+    Copy,
+    /// Folds the sources in order, giving a partial result.
+    Fold,
+    /// Folds the sources in order, giving the whole result. An average divides here.
+    FinalFold,
+    /// Multiplies the only source by this rank's own factor. Only lowering adds it.
+    Scale,
+}
+
+/// Names a step by its lane and its position there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepId {
+    /// The lane.
+    pub lane: u32,
+    /// The position in it.
+    pub index: u32,
+}
+
+/// Waits for a message from every source link and for room on every destination link, then
+/// applies its action and writes the result to every destination. A link appears at most once
+/// among the sources and once among the destinations.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// What it reads, in fold order.
+    pub sources: Vec<End>,
+    /// What it writes.
+    pub destinations: Vec<End>,
+    /// What it does.
+    pub action: Action,
+    /// How many consecutive chunks each end covers.
+    pub chunks: u32,
+    /// The input or output chunks, starting with this one, whose lengths the step's chunks have.
+    /// `None` is for collectives whose chunks all have one length.
+    pub sized_by: Option<Chunk>,
+    /// Steps of other lanes that must have finished first.
+    pub after: Vec<StepId>,
+}
+
+/// One rank's steps. Lanes advance independently, and each runs its steps in order.
+///
+/// A large call runs the Plan once for each slice of its chunks; each run is a *pass*.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The steps, by lane.
+    pub lanes: Vec<Vec<Step>>,
+    /// How many chunks broadcast, reduce and all-reduce cut their buffer into. For the other
+    /// operations it is 1, and a chunk is one rank's part. The same on every rank.
+    pub split: u32,
+    /// No step of any rank covers more chunks than this. The same on every rank, since it sets the
+    /// size of a slice.
+    pub widest: u32,
+}

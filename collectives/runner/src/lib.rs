@@ -1,0 +1,1 @@
+//! Runs anyccl's Programs on the CPU, over real or simulated links.

@@ -1,0 +1,1 @@
+//! anyccl's links and control plane.

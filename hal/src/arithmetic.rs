@@ -1,0 +1,145 @@
+//! Element types, and the arithmetic that is the same on every backend.
+
+use std::num::NonZeroU32;
+
+crate::keywords! {
+    /// An element type. The first twelve have NCCL's numbers.
+    pub enum DataType ("data type") {
+        /// 8-bit signed integer.
+        I8 = "i8",
+        /// 8-bit unsigned integer.
+        U8 = "u8",
+        /// 32-bit signed integer.
+        I32 = "i32",
+        /// 32-bit unsigned integer.
+        U32 = "u32",
+        /// 64-bit signed integer.
+        I64 = "i64",
+        /// 64-bit unsigned integer.
+        U64 = "u64",
+        /// IEEE 754 binary16.
+        F16 = "f16",
+        /// IEEE 754 binary32.
+        F32 = "f32",
+        /// IEEE 754 binary64.
+        F64 = "f64",
+        /// bfloat16: the upper half of an `f32`.
+        Bf16 = "bf16",
+        /// 8-bit float with 4 exponent and 3 mantissa bits. It has no infinity, and ends at 448.
+        F8E4M3 = "f8e4m3",
+        /// 8-bit float with 5 exponent and 2 mantissa bits. Its finite values end at 57,344.
+        F8E5M2 = "f8e5m2",
+        /// 16-bit signed integer.
+        I16 = "i16",
+        /// 16-bit unsigned integer.
+        U16 = "u16",
+    }
+}
+
+impl DataType {
+    /// The size of one element in bytes.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        self.canonical_nan().is_some()
+    }
+
+    /// The bits of the only NaN that a fold writes, or `None` for an integer type.
+    #[inline]
+    pub const fn canonical_nan(self) -> Option<u64> {
+        match self {
+            Self::F8E4M3 => Some(0x7f),
+            Self::F8E5M2 => Some(0x7e),
+            Self::F16 => Some(0x7e00),
+            Self::Bf16 => Some(0x7fc0),
+            Self::F32 => Some(0x7fc0_0000),
+            Self::F64 => Some(0x7ff8_0000_0000_0000),
+            _ => None,
+        }
+    }
+}
+
+crate::keywords! {
+    /// How a fold combines two values.
+    pub enum Operator ("operator") {
+        /// Addition.
+        Sum = "sum",
+        /// Multiplication.
+        Prod = "prod",
+        /// The greater value: NaN if either is, and +0 above -0.
+        Max = "max",
+        /// The lesser value: NaN if either is, and -0 below +0.
+        Min = "min",
+        /// Bitwise and, on integers.
+        And = "and",
+        /// Bitwise or, on integers.
+        Or = "or",
+        /// Bitwise exclusive or, on integers.
+        Xor = "xor",
+    }
+}
+
+impl Operator {
+    /// Whether the operator is defined on `data_type`.
+    #[inline]
+    pub const fn supports(self, data_type: DataType) -> bool {
+        !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())
+    }
+}
+
+/// One element of some [`DataType`]: its bits, zero-extended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scalar(pub u64);
+
+impl Scalar {
+    /// Reads an element from its bytes in memory.
+    ///
+    /// # Panics
+    ///
+    /// If there are more than 8 bytes.
+    pub fn from_bytes(element: &[u8]) -> Self {
+        let mut bits = [0; 8];
+        bits[..element.len()].copy_from_slice(element);
+        Self(u64::from_le_bytes(bits))
+    }
+}
+
+/// What happens to a fold's result before it is narrowed and stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// Nothing.
+    Keep,
+    /// Division: toward zero for integers, however narrow, and correctly rounded for floats.
+    /// The divisor is at most 2<sup>24</sup>, so that an `f32` holds it exactly.
+    Divide(NonZeroU32),
+    /// Multiplication by an element of the fold's type.
+    Multiply(Scalar),
+}
+
+/// One fold: `narrow(finish(((s0 op s1) op s2) op ...))` for each element, over one or more sources.
+///
+/// - Integers wrap at their own width, before any division.
+/// - `f16`, `bf16` and the 8-bit floats widen to `f32`, and round to nearest even once, at the end.
+/// - The 8-bit floats saturate: a result beyond the finite range, an infinity included, becomes the
+///   largest finite value of its sign.
+/// - Subnormals are kept, whatever mode the calling thread has set, and nothing is fused.
+/// - A NaN result is written as [`DataType::canonical_nan`], even from a single source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reduction {
+    /// The type of every source and destination.
+    pub data_type: DataType,
+    /// Combines the sources, left to right. It must [support](Operator::supports) the type.
+    pub operator: Operator,
+    /// The last step. Anything but [`Finish::Keep`] goes only with [`Operator::Sum`].
+    pub finish: Finish,
+}

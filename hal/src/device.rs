@@ -1,0 +1,287 @@
+//! The traits that a backend implements.
+
+use std::ffi::c_void;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::{HostKernels, Reduction, Result};
+
+/// One vendor's devices.
+pub trait Backend: Send + Sync {
+    /// The lower-case name that `ANYCCL_BACKEND` selects it by.
+    fn name(&self) -> &str;
+
+    /// Lists the devices, or says why the backend cannot start here.
+    fn devices(&self) -> Result<Vec<DeviceInfo>>;
+
+    /// The device that the application has chosen on the calling thread, if it has.
+    fn current_device(&self) -> Option<usize> {
+        None
+    }
+
+    /// Opens a device, in the application's own context where the vendor has such a thing.
+    fn open(&self, index: usize) -> Result<Arc<dyn Device>>;
+}
+
+/// What identifies and describes a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// The name of its backend.
+    pub backend: String,
+    /// Its position in [`Backend::devices`].
+    pub index: usize,
+    /// Its product name.
+    pub name: String,
+    /// The same in every process that sees this device, and different for any other device.
+    pub uuid: [u8; 16],
+    /// The size of its memory.
+    pub memory_bytes: u64,
+}
+
+/// Which memory to allocate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// The device's own, which can be [exported](Device::export).
+    Device,
+    /// Host memory that the CPU and the device both reach, at the same address.
+    Pinned,
+}
+
+/// Who can reach an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// The CPU, and not the device.
+    Host,
+    /// The CPU and the device.
+    Shared,
+    /// The device, and not the CPU.
+    Device,
+    /// Neither: it belongs to another device.
+    Unreachable,
+}
+
+/// What a peer needs in order to [import](Device::import) an allocation.
+#[derive(Debug)]
+pub struct ExportedMemory {
+    /// Opaque to all but the backend.
+    pub bytes: Vec<u8>,
+    /// A descriptor that must cross to the peer as one.
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// A backend's name for a queue of work that runs in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct StreamHandle(pub usize);
+
+/// A backend's name for a point in a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct EventHandle(pub usize);
+
+/// Whether a wrapping counter has reached `target`: it is at most half its range past it.
+#[inline]
+pub const fn counter_reached(counter: u32, target: u32) -> bool {
+    counter.wrapping_sub(target) as i32 >= 0
+}
+
+/// One open device: its memory, streams and peers. Any thread may call any method at any time.
+///
+/// Methods that put work on a stream return at once, without waiting for earlier work.
+///
+/// # What every `unsafe` method is owed
+///
+/// Handles come from this device and have not been destroyed. Addresses are reachable by this
+/// device, and stay valid and free of conflicting access until the stream has passed the work.
+pub trait Device: Send + Sync {
+    /// Describes the device.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Kernels for a device that is the CPU itself. With none, the library uses its own for host
+    /// buffers.
+    fn host_kernels(&self) -> Option<&dyn HostKernels> {
+        None
+    }
+
+    /// Allocates `bytes` bytes, at least one, aligned to 256 and with any contents.
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<NonNull<u8>>;
+
+    /// Frees an allocation.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` came from [`allocate`](Self::allocate) with this `kind`, and nothing uses it any more.
+    unsafe fn free(&self, ptr: NonNull<u8>, kind: MemoryKind) -> Result<()>;
+
+    /// Says who can reach `ptr`. An address that the driver does not know is the host's.
+    fn locate(&self, ptr: *const u8) -> Result<Location>;
+
+    /// Makes host memory reachable by the device, and returns the device's address for it.
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages, and stays mapped until [`unmap_host`](Self::unmap_host).
+    unsafe fn map_host(&self, ptr: NonNull<u8>, bytes: usize) -> Result<NonNull<u8>>;
+
+    /// Undoes [`map_host`](Self::map_host).
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is the host address that was mapped, and no queued work uses the range.
+    unsafe fn unmap_host(&self, ptr: NonNull<u8>) -> Result<()>;
+
+    /// Whether this device can import the memory of `peer`, a device on the same host.
+    fn can_access_peer(&self, peer: &DeviceInfo) -> Result<bool>;
+
+    /// Describes an allocation so that a peer, in this process or another, can import it.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is the start of a live [`MemoryKind::Device`] allocation.
+    unsafe fn export(&self, ptr: NonNull<u8>) -> Result<ExportedMemory>;
+
+    /// Maps a peer's allocation, and returns this device's address for it.
+    ///
+    /// # Safety
+    ///
+    /// `memory` came from this backend's [`export`](Self::export), and its owner keeps the
+    /// allocation until [`release_import`](Self::release_import).
+    unsafe fn import(&self, memory: &ExportedMemory) -> Result<NonNull<u8>>;
+
+    /// Undoes [`import`](Self::import).
+    ///
+    /// # Safety
+    ///
+    /// `ptr` came from `import`, and nothing uses it any more.
+    unsafe fn release_import(&self, ptr: NonNull<u8>) -> Result<()>;
+
+    /// Creates a stream.
+    fn create_stream(&self) -> Result<StreamHandle>;
+
+    /// Borrows a stream of the application's. Destroying the handle leaves that stream alive.
+    ///
+    /// # Safety
+    ///
+    /// `native` is what the vendor's API calls a stream, on this device, and outlives the handle.
+    /// For a backend with no such API it is the word in one of its own [`StreamHandle`]s.
+    unsafe fn borrow_stream(&self, native: *mut c_void) -> Result<StreamHandle>;
+
+    /// Gives up a stream without waiting. Work already on it still runs.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn destroy_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Whether all the work on `stream` has run. An error if the stream has failed or was aborted.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn query_stream(&self, stream: StreamHandle) -> Result<bool>;
+
+    /// Waits for the work that is on `stream` now. An error if the stream has failed or was
+    /// aborted, and even then none of that work touches memory afterwards.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn synchronize_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Waits for the stream that the vendor's API uses when none is named, if it has one.
+    fn synchronize_default_stream(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails `stream` for good with [`Error::Aborted`](crate::Error::Aborted), and releases its
+    /// waits, present and future. Its other work may or may not run, but its events complete.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn abort_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Creates an event. It counts as complete until it is recorded.
+    fn create_event(&self) -> Result<EventHandle>;
+
+    /// Gives up an event. Streams that already wait for it still do.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn destroy_event(&self, event: EventHandle) -> Result<()>;
+
+    /// Makes `event` stand for the work that is on `stream` now.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
+
+    /// Holds later work on `stream` until the work that `event` stands for now has run.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn wait_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
+
+    /// Whether the work that `event` stands for has run.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn query_event(&self, event: EventHandle) -> Result<bool>;
+
+    /// Waits for the work that `event` stands for.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    unsafe fn synchronize_event(&self, event: EventHandle) -> Result<()>;
+
+    /// Copies `bytes` bytes. Either side may also be [`Location::Host`] memory.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self). The ranges do not overlap.
+    unsafe fn copy(
+        &self,
+        destination: *mut u8,
+        source: *const u8,
+        bytes: usize,
+        stream: StreamHandle,
+    ) -> Result<()>;
+
+    /// Folds `count` elements of `sources`, in order, and writes the result to every destination.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self). There is at least one source and one destination, each aligned to the
+    /// element. A destination is exactly one of the sources, or overlaps nothing. `reduction` is
+    /// valid as its fields say.
+    unsafe fn reduce(
+        &self,
+        reduction: &Reduction,
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        count: usize,
+        stream: StreamHandle,
+    ) -> Result<()>;
+
+    /// Stores `value` to `counter`. Whoever sees it also sees the stream's earlier writes.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self). `counter` is aligned, and others access it only atomically.
+    unsafe fn signal(&self, counter: *mut u32, value: u32, stream: StreamHandle) -> Result<()>;
+
+    /// Holds later work until `counter` has [reached](counter_reached) `value`. That work sees what
+    /// was written before the counter was. Any release store to the counter ends the wait: by a
+    /// stream, a CPU or another process, before or after this call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`signal`](Self::signal).
+    unsafe fn wait(&self, counter: *const u32, value: u32, stream: StreamHandle) -> Result<()>;
+}

@@ -1,0 +1,48 @@
+//! Copies and folds that run at once, on the calling thread.
+
+use crate::Reduction;
+
+/// Where a kernel writes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sink {
+    /// The first byte.
+    pub ptr: *mut u8,
+    /// A hint that the bytes are part of a result too large for the cache.
+    pub bypass_cache: bool,
+}
+
+impl Sink {
+    /// A destination that is written through the cache.
+    #[inline]
+    pub fn cached(ptr: *mut u8) -> Self {
+        Self { ptr, bypass_cache: false }
+    }
+}
+
+/// Kernels for memory that the CPU can address.
+///
+/// Pointers need no alignment. The kernels neither allocate nor block, and on return their stores
+/// are ordered as plain stores are, so a release store publishes them.
+pub trait HostKernels: Send + Sync {
+    /// Copies `bytes` bytes from `source` to every sink.
+    ///
+    /// # Safety
+    ///
+    /// Every range is valid, and nothing else writes the source or touches a sink meanwhile. A sink
+    /// is either the source itself, and is then left alone, or overlaps no other range.
+    unsafe fn copy(&self, source: *const u8, sinks: &[Sink], bytes: usize);
+
+    /// Folds `count` elements of `sources`, in order, and writes the result to every sink.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy): a sink is exactly one of the sources, or overlaps nothing. There
+    /// is at least one source and one sink, and `reduction` is valid as its fields say.
+    unsafe fn reduce(
+        &self,
+        reduction: &Reduction,
+        sources: &[*const u8],
+        sinks: &[Sink],
+        count: usize,
+    );
+}

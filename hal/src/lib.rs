@@ -1,0 +1,31 @@
+//! The hardware abstraction layer: what a backend implements so that anyccl runs on its devices.
+//!
+//! # Design
+//!
+//! - **Backends translate and nothing more.** Arguments are checked once, above this layer, so
+//!   most of [`Device`] is `unsafe` and each method says what its caller owes.
+//! - **There is no current device.** Every call goes through a [`Device`], from any thread.
+//! - **There are no host callbacks.** Streams and hosts meet through 32-bit counters
+//!   ([`Device::signal`] and [`Device::wait`]), and an abort releases every wait.
+//! - **Handles are plain words**, so that the trait maps one to one onto a table of C functions.
+//!
+//! [`Reduction`] states the arithmetic that every backend must reproduce bit for bit.
+
+mod arithmetic;
+mod backoff;
+mod device;
+mod error;
+mod kernels;
+mod keyword;
+mod select;
+
+pub use arithmetic::{DataType, Finish, Operator, Reduction, Scalar};
+pub use backoff::{Backoff, Pause};
+pub use device::{
+    Backend, Device, DeviceInfo, EventHandle, ExportedMemory, Location, MemoryKind, StreamHandle,
+    counter_reached,
+};
+pub use error::{Error, Result};
+pub use kernels::{HostKernels, Sink};
+pub use keyword::{Keyword, UnknownKeyword};
+pub use select::{Selected, select};
