@@ -1,1 +1,26 @@
-//! anyccl's CPU backend.
+//! anyccl's CPU backend: the reduction kernels, and a device made of threads and shared memory.
+//!
+//! # Design
+//!
+//! - **One kernel source** is compiled for each [`Isa`], and the best is chosen at run time. Every
+//!   path writes the same bits.
+//! - **A stream is a thread**, so that code written for a GPU's streams behaves the same here.
+//! - **Memory is carved from a few memfds**, so that any allocation can be exported, and many
+//!   allocations share one descriptor.
+
+mod device;
+mod kernels;
+mod machine;
+mod memory;
+mod stream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use device::HostBackend;
+pub use kernels::{Isa, kernels};
+pub use machine::last_level_cache_bytes;
+
+/// Nothing panics while it holds a lock, so poison needs no handling.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

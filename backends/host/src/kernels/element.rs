@@ -1,0 +1,96 @@
+//! How each data type is widened for a fold, and narrowed after it.
+
+use anyccl_hal::DataType;
+
+use super::minifloat;
+use super::path::{Path, lanes};
+use super::rule::Number;
+
+/// A data type. Its methods require that the CPU has `P`.
+pub trait Element {
+    /// An element in memory.
+    type Stored: Copy;
+    /// An element within a fold.
+    type Wide: Number;
+
+    unsafe fn widen<P: Path, const N: usize>(stored: [Self::Stored; N]) -> [Self::Wide; N];
+
+    /// Rounds to nearest even, and makes NaNs canonical.
+    unsafe fn narrow<P: Path, const N: usize>(wide: [Self::Wide; N]) -> [Self::Stored; N];
+}
+
+macro_rules! element {
+    ($name:ty: $stored:ty => $wide:ty, |$from:ident| $widen:expr, |$to:ident| $narrow:expr) => {
+        impl Element for $name {
+            type Stored = $stored;
+            type Wide = $wide;
+
+            #[inline(always)]
+            unsafe fn widen<P: Path, const N: usize>($from: [$stored; N]) -> [$wide; N] {
+                $widen
+            }
+
+            #[inline(always)]
+            unsafe fn narrow<P: Path, const N: usize>($to: [$wide; N]) -> [$stored; N] {
+                $narrow
+            }
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($name:ty),+) => { $(element!($name: $name => $name, |stored| stored, |wide| wide);)+ };
+}
+integers!(i8, u8, i16, u16, i32, u32, i64, u64);
+
+macro_rules! wide_float {
+    ($name:ident: $bits:ty => $float:ty) => {
+        pub struct $name;
+        element!(
+            $name: $bits => $float,
+            |stored| lanes!(N, |lane| <$float>::from_bits(stored[lane])),
+            |wide| {
+                let nan = const { DataType::$name.canonical_nan().unwrap() as $bits };
+                lanes!(N, |lane| if wide[lane].is_nan() { nan } else { wide[lane].to_bits() })
+            }
+        );
+    };
+}
+wide_float!(F32: u32 => f32);
+wide_float!(F64: u64 => f64);
+
+pub struct Bf16;
+element!(
+    Bf16: u16 => f32,
+    |stored| lanes!(N, |lane| f32::from_bits(u32::from(stored[lane]) << 16)),
+    |wide| lanes!(N, |lane| minifloat::narrow_bf16(wide[lane]))
+);
+
+pub struct F16;
+element!(
+    F16: u16 => f32,
+    // SAFETY: the caller vouches for the CPU.
+    |stored| unsafe { P::widen_f16(stored) },
+    // SAFETY: the caller vouches for the CPU.
+    |wide| unsafe { P::narrow_f16(wide) }
+);
+
+pub struct F8E5M2;
+element!(
+    F8E5M2: u8 => f32,
+    // SAFETY: the caller vouches for the CPU.
+    |stored| unsafe { P::widen_f16(lanes!(N, |lane| u16::from(stored[lane]) << 8)) },
+    |wide| lanes!(N, |lane| minifloat::E5M2.narrow(wide[lane]) as u8)
+);
+
+pub struct F8E4M3;
+element!(
+    F8E4M3: u8 => f32,
+    |stored| {
+        let halves = lanes!(N, |lane| minifloat::e4m3_to_f16_over_256(stored[lane]));
+        // SAFETY: the caller vouches for the CPU.
+        let scaled = unsafe { P::widen_f16(halves) };
+        lanes!(N, |lane| scaled[lane] * 256.0)
+    },
+    |wide| lanes!(N, |lane| minifloat::E4M3.narrow(wide[lane]) as u8)
+);

@@ -1,0 +1,140 @@
+//! The one fold loop, from which every type, rule and instruction set is compiled.
+//!
+//! It works on blocks that fit in registers. A block is read from every source before it is written
+//! to any sink, so a sink may be a source. `LINE` is the number of elements in 64 bytes, and
+//! `SHORT` the number in 16.
+
+use std::mem::transmute_copy;
+use std::ops::Range;
+
+use anyccl_hal::Sink;
+
+use super::element::Element;
+use super::lines::{self, LINE_BYTES, Line};
+use super::path::{Path, lanes};
+use super::rule::Rule;
+
+/// Folds `bytes` bytes of every source into every sink.
+///
+/// # Safety
+///
+/// The CPU has `P`, and the rest is as for [`anyccl_hal::HostKernels::reduce`].
+#[inline(always)]
+pub unsafe fn fold<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize, const SHORT: usize>(
+    sources: &[*const u8],
+    sinks: &[Sink],
+    bytes: usize,
+    operand: u64,
+) {
+    // SAFETY: every range lies within `bytes` and holds whole elements, and the fence follows.
+    unsafe {
+        if bytes < LINE_BYTES {
+            return P::fold_edge::<E, R, SHORT>(sources, sinks, 0..bytes, operand);
+        }
+        let body = lines::whole_lines(sinks, bytes, size_of::<E::Stored>());
+        let Range { start, end } = body;
+        if start > 0 {
+            P::fold_edge::<E, R, SHORT>(sources, sinks, 0..start, operand);
+        }
+        // With fixed numbers of buffers their addresses stay in registers.
+        match (sources, sinks) {
+            (&[a, b], &[only]) if R::IS_COMMON => {
+                fold_lines::<P, E, R, LINE>(&[a, b], &[only], body, operand);
+            }
+            (&[a, b], &[first, second]) if R::IS_COMMON => {
+                fold_lines::<P, E, R, LINE>(&[a, b], &[first, second], body, operand);
+            }
+            _ => fold_lines::<P, E, R, LINE>(sources, sinks, body, operand),
+        }
+        if end < bytes {
+            P::fold_edge::<E, R, SHORT>(sources, sinks, end..bytes, operand);
+        }
+    }
+    lines::fence(sinks);
+}
+
+#[inline(always)]
+unsafe fn fold_lines<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
+    sources: &[*const u8],
+    sinks: &[Sink],
+    range: Range<usize>,
+    operand: u64,
+) {
+    const { assert!(size_of::<[E::Stored; LINE]>() == LINE_BYTES) };
+    let mut offset = range.start;
+    while offset < range.end {
+        // SAFETY: the caller passes whole lines within every buffer, and a block is a line's size.
+        unsafe {
+            let block = fold_block::<P, E, R, LINE>(sources, offset, operand);
+            let line: Line = transmute_copy(&block);
+            for &sink in sinks {
+                lines::store::<P>(sink, offset, line);
+            }
+        }
+        offset += LINE_BYTES;
+    }
+}
+
+/// Folds a range of bytes that is shorter than a line.
+///
+/// # Safety
+///
+/// As for [`fold`]. The range holds whole elements.
+#[inline(always)]
+pub unsafe fn fold_edge<P: Path, E: Element, R: Rule<E::Wide>, const SHORT: usize>(
+    sources: &[*const u8],
+    sinks: &[Sink],
+    range: Range<usize>,
+    operand: u64,
+) {
+    // SAFETY: the contracts are the same.
+    unsafe {
+        let rest = fold_blocks::<P, E, R, SHORT>(sources, sinks, range, operand);
+        fold_blocks::<P, E, R, 1>(sources, sinks, rest, operand);
+    }
+}
+
+/// Folds as many blocks of `N` elements as the range holds, and returns the rest of it.
+#[inline(always)]
+unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
+    sources: &[*const u8],
+    sinks: &[Sink],
+    mut range: Range<usize>,
+    operand: u64,
+) -> Range<usize> {
+    while range.end - range.start >= size_of::<[E::Stored; N]>() {
+        // SAFETY: the block is within the range, which is within every buffer.
+        unsafe {
+            let block = fold_block::<P, E, R, N>(sources, range.start, operand);
+            for sink in sinks {
+                sink.ptr.add(range.start).cast::<[E::Stored; N]>().write_unaligned(block);
+            }
+        }
+        range.start += size_of::<[E::Stored; N]>();
+    }
+    range
+}
+
+#[inline(always)]
+unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
+    sources: &[*const u8],
+    offset: usize,
+    operand: u64,
+) -> [E::Stored; N] {
+    // SAFETY: there is at least one source, the block is within each, and the CPU has `P`.
+    unsafe {
+        let (&first, others) = sources.split_first().unwrap_unchecked();
+        let mut folded = load::<P, E, N>(first.add(offset));
+        for source in others {
+            let next = load::<P, E, N>(source.add(offset));
+            folded = lanes!(N, |lane| R::combine(folded[lane], next[lane]));
+        }
+        E::narrow::<P, N>(lanes!(N, |lane| R::finish(folded[lane], operand)))
+    }
+}
+
+#[inline(always)]
+unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wide; N] {
+    // SAFETY: the caller vouches for the block and the CPU.
+    unsafe { E::widen::<P, N>(block.cast::<[E::Stored; N]>().read_unaligned()) }
+}

@@ -1,0 +1,95 @@
+//! Conversions between `f32` and the narrow floats. Unlike the `half` crate's they have no
+//! branches, so they vectorise.
+
+use anyccl_hal::DataType;
+
+const F32_MANTISSA_BITS: u32 = 23;
+const F32_EXPONENT_MASK: u32 = 0x7f80_0000;
+
+/// The `f32` bits of 2 to this power.
+const fn power_of_two(exponent: i32) -> u32 {
+    ((exponent + 127) as u32) << F32_MANTISSA_BITS
+}
+
+/// A float with a smaller range than `f32`.
+pub struct Format {
+    data_type: DataType,
+    mantissa_bits: u32,
+    smallest_normal_exponent: i32,
+    /// Greater magnitudes become this one.
+    limit: f32,
+}
+
+/// Its limit is the first power of two out of range, which encodes as infinity.
+pub const F16: Format = Format {
+    data_type: DataType::F16,
+    mantissa_bits: 10,
+    smallest_normal_exponent: -14,
+    limit: 65536.0,
+};
+pub const E5M2: Format = Format {
+    data_type: DataType::F8E5M2,
+    mantissa_bits: 2,
+    smallest_normal_exponent: -14,
+    limit: 57344.0,
+};
+pub const E4M3: Format = Format {
+    data_type: DataType::F8E4M3,
+    mantissa_bits: 3,
+    smallest_normal_exponent: -6,
+    limit: 448.0,
+};
+
+impl Format {
+    /// The bits of the nearest value, ties to even.
+    #[inline(always)]
+    pub fn narrow(self, value: f32) -> u32 {
+        let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
+        let smallest_normal = f32::from_bits(power_of_two(self.smallest_normal_exponent));
+        let magnitude = if value.abs() < self.limit { value.abs() } else { self.limit };
+        let binade = f32::from_bits(magnitude.to_bits() & F32_EXPONENT_MASK);
+        let binade = if binade > smallest_normal { binade } else { smallest_normal }.to_bits();
+        // The last place of `rounder` is that of the result, so the addition does the rounding.
+        let rounder = binade + (dropped_bits << F32_MANTISSA_BITS);
+        let significand = (magnitude + f32::from_bits(rounder)).to_bits() - rounder;
+        // A normal significand's leading one carries into the exponent.
+        let bits = significand + ((binade - smallest_normal.to_bits()) >> dropped_bits);
+        let sign = (value.to_bits() >> 31) << (8 * self.data_type.size() - 1);
+        let nan = self.data_type.canonical_nan().unwrap_or_default() as u32;
+        if value.is_nan() { nan } else { sign | bits }
+    }
+}
+
+/// The nearest bfloat16, ties to even.
+#[inline(always)]
+pub fn narrow_bf16(value: f32) -> u16 {
+    let nan = const { DataType::F32.canonical_nan().unwrap() as u32 };
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+    (if value.is_nan() { nan } else { rounded } >> 16) as u16
+}
+
+#[inline(always)]
+pub fn widen_f16(half: u16) -> f32 {
+    let half = u32::from(half);
+    let shifted = (half & 0x7fff) << 13;
+    let magnitude = if half & 0x7c00 == 0x7c00 {
+        shifted | F32_EXPONENT_MASK
+    } else if half & 0x7c00 == 0 {
+        // Lends a subnormal a leading one and takes it away, since subnormal operands are slow.
+        let one = power_of_two(F16.smallest_normal_exponent);
+        (f32::from_bits(shifted | one) - f32::from_bits(one)).to_bits()
+    } else {
+        shifted + power_of_two(-15)
+    };
+    f32::from_bits(magnitude | (half & 0x8000) << 16)
+}
+
+/// The binary16 with the same fields. Its exponent's bias is greater by 8.
+#[inline(always)]
+pub fn e4m3_to_f16_over_256(byte: u8) -> u16 {
+    let byte = u16::from(byte);
+    // Only the NaN's magnitude, 0x7f, carries into the exponent's top bit.
+    let nan = ((byte & 0x7f) + 1) & 0x80;
+    (byte & 0x80) << 8 | (byte & 0x7f | nan) << 7
+}

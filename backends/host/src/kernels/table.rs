@@ -1,0 +1,82 @@
+//! Which compiled fold serves a [`Reduction`].
+
+use anyccl_hal::{DataType, Finish, Operator, Reduction, Scalar, Sink};
+
+use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16, F32, F64};
+use super::path::{Path, Portable};
+use super::rule::{And, DividedSum, Max, Min, MultipliedSum, Or, Prod, Sum, Xor};
+
+/// Takes sources, sinks, a size in bytes and the rule's operand.
+type Kernel = unsafe fn(&[*const u8], &[Sink], usize, u64);
+
+/// The kernel, and the operand to call it with.
+#[inline(always)]
+pub fn look_up<P: Path>(reduction: &Reduction) -> (Kernel, u64) {
+    macro_rules! kernel {
+        ($element:ty, $rule:ty) => {
+            P::fold::<
+                $element,
+                $rule,
+                { 64 / size_of::<<$element as Element>::Stored>() },
+                { 16 / size_of::<<$element as Element>::Stored>() },
+            > as Kernel
+        };
+    }
+    macro_rules! by_type {
+        ($rule:ty, signed as $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
+            match reduction.data_type {
+                DataType::I8 => kernel!($i8, $rule),
+                DataType::I16 => kernel!($i16, $rule),
+                DataType::I32 => kernel!($i32, $rule),
+                DataType::I64 => kernel!($i64, $rule),
+                DataType::U8 => kernel!(u8, $rule),
+                DataType::U16 => kernel!(u16, $rule),
+                DataType::U32 => kernel!(u32, $rule),
+                DataType::U64 => kernel!(u64, $rule),
+                DataType::F8E4M3 => kernel!(F8E4M3, $rule),
+                DataType::F8E5M2 => kernel!(F8E5M2, $rule),
+                DataType::F16 => kernel!(F16, $rule),
+                DataType::Bf16 => kernel!(Bf16, $rule),
+                DataType::F32 => kernel!(F32, $rule),
+                DataType::F64 => kernel!(F64, $rule),
+            }
+        };
+        ($rule:ty) => {
+            by_type!($rule, signed as i8, i16, i32, i64)
+        };
+        // Wrapping addition and multiplication give the same bits with or without a sign.
+        ($rule:ty, signless) => {
+            by_type!($rule, signed as u8, u16, u32, u64)
+        };
+    }
+
+    match (reduction.operator, reduction.finish) {
+        (Operator::Sum, Finish::Keep) => (by_type!(Sum, signless), 0),
+        (Operator::Sum, Finish::Divide(divisor)) => (by_type!(DividedSum), divisor.get().into()),
+        (Operator::Sum, Finish::Multiply(factor)) => {
+            (by_type!(MultipliedSum, signless), widen(factor, reduction.data_type))
+        }
+        (Operator::Prod, _) => (by_type!(Prod, signless), 0),
+        (Operator::Max, _) => (by_type!(Max), 0),
+        (Operator::Min, _) => (by_type!(Min), 0),
+        (Operator::And, _) => (kernel!(u8, And), 0),
+        (Operator::Or, _) => (kernel!(u8, Or), 0),
+        (Operator::Xor, _) => (kernel!(u8, Xor), 0),
+    }
+}
+
+/// The bits of `factor` in the type that its fold computes in.
+#[inline(never)]
+fn widen(Scalar(factor): Scalar, data_type: DataType) -> u64 {
+    // SAFETY: every CPU has the portable path.
+    let [wide] = unsafe {
+        match data_type {
+            DataType::F8E4M3 => F8E4M3::widen::<Portable, 1>([factor as u8]),
+            DataType::F8E5M2 => F8E5M2::widen::<Portable, 1>([factor as u8]),
+            DataType::F16 => F16::widen::<Portable, 1>([factor as u16]),
+            DataType::Bf16 => Bf16::widen::<Portable, 1>([factor as u16]),
+            _ => return factor,
+        }
+    };
+    wide.to_bits().into()
+}

@@ -1,0 +1,130 @@
+//! The AVX2 and AVX-512 paths.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use anyccl_hal::Sink;
+
+use super::element::{Element, F32};
+use super::lines::Line;
+use super::path::{Path, Portable, entry_points};
+use super::rule::Rule;
+
+/// AVX2 and F16C.
+pub struct Avx2;
+
+impl Avx2 {
+    pub fn detected() -> bool {
+        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    }
+}
+
+impl Path for Avx2 {
+    entry_points!(#[target_feature(enable = "avx2,f16c")]);
+
+    #[inline(always)]
+    unsafe fn stream(destination: *mut Line, line: Line) {
+        // SAFETY: a line is two vectors, and the caller vouches for the address and the CPU.
+        unsafe {
+            let [low, high] = transmute::<Line, [__m256i; 2]>(line);
+            _mm256_stream_si256(destination.cast(), low);
+            _mm256_stream_si256(destination.cast::<__m256i>().add(1), high);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
+        // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
+        unsafe {
+            if !N.is_multiple_of(8) {
+                return Portable::widen_f16(halves);
+            }
+            let mut values = [0.0; N];
+            for vector in 0..N / 8 {
+                let narrow = halves.as_ptr().cast::<__m128i>().add(vector).read_unaligned();
+                let wide = _mm256_cvtph_ps(narrow);
+                values.as_mut_ptr().cast::<__m256>().add(vector).write_unaligned(wide);
+            }
+            values
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+        // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
+        unsafe {
+            if !N.is_multiple_of(8) {
+                return Portable::narrow_f16(values);
+            }
+            // The canonical NaN of f32 converts to that of f16.
+            let values = F32::narrow::<Self, N>(values);
+            let mut halves = [0; N];
+            for vector in 0..N / 8 {
+                let wide = values.as_ptr().cast::<__m256>().add(vector).read_unaligned();
+                let narrow = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
+                halves.as_mut_ptr().cast::<__m128i>().add(vector).write_unaligned(narrow);
+            }
+            halves
+        }
+    }
+}
+
+/// The AVX-512 of Skylake servers and later.
+pub struct Avx512;
+
+impl Avx512 {
+    pub fn detected() -> bool {
+        Avx2::detected()
+            && is_x86_feature_detected!("fma") // The compiler takes AVX-512 to imply it.
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+    }
+}
+
+impl Path for Avx512 {
+    entry_points!(#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]);
+
+    #[inline(always)]
+    unsafe fn stream(destination: *mut Line, line: Line) {
+        // SAFETY: a line is one vector, and the caller vouches for the address and the CPU.
+        unsafe { _mm512_stream_si512(destination.cast(), transmute::<Line, __m512i>(line)) }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
+        // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
+        unsafe {
+            if !N.is_multiple_of(16) {
+                return Avx2::widen_f16(halves);
+            }
+            let mut values = [0.0; N];
+            for vector in 0..N / 16 {
+                let narrow = halves.as_ptr().cast::<__m256i>().add(vector).read_unaligned();
+                let wide = _mm512_cvtph_ps(narrow);
+                values.as_mut_ptr().cast::<__m512>().add(vector).write_unaligned(wide);
+            }
+            values
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+        // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
+        unsafe {
+            if !N.is_multiple_of(16) {
+                return Avx2::narrow_f16(values);
+            }
+            // The canonical NaN of f32 converts to that of f16.
+            let values = F32::narrow::<Self, N>(values);
+            let mut halves = [0; N];
+            for vector in 0..N / 16 {
+                let wide = values.as_ptr().cast::<__m512>().add(vector).read_unaligned();
+                let narrow = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
+                halves.as_mut_ptr().cast::<__m256i>().add(vector).write_unaligned(narrow);
+            }
+            halves
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Memory that other processes can map.
+//!
+//! Allocations are ranges of segments, each a sparse memfd, so that descriptors and mappings grow
+//! with the bytes allocated and not with the number of allocations. All belong to the process,
+//! whichever open device made them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use anyccl_hal::{Error, ExportedMemory, Result};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use range_alloc::RangeAllocator;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Resource, getrlimit};
+
+use crate::{lock, machine};
+
+const ALIGNMENT: usize = 256;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Only the pages that are touched take memory.
+const SEGMENT_BYTES: usize = 256 << 20;
+/// Freeing this much returns its pages to the system. Less is kept for the next allocation.
+const RELEASE_FROM_BYTES: usize = 128 << 10;
+
+static SEGMENTS: Mutex<Vec<Segment>> = Mutex::new(Vec::new());
+/// By address.
+static IMPORTS: Mutex<BTreeMap<usize, MmapRaw>> = Mutex::new(BTreeMap::new());
+
+struct Segment {
+    file: File,
+    mapping: MmapRaw,
+    /// A forked child shares the pages but not the books, so it must leave the pages alone.
+    owner_pid: u32,
+    free: RangeAllocator<usize>,
+    /// Offsets in the file, by address.
+    allocations: BTreeMap<usize, Range<usize>>,
+}
+
+impl Segment {
+    fn create(bytes: usize) -> io::Result<Self> {
+        // Growing a file past the limit raises a fatal signal.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| bytes as u64 > limit) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let file = File::from(memfd_create("anyccl-memory", MemfdFlags::CLOEXEC)?);
+        file.set_len(bytes as u64)?;
+        Ok(Self {
+            mapping: MmapOptions::new().len(bytes).map_raw(&file)?,
+            file,
+            owner_pid: std::process::id(),
+            free: RangeAllocator::new(0..bytes),
+            allocations: BTreeMap::new(),
+        })
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Option<NonNull<u8>> {
+        let is_huge = bytes >= HUGE_PAGE_BYTES;
+        let alignment = if is_huge { HUGE_PAGE_BYTES } else { ALIGNMENT };
+        let range = self.free.allocate_range_aligned(bytes, alignment).ok()?;
+        if is_huge {
+            // Only a hint, which many systems refuse for shared memory.
+            let _ = self.mapping.advise_range(Advice::HugePage, range.start, bytes);
+        }
+        let ptr = self.mapping.as_mut_ptr().wrapping_add(range.start);
+        self.allocations.insert(ptr.addr(), range);
+        NonNull::new(ptr)
+    }
+
+    fn release(&mut self, range: Range<usize>) {
+        let page = rustix::param::page_size();
+        let pages = range.start.next_multiple_of(page)..range.end / page * page;
+        if pages.len() >= RELEASE_FROM_BYTES && self.owner_pid == std::process::id() {
+            // SAFETY: these pages lie wholly within the freed range. If this fails they are kept.
+            let _ = unsafe {
+                self.mapping.unchecked_advise_range(
+                    UncheckedAdvice::Remove,
+                    pages.start,
+                    pages.len(),
+                )
+            };
+        }
+        self.free.free_range(range);
+    }
+}
+
+fn unknown(ptr: NonNull<u8>, what: &str) -> Error {
+    Error::Driver(format!("{ptr:p} is not the start of {what} of the host backend"))
+}
+
+pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
+    // A sparse file of any size can be made, and the process would be killed on filling it.
+    if bytes as u64 > machine::memory_bytes() {
+        return Err(Error::OutOfMemory { bytes });
+    }
+    let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
+    let pid = std::process::id();
+    let mut segments = lock(&SEGMENTS);
+    let mut own = segments.iter_mut().filter(|segment| segment.owner_pid == pid);
+    if let Some(ptr) = own.find_map(|segment| segment.allocate(padded)) {
+        return Ok(ptr);
+    }
+    // A resource limit may refuse a whole segment and still allow what was asked.
+    let mut segment = Segment::create(padded.max(SEGMENT_BYTES))
+        .or_else(|_| Segment::create(padded.next_multiple_of(rustix::param::page_size())))
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::OutOfMemory => Error::OutOfMemory { bytes },
+            _ => Error::Driver(format!("cannot create shared memory: {error}")),
+        })?;
+    let ptr = segment.allocate(padded).ok_or(Error::OutOfMemory { bytes })?;
+    segments.push(segment);
+    Ok(ptr)
+}
+
+/// # Safety
+///
+/// Nothing uses the allocation any more.
+pub unsafe fn free(ptr: NonNull<u8>) -> Result<()> {
+    let mut segments = lock(&SEGMENTS);
+    let (index, range) = segments
+        .iter_mut()
+        .enumerate()
+        .find_map(|(index, segment)| Some((index, segment.allocations.remove(&ptr.addr().get())?)))
+        .ok_or_else(|| unknown(ptr, "an allocation"))?;
+    if segments[index].allocations.is_empty() {
+        segments.remove(index);
+    } else {
+        segments[index].release(range);
+    }
+    Ok(())
+}
+
+/// The segment's descriptor, with the allocation's offset and size.
+pub fn export(ptr: NonNull<u8>) -> Result<ExportedMemory> {
+    let segments = lock(&SEGMENTS);
+    let (segment, range) = segments
+        .iter()
+        .find_map(|segment| Some((segment, segment.allocations.get(&ptr.addr().get())?)))
+        .ok_or_else(|| unknown(ptr, "an allocation"))?;
+    let file = (segment.file.try_clone())
+        .map_err(|error| Error::Driver(format!("cannot export memory: {error}")))?;
+    let bytes = [range.start, range.len()].map(|word| (word as u64).to_le_bytes()).concat();
+    Ok(ExportedMemory { bytes, descriptor: Some(file.into()) })
+}
+
+pub fn import(memory: &ExportedMemory) -> Result<NonNull<u8>> {
+    let failed =
+        |reason: &dyn std::fmt::Display| Error::Driver(format!("cannot import memory: {reason}"));
+    let ((&[offset, bytes], []), Some(descriptor)) = (memory.bytes.as_chunks(), &memory.descriptor)
+    else {
+        return Err(failed(&"the host backend did not export it"));
+    };
+    let (offset, bytes) = (u64::from_le_bytes(offset), u64::from_le_bytes(bytes));
+    // Touching a mapping past the end of its file raises a fatal signal.
+    let file_bytes = rustix::fs::fstat(descriptor).map_err(|error| failed(&error))?.st_size;
+    if offset.saturating_add(bytes) > file_bytes as u64 {
+        return Err(failed(&"it lies outside its file"));
+    }
+    let mapping = (MmapOptions::new().offset(offset).len(bytes as usize).map_raw(descriptor))
+        .map_err(|error| failed(&error))?;
+    if mapping.len() >= HUGE_PAGE_BYTES {
+        // Only a hint, as it is for the owner.
+        let _ = mapping.advise(Advice::HugePage);
+    }
+    let ptr = NonNull::new(mapping.as_mut_ptr()).ok_or_else(|| failed(&"it was mapped at 0"))?;
+    lock(&IMPORTS).insert(ptr.addr().get(), mapping);
+    Ok(ptr)
+}
+
+/// # Safety
+///
+/// Nothing uses the import any more.
+pub unsafe fn release_import(ptr: NonNull<u8>) -> Result<()> {
+    let mapping = lock(&IMPORTS).remove(&ptr.addr().get());
+    mapping.map(drop).ok_or_else(|| unknown(ptr, "an import"))
+}

@@ -1,0 +1,249 @@
+//! Streams: a queue of jobs and the thread that runs them in order.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::Duration;
+
+use anyccl_hal::{Backoff, Error, Pause, Reduction, Result, Sink, counter_reached};
+use smallvec::SmallVec;
+
+use crate::{kernels, lock};
+
+/// Few, because streams often outnumber cores.
+const SPINS: u32 = 64;
+/// Nothing wakes a stream when a counter is stored, so it must look this often.
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// One piece of work. Its addresses stay valid until the stream has passed it.
+pub enum Job {
+    Copy {
+        source: *const u8,
+        sink: Sink,
+        bytes: usize,
+    },
+    Reduce {
+        reduction: Reduction,
+        sources: SmallVec<[*const u8; 8]>,
+        sinks: SmallVec<[Sink; 2]>,
+        count: usize,
+    },
+    Signal {
+        counter: *const AtomicU32,
+        value: u32,
+    },
+    Wait {
+        counter: *const AtomicU32,
+        value: u32,
+    },
+    WaitFor(Point),
+}
+
+// SAFETY: whoever submits a job lends its memory to the stream.
+unsafe impl Send for Job {}
+
+impl Job {
+    /// Does the job if that takes no time, and says whether it did.
+    unsafe fn try_at_once(&self) -> bool {
+        match *self {
+            Self::Copy { .. } | Self::Reduce { .. } => false,
+            Self::Signal { counter, value } => {
+                // SAFETY: the job's addresses are valid.
+                unsafe { &*counter }.store(value, Release);
+                true
+            }
+            Self::Wait { counter, value } => {
+                // SAFETY: the job's addresses are valid.
+                counter_reached(unsafe { &*counter }.load(Acquire), value)
+            }
+            Self::WaitFor(ref point) => point.is_reached(),
+        }
+    }
+
+    unsafe fn run(&self, aborted: &AtomicBool) {
+        let mut backoff = Backoff::new(SPINS);
+        // SAFETY: the job's addresses are valid.
+        unsafe {
+            match self {
+                Self::Copy { source, sink, bytes } => kernels().copy(*source, &[*sink], *bytes),
+                Self::Reduce { reduction, sources, sinks, count } => {
+                    kernels().reduce(reduction, sources, sinks, *count);
+                }
+                Self::WaitFor(point) => point.queue.wait_for(point.jobs, Some(aborted)),
+                Self::Signal { .. } | Self::Wait { .. } => {
+                    while !self.try_at_once() && !aborted.load(Relaxed) {
+                        if let Pause::Sleep(time) = backoff.pause() {
+                            thread::park_timeout(time.min(LONGEST_SLEEP));
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A place in a stream: after so many jobs.
+#[derive(Clone)]
+pub struct Point {
+    queue: Arc<Queue>,
+    jobs: u64,
+}
+
+impl Point {
+    pub fn is_reached(&self) -> bool {
+        self.queue.has_passed(self.jobs)
+    }
+
+    pub fn wait(&self) {
+        self.queue.wait_for(self.jobs, None);
+    }
+}
+
+/// What a stream shares with its worker and its points.
+#[derive(Default)]
+struct Queue {
+    state: Mutex<State>,
+    /// Tells sleepers that `passed` has grown.
+    progress: Condvar,
+    /// The two counts change only under the lock, and are atomic so that waiters can poll them.
+    submitted: AtomicU64,
+    passed: AtomicU64,
+    aborted: AtomicBool,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    /// Notifying is a system call, which is spared when nobody sleeps.
+    sleepers: usize,
+}
+
+impl Queue {
+    fn has_passed(&self, jobs: u64) -> bool {
+        self.passed.load(Acquire) >= jobs
+    }
+
+    fn is_idle(&self) -> bool {
+        self.has_passed(self.submitted.load(Acquire))
+    }
+
+    /// Waits until so many jobs have passed, or until `give_up` is set.
+    fn wait_for(&self, jobs: u64, give_up: Option<&AtomicBool>) {
+        let is_over = || self.has_passed(jobs) || give_up.is_some_and(|flag| flag.load(Relaxed));
+        let mut backoff = Backoff::new(SPINS);
+        while backoff.pause() == Pause::Done {
+            if is_over() {
+                return;
+            }
+        }
+        // Nothing notifies this queue of `give_up`.
+        let patience = if give_up.is_some() { LONGEST_SLEEP } else { Duration::MAX };
+        let mut state = lock(&self.state);
+        state.sleepers += 1;
+        while !is_over() {
+            let woken = self.progress.wait_timeout(state, patience);
+            (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        }
+        state.sleepers -= 1;
+    }
+
+    /// The worker's life: it ends when the stream is closed and empty.
+    fn serve(&self) {
+        while let Some(job) = self.next_job() {
+            // After an abort even signals are skipped: they would announce data that is not there.
+            if !self.aborted.load(Relaxed) {
+                // SAFETY: `Stream::submit` was promised that the job's addresses are valid.
+                unsafe { job.run(&self.aborted) };
+            }
+            let state = lock(&self.state);
+            self.passed.fetch_add(1, Release);
+            if state.sleepers > 0 {
+                self.progress.notify_all();
+            }
+        }
+    }
+
+    fn next_job(&self) -> Option<Job> {
+        let mut backoff = Backoff::new(SPINS);
+        while self.is_idle() && !self.closed.load(Acquire) {
+            if let Pause::Sleep(_) = backoff.pause() {
+                thread::park();
+            }
+        }
+        lock(&self.state).jobs.pop_front()
+    }
+}
+
+/// A queue and its worker. Dropping it lets the worker finish the queue and end.
+pub struct Stream {
+    queue: Arc<Queue>,
+    worker: Thread,
+    join_handle: Option<JoinHandle<()>>,
+}
+
+impl Stream {
+    pub fn start() -> Result<Self> {
+        let queue = Arc::<Queue>::default();
+        let served = queue.clone();
+        let join_handle = thread::Builder::new()
+            .name("anyccl-stream".into())
+            .spawn(move || served.serve())
+            .map_err(|error| Error::Driver(format!("cannot start a stream's thread: {error}")))?;
+        Ok(Self { queue, worker: join_handle.thread().clone(), join_handle: Some(join_handle) })
+    }
+
+    /// # Safety
+    ///
+    /// The job's addresses are valid, and free of conflicting access, until the stream passes it.
+    pub unsafe fn submit(&self, job: Job) {
+        let mut state = lock(&self.queue.state);
+        // Idleness is read first, so that a wait which an abort has released is seen as aborted.
+        let is_idle = self.queue.is_idle();
+        // SAFETY: the caller vouches for the job, and no earlier one is left to run.
+        if self.queue.aborted.load(Relaxed) || (is_idle && unsafe { job.try_at_once() }) {
+            return;
+        }
+        state.jobs.push_back(job);
+        self.queue.submitted.fetch_add(1, Release);
+        drop(state);
+        self.worker.unpark();
+    }
+
+    /// The point after the jobs submitted so far.
+    pub fn end(&self) -> Point {
+        Point { queue: self.queue.clone(), jobs: self.queue.submitted.load(Acquire) }
+    }
+
+    pub fn query(&self) -> Result<bool> {
+        let is_idle = self.queue.is_idle();
+        self.status().map(|()| is_idle)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.wait_for(self.queue.submitted.load(Acquire), None);
+        self.status()
+    }
+
+    pub fn abort(&self) {
+        self.queue.aborted.store(true, Relaxed);
+        self.worker.unpark();
+    }
+
+    fn status(&self) -> Result<()> {
+        if self.queue.aborted.load(Relaxed) { Err(Error::Aborted) } else { Ok(()) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.queue.closed.store(true, Release);
+        self.worker.unpark();
+        // A busy worker may wait for ever, so it is left to end by itself.
+        if let Some(join_handle) = self.join_handle.take().filter(|_| self.queue.is_idle()) {
+            let _ = join_handle.join();
+        }
+    }
+}
