@@ -6,14 +6,17 @@
 
 #![forbid(unsafe_code)]
 
+mod algorithms;
 mod collective;
 mod geometry;
 mod lower;
 mod plan;
 mod program;
+mod table;
 
 pub use collective::{Algorithm, Collective, MAX_RANKS, Shape};
 pub use geometry::{Geometry, Layout, Region};
 pub use lower::{Inputs, lower};
 pub use plan::{Action, Buffer, Chunk, End, LinkId, Plan, Step, StepId};
 pub use program::{Move, Operand, Program};
+pub use table::{DecisionTable, Policy, Topology};

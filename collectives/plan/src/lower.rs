@@ -112,7 +112,7 @@ fn with_scaled_inputs(plan: &Plan) -> Plan {
 
 fn push_scaled(steps: &mut Vec<Step>, mut step: Step, mut staging: u32) {
     let is_input = |end: &End| matches!(end, End::Chunk(Chunk { buffer: Buffer::Input, .. }));
-    if step.action == Action::Copy && step.sources.iter().all(is_input) {
+    if step.action == Action::Copy && matches!(&step.sources[..], [source] if is_input(source)) {
         step.action = Action::Scale;
     } else {
         for source in step.sources.iter_mut().filter(|source| is_input(source)) {
