@@ -15,6 +15,10 @@ pub enum Inputs {
 }
 
 /// Flattens `plan`.
+///
+/// # Panics
+///
+/// May panic if a step waits for one that does not exist.
 pub fn lower(plan: &Plan, inputs: Inputs) -> Program {
     match inputs {
         Inputs::Plain => flatten(plan),

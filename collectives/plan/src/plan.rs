@@ -1,5 +1,7 @@
 //! One rank's part in an algorithm: steps over symbolic chunks.
 
+use std::fmt;
+
 /// One of a rank's three buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Buffer {
@@ -18,6 +20,24 @@ pub struct Chunk {
     pub buffer: Buffer,
     /// The position in it.
     pub index: u32,
+}
+
+impl Chunk {
+    /// The chunk `nth` places after this one.
+    pub(crate) fn plus(self, nth: u32) -> Self {
+        Self { index: self.index + nth, ..self }
+    }
+}
+
+impl fmt::Display for Chunk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let buffer = match self.buffer {
+            Buffer::Input => "input",
+            Buffer::Output => "output",
+            Buffer::Scratch => "scratch",
+        };
+        write!(f, "{buffer} {}", self.index)
+    }
 }
 
 /// A first-in, first-out connection with another rank, in each direction.

@@ -1,0 +1,91 @@
+//! Proves that the ranks' Programs together perform a collective.
+//!
+//! Each stage relies on the ones before it: a Program's own structure, the pairing of messages,
+//! an order in which every move can run, the absence of races, and last the run on symbols, for
+//! which any one such order then stands for all.
+//!
+//! One pass of one call is run. It starts and ends with every link empty, and no move can take
+//! from another lane what that lane waits for, so passes and calls that follow each other cannot
+//! deadlock however far the ranks drift apart. Leaving out an ended move at both ends only removes
+//! waits.
+
+mod contract;
+mod evaluate;
+mod graph;
+mod ordering;
+mod structure;
+mod values;
+mod violation;
+
+use crate::{Collective, Inputs, Program, Shape};
+use contract::Contract;
+use graph::Graph;
+pub use violation::{Blocked, Contents, Length, Site, Term, Violation, Wait};
+
+/// Whether a call's input and output share memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// They are apart.
+    OutOfPlace,
+    /// They are one buffer, or the smaller is the rank's own part of the larger.
+    InPlace,
+}
+
+/// The conditions under which Programs are to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VerifyOptions {
+    /// How many messages a link holds in each direction.
+    pub ring_depth: usize,
+    /// The placement on every rank.
+    pub placement: Placement,
+    /// How inputs must enter the result.
+    pub inputs: Inputs,
+}
+
+impl Default for VerifyOptions {
+    /// The links' real depth, out of place, with plain inputs.
+    fn default() -> Self {
+        Self { ring_depth: 8, placement: Placement::OutOfPlace, inputs: Inputs::Plain }
+    }
+}
+
+/// How correct Programs round. Both hold for a collective that does not reduce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Whether ranks that get the same sum get it by the same folds, and so get the same bits.
+    pub ranks_fold_alike: bool,
+    /// Whether each element is exactly one fold over all ranks, in rank order.
+    pub folds_in_rank_order: bool,
+}
+
+/// Proves that `programs`, one for each rank, perform `shape` at any size, without deadlock or race.
+///
+/// ```
+/// use anyccl_plan::{Algorithm, Collective, Inputs, Shape, VerifyOptions, lower, verify};
+///
+/// let shape = Shape { collective: Collective::AllReduce, ranks: 5, root: 0 };
+/// let program = |rank| lower(&Algorithm::Ring.plan(shape, rank).unwrap(), Inputs::Plain);
+/// let programs: Vec<_> = (0..shape.ranks).map(program).collect();
+/// let report = verify(shape, &programs, VerifyOptions::default())?;
+/// assert!(report.ranks_fold_alike && !report.folds_in_rank_order);
+/// # Ok::<(), anyccl_plan::Violation>(())
+/// ```
+pub fn verify(
+    shape: Shape,
+    programs: &[Program],
+    options: VerifyOptions,
+) -> Result<Report, Violation> {
+    structure::check_agreement(shape, programs)?;
+    let contract = Contract { shape, split: programs[0].split, placement: options.placement };
+    for (rank, program) in (0..).zip(programs) {
+        structure::check_program(&contract, rank, program)?;
+    }
+    let graph = Graph::new(&contract, programs, options.ring_depth)?;
+    let order = graph.schedule()?;
+    if shape.collective == Collective::Barrier {
+        ordering::check_barrier(shape.ranks, &graph, &order)?;
+        return Ok(Report { ranks_fold_alike: true, folds_in_rank_order: true });
+    }
+    ordering::check_races(&contract, &graph, &order)?;
+    evaluate::run(&contract, &graph, &order, options.inputs)
+}

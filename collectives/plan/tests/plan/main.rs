@@ -1,0 +1,9 @@
+//! Tests of the crate's public interface, in one binary so that it links once.
+
+mod algorithms;
+mod geometry;
+mod lower;
+mod ordering;
+mod support;
+mod table;
+mod violations;
