@@ -12,9 +12,9 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use anyccl_hal::{Error, ExportedMemory, Result};
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
 use crate::{lock, machine};
@@ -74,14 +74,9 @@ impl Segment {
         let page = rustix::param::page_size();
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
         if pages.len() >= RELEASE_FROM_BYTES && self.owner_pid == std::process::id() {
-            // SAFETY: these pages lie wholly within the freed range. If this fails they are kept.
-            let _ = unsafe {
-                self.mapping.unchecked_advise_range(
-                    UncheckedAdvice::Remove,
-                    pages.start,
-                    pages.len(),
-                )
-            };
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            // If this fails the pages go with the segment instead.
+            let _ = fallocate(&self.file, flags, pages.start as u64, pages.len() as u64);
         }
         self.free.free_range(range);
     }

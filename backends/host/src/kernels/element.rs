@@ -13,6 +13,7 @@ pub trait Element {
     /// An element within a fold.
     type Wide: Number;
 
+    /// Exact. It may reorder the lanes, if `narrow` puts them back.
     unsafe fn widen<P: Path, const N: usize>(stored: [Self::Stored; N]) -> [Self::Wide; N];
 
     /// Rounds to nearest even, and makes NaNs canonical.
@@ -59,12 +60,45 @@ macro_rules! wide_float {
 wide_float!(F32: u32 => f32);
 wide_float!(F64: u64 => f64);
 
+/// A block is widened to its even elements and then its odd ones. That takes shifts and masks of
+/// 32-bit pairs, where keeping the order would take shuffles.
 pub struct Bf16;
-element!(
-    Bf16: u16 => f32,
-    |stored| lanes!(N, |lane| f32::from_bits(u32::from(stored[lane]) << 16)),
-    |wide| lanes!(N, |lane| minifloat::narrow_bf16(wide[lane]))
-);
+
+impl Element for Bf16 {
+    type Stored = u16;
+    type Wide = f32;
+
+    #[inline(always)]
+    unsafe fn widen<P: Path, const N: usize>(stored: [u16; N]) -> [f32; N] {
+        const { assert!(N == 1 || N.is_multiple_of(2)) };
+        if N == 1 {
+            return [f32::from_bits(u32::from(stored[0]) << 16); N];
+        }
+        let mut wide = [0.0; N];
+        for index in 0..N / 2 {
+            // SAFETY: the array holds `N / 2` pairs.
+            let pair = unsafe { stored.as_ptr().cast::<u32>().add(index).read_unaligned() };
+            wide[index] = f32::from_bits(pair << 16);
+            wide[N / 2 + index] = f32::from_bits(pair & 0xffff_0000);
+        }
+        wide
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N]) -> [u16; N] {
+        let rounded = lanes!(N, |lane| minifloat::round_to_bf16(wide[lane]));
+        if N == 1 {
+            return [(rounded[0] >> 16) as u16; N];
+        }
+        let mut stored = [0; N];
+        for index in 0..N / 2 {
+            let pair = rounded[index] >> 16 | rounded[N / 2 + index] & 0xffff_0000;
+            // SAFETY: the array holds `N / 2` pairs.
+            unsafe { stored.as_mut_ptr().cast::<u32>().add(index).write_unaligned(pair) };
+        }
+        stored
+    }
+}
 
 pub struct F16;
 element!(

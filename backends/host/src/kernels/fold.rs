@@ -14,43 +14,74 @@ use super::lines::{self, LINE_BYTES, Line};
 use super::path::{Path, lanes};
 use super::rule::Rule;
 
-/// Folds `bytes` bytes of every source into every sink.
+/// Takes sources, sinks, a range of byte offsets and the rule's operand.
+pub type Loop = unsafe fn(&[*const u8], &[Sink], Range<usize>, u64);
+
+/// One type and rule, compiled for one instruction set.
+pub struct Kernel {
+    pub body: Loop,
+    pub edge: Loop,
+}
+
+impl Kernel {
+    /// Folds `count` elements of every source into every sink.
+    ///
+    /// # Safety
+    ///
+    /// The CPU has the instruction set, and the rest is as for [`anyccl_hal::HostKernels::reduce`].
+    #[inline(always)]
+    pub unsafe fn run(
+        &self,
+        sources: &[*const u8],
+        sinks: &[Sink],
+        count: usize,
+        element_bytes: usize,
+        operand: u64,
+    ) {
+        let bytes = count * element_bytes;
+        // SAFETY: every range lies within `bytes` and holds whole elements, and the fence follows.
+        unsafe {
+            if bytes < LINE_BYTES {
+                return (self.edge)(sources, sinks, 0..bytes, operand);
+            }
+            let Range { start, end } = lines::whole_lines(sinks, bytes, element_bytes);
+            if start > 0 {
+                (self.edge)(sources, sinks, 0..start, operand);
+            }
+            (self.body)(sources, sinks, start..end, operand);
+            if end < bytes {
+                (self.edge)(sources, sinks, end..bytes, operand);
+            }
+        }
+        lines::fence(sinks);
+    }
+}
+
+/// Folds a range of whole lines.
 ///
 /// # Safety
 ///
-/// The CPU has `P`, and the rest is as for [`anyccl_hal::HostKernels::reduce`].
+/// As for [`Kernel::run`]. The range is within every buffer, and [`lines::fence`] follows.
 #[inline(always)]
-pub unsafe fn fold<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize, const SHORT: usize>(
+pub unsafe fn fold_body<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
-    bytes: usize,
+    range: Range<usize>,
     operand: u64,
 ) {
-    // SAFETY: every range lies within `bytes` and holds whole elements, and the fence follows.
+    // SAFETY: the contracts are the same.
     unsafe {
-        if bytes < LINE_BYTES {
-            return P::fold_edge::<E, R, SHORT>(sources, sinks, 0..bytes, operand);
-        }
-        let body = lines::whole_lines(sinks, bytes, size_of::<E::Stored>());
-        let Range { start, end } = body;
-        if start > 0 {
-            P::fold_edge::<E, R, SHORT>(sources, sinks, 0..start, operand);
-        }
         // With fixed numbers of buffers their addresses stay in registers.
         match (sources, sinks) {
             (&[a, b], &[only]) if R::IS_COMMON => {
-                fold_lines::<P, E, R, LINE>(&[a, b], &[only], body, operand);
+                fold_lines::<P, E, R, LINE>(&[a, b], &[only], range, operand);
             }
             (&[a, b], &[first, second]) if R::IS_COMMON => {
-                fold_lines::<P, E, R, LINE>(&[a, b], &[first, second], body, operand);
+                fold_lines::<P, E, R, LINE>(&[a, b], &[first, second], range, operand);
             }
-            _ => fold_lines::<P, E, R, LINE>(sources, sinks, body, operand),
-        }
-        if end < bytes {
-            P::fold_edge::<E, R, SHORT>(sources, sinks, end..bytes, operand);
+            _ => fold_lines::<P, E, R, LINE>(sources, sinks, range, operand),
         }
     }
-    lines::fence(sinks);
 }
 
 #[inline(always)]
@@ -79,7 +110,7 @@ unsafe fn fold_lines<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
 ///
 /// # Safety
 ///
-/// As for [`fold`]. The range holds whole elements.
+/// As for [`Kernel::run`]. The range is within every buffer, and holds whole elements.
 #[inline(always)]
 pub unsafe fn fold_edge<P: Path, E: Element, R: Rule<E::Wide>, const SHORT: usize>(
     sources: &[*const u8],

@@ -19,7 +19,7 @@ pub fn whole_lines(sinks: &[Sink], bytes: usize, element_bytes: usize) -> Range<
     let mut start = 0;
     if bytes >= ALIGN_FROM_BYTES
         && let Some(leader) = sinks.iter().find(|sink| sink.bypass_cache).or(sinks.first())
-        && leader.ptr.addr().is_multiple_of(element_bytes)
+        && leader.ptr.addr() & (element_bytes - 1) == 0
     {
         start = leader.ptr.addr().wrapping_neg() % LINE_BYTES;
     }

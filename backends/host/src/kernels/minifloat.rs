@@ -60,13 +60,13 @@ impl Format {
     }
 }
 
-/// The nearest bfloat16, ties to even.
+/// Bits whose upper half is the nearest bfloat16, ties to even.
 #[inline(always)]
-pub fn narrow_bf16(value: f32) -> u16 {
+pub fn round_to_bf16(value: f32) -> u32 {
     let nan = const { DataType::F32.canonical_nan().unwrap() as u32 };
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
-    (if value.is_nan() { nan } else { rounded } >> 16) as u16
+    if value.is_nan() { nan } else { rounded }
 }
 
 #[inline(always)]

@@ -1,5 +1,7 @@
 //! The copy and fold kernels, and the choice between their instruction sets.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod copy;
 mod element;
 mod float_mode;
@@ -16,8 +18,12 @@ use std::sync::OnceLock;
 
 use anyccl_hal::{HostKernels, Keyword, Reduction, Sink};
 
+#[cfg(target_arch = "aarch64")]
+use self::aarch64::Portable;
 use self::float_mode::DefaultFloatMode;
-use self::path::{Path, Portable};
+use self::path::Path;
+#[cfg(target_arch = "x86_64")]
+use self::x86::Portable;
 
 anyccl_hal::keywords! {
     /// An instruction set that the kernels are compiled for, slowest first.
@@ -76,6 +82,6 @@ impl<P: Path> HostKernels for Kernels<P> {
         let _mode = DefaultFloatMode::enter();
         let (kernel, operand) = table::look_up::<P>(reduction);
         // SAFETY: the CPU has `P`, and the caller vouches for the ranges.
-        unsafe { kernel(sources, sinks, count * reduction.data_type.size(), operand) }
+        unsafe { kernel.run(sources, sinks, count, reduction.data_type.size(), operand) }
     }
 }

@@ -1,26 +1,24 @@
 //! Which compiled fold serves a [`Reduction`].
 
-use anyccl_hal::{DataType, Finish, Operator, Reduction, Scalar, Sink};
+use anyccl_hal::{DataType, Finish, Operator, Reduction, Scalar};
 
+use super::Portable;
 use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16, F32, F64};
-use super::path::{Path, Portable};
+use super::fold::Kernel;
+use super::path::Path;
 use super::rule::{And, DividedSum, Max, Min, MultipliedSum, Or, Prod, Sum, Xor};
-
-/// Takes sources, sinks, a size in bytes and the rule's operand.
-type Kernel = unsafe fn(&[*const u8], &[Sink], usize, u64);
 
 /// The kernel, and the operand to call it with.
 #[inline(always)]
-pub fn look_up<P: Path>(reduction: &Reduction) -> (Kernel, u64) {
+pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
     macro_rules! kernel {
-        ($element:ty, $rule:ty) => {
-            P::fold::<
-                $element,
-                $rule,
-                { 64 / size_of::<<$element as Element>::Stored>() },
-                { 16 / size_of::<<$element as Element>::Stored>() },
-            > as Kernel
-        };
+        ($element:ty, $rule:ty) => {{
+            const BYTES: usize = size_of::<<$element as Element>::Stored>();
+            &Kernel {
+                body: P::fold_body::<$element, $rule, { 64 / BYTES }>,
+                edge: P::fold_edge::<$element, $rule, { 16 / BYTES }>,
+            }
+        }};
     }
     macro_rules! by_type {
         ($rule:ty, signed as $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {

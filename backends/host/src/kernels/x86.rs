@@ -1,4 +1,4 @@
-//! The AVX2 and AVX-512 paths.
+//! The paths of x86-64.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -7,8 +7,36 @@ use anyccl_hal::Sink;
 
 use super::element::{Element, F32};
 use super::lines::Line;
-use super::path::{Path, Portable, entry_points};
+use super::minifloat;
+use super::path::{Path, entry_points, lanes};
 use super::rule::Rule;
+
+/// SSE2.
+pub struct Portable;
+
+impl Path for Portable {
+    entry_points!();
+
+    #[inline(always)]
+    unsafe fn stream(destination: *mut Line, line: Line) {
+        // SAFETY: a line is four vectors, and the caller vouches for the address.
+        unsafe {
+            for (index, vector) in transmute::<Line, [__m128i; 4]>(line).into_iter().enumerate() {
+                _mm_stream_si128(destination.cast::<__m128i>().add(index), vector);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
+        lanes!(N, |lane| minifloat::widen_f16(halves[lane]))
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+        lanes!(N, |lane| minifloat::F16.narrow(values[lane]) as u16)
+    }
+}
 
 /// AVX2 and F16C.
 pub struct Avx2;

@@ -1,0 +1,267 @@
+//! What the host device promises beyond the HAL's contract.
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyccl_hal::{Backend, Device, Error, ExportedMemory, Keyword, MemoryKind};
+use anyccl_host::{HostBackend, Isa};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+/// The tests fork, and count the process's threads, so they take turns.
+fn open() -> (MutexGuard<'static, ()>, Arc<dyn Device>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    (TURN.lock().unwrap_or_else(PoisonError::into_inner), HostBackend.open(0).unwrap())
+}
+
+fn in_child_process(work: impl FnOnce()) {
+    // SAFETY: no other test is running, so no lock that the child needs is held.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
+        }
+        let mut status = 0;
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        assert_eq!(status, 0, "the child failed");
+    }
+}
+
+fn limit(resource: Resource, value: u64) {
+    setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).unwrap();
+}
+
+/// The deadline only turns a hang into a failure.
+#[track_caller]
+fn eventually(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never came true");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The scheduler's status of each stream's thread.
+fn workers() -> Vec<String> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
+    tasks
+        .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok())
+        .filter(|status| status.contains("anyccl-stream"))
+        .collect()
+}
+
+struct Allocation<'a> {
+    device: &'a dyn Device,
+    ptr: NonNull<u8>,
+    bytes: usize,
+}
+
+impl<'a> Allocation<'a> {
+    fn filled(device: &'a dyn Device, bytes: usize, value: u8) -> Self {
+        let ptr = device.allocate(bytes, MemoryKind::Device).unwrap();
+        assert_eq!(ptr.addr().get() % 256, 0);
+        // SAFETY: it has just been allocated.
+        unsafe { ptr.write_bytes(value, bytes) };
+        Self { device, ptr, bytes }
+    }
+
+    fn holds(&self, value: u8) -> bool {
+        // SAFETY: it is live and filled.
+        let contents = unsafe { std::slice::from_raw_parts(self.ptr.as_ptr(), self.bytes) };
+        contents.iter().all(|&byte| byte == value)
+    }
+
+    fn export(&self) -> ExportedMemory {
+        // SAFETY: it is live.
+        unsafe { self.device.export(self.ptr) }.unwrap()
+    }
+}
+
+impl Drop for Allocation<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is live, and nothing else uses it.
+        unsafe { self.device.free(self.ptr, MemoryKind::Device) }.unwrap();
+    }
+}
+
+#[test]
+fn there_is_one_device_and_every_process_sees_the_same() {
+    let (_turn, device) = open();
+    assert_eq!(HostBackend.devices().unwrap(), [device.info().clone()]);
+    assert!(matches!(HostBackend.open(1), Err(Error::NotFound(_))));
+    in_child_process(|| assert_eq!(HostBackend.open(0).unwrap().info(), device.info()));
+    let mut peer = device.info().clone();
+    assert_eq!(device.can_access_peer(&peer), Ok(true));
+    peer.backend = "cuda".into();
+    assert_eq!(device.can_access_peer(&peer), Ok(false));
+}
+
+#[test]
+fn the_best_instruction_set_is_the_last_that_runs() {
+    for &isa in Isa::ALL {
+        assert_eq!(isa.kernels().is_some(), isa <= Isa::best(), "{isa}");
+    }
+}
+
+#[test]
+fn an_import_is_the_allocation_and_not_its_neighbours() {
+    let (_turn, device) = open();
+    for bytes in [1, 5000, 3 << 20] {
+        let [before, shared, after] =
+            [1, 2, 3].map(|fill| Allocation::filled(&*device, bytes, fill));
+        let exported = shared.export();
+        // SAFETY: the allocation outlives the import.
+        let overwrite = |old, new| unsafe {
+            let ptr = device.import(&exported).unwrap();
+            assert_eq!((ptr.read(), ptr.add(bytes - 1).read()), (old, old));
+            ptr.write_bytes(new, bytes);
+            device.release_import(ptr).unwrap();
+        };
+        overwrite(2, 4);
+        in_child_process(|| overwrite(4, 5));
+        assert!(before.holds(1) && shared.holds(5) && after.holds(3));
+    }
+}
+
+#[test]
+fn a_damaged_export_is_an_error() {
+    let (_turn, device) = open();
+    let allocation = Allocation::filled(&*device, 100, 0);
+    for damaged in [
+        ExportedMemory { descriptor: None, ..allocation.export() },
+        ExportedMemory { bytes: vec![0; 3], ..allocation.export() },
+        ExportedMemory { bytes: vec![0xff; 16], ..allocation.export() },
+    ] {
+        // SAFETY: this backend checks what it is given.
+        assert!(matches!(unsafe { device.import(&damaged) }, Err(Error::Driver(_))));
+    }
+}
+
+#[test]
+fn more_allocations_than_descriptors_or_mappings() {
+    let (_turn, device) = open();
+    in_child_process(|| {
+        limit(Resource::Nofile, 32);
+        let filled = |index: usize| Allocation::filled(&*device, 1 + index % 300, index as u8);
+        let allocations: Vec<_> = (0..70_000).map(filled).collect();
+        assert!(allocations.iter().enumerate().all(|(index, each)| each.holds(index as u8)));
+    });
+}
+
+#[test]
+fn freeing_returns_the_pages_and_spares_the_neighbours() {
+    let (_turn, device) = open();
+    let [before, freed, after] = [1000, 1 << 20, 1000].map(|n| Allocation::filled(&*device, n, 9));
+    let file = before.export().descriptor.unwrap();
+    let resident_bytes = || rustix::fs::fstat(&file).unwrap().st_blocks * 512;
+    let resident_before = resident_bytes();
+    drop(freed);
+    assert!(resident_before - resident_bytes() >= 1 << 19);
+    assert!(before.holds(9) && after.holds(9));
+
+    drop((before, after));
+    assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("anyccl-memory"));
+}
+
+#[test]
+fn an_impossible_size_is_out_of_memory() {
+    let (_turn, device) = open();
+    for bytes in [device.info().memory_bytes as usize + 1, 1 << 50, usize::MAX] {
+        assert_eq!(device.allocate(bytes, MemoryKind::Device), Err(Error::OutOfMemory { bytes }));
+    }
+}
+
+#[test]
+fn a_file_size_limit_refuses_only_what_exceeds_it() {
+    let (_turn, device) = open();
+    in_child_process(|| {
+        limit(Resource::Fsize, 1 << 20);
+        assert!(Allocation::filled(&*device, 1000, 1).holds(1));
+        let bytes = 2 << 20;
+        assert_eq!(device.allocate(bytes, MemoryKind::Device), Err(Error::OutOfMemory { bytes }));
+    });
+}
+
+#[test]
+fn a_forked_child_neither_takes_nor_frees_its_parents_pages() {
+    let (_turn, device) = open();
+    let [kept, inherited] = [1, 2].map(|fill| Allocation::filled(&*device, 1 << 20, fill));
+    in_child_process(|| {
+        // SAFETY: the child ends without dropping its copy.
+        drop(unsafe { std::ptr::read(&inherited) });
+        assert!(Allocation::filled(&*device, 1 << 20, 3).holds(3));
+    });
+    assert!(kept.holds(1) && inherited.holds(2));
+}
+
+#[test]
+fn a_stream_sleeps_when_idle_and_ends_with_its_last_handle() {
+    let (_turn, device) = open();
+    let (source, mut destination) = (7_u8, 0_u8);
+    // SAFETY: each handle is used while live, and the bytes outlive the copy.
+    unsafe {
+        let stream = device.create_stream().unwrap();
+        device.destroy_stream(device.borrow_stream(stream.0 as _).unwrap()).unwrap();
+        device.copy(&raw mut destination, &source, 1, stream).unwrap();
+        device.synchronize_stream(stream).unwrap();
+        assert_eq!(destination, 7);
+        // The status counts context switches, so it stays the same only if the thread never runs.
+        let switches = || workers()[0].split_once("voluntary_ctxt").unwrap().1.to_owned();
+        eventually(|| {
+            let before = switches();
+            std::thread::sleep(Duration::from_millis(20));
+            workers()[0].contains("(sleeping)") && switches() == before
+        });
+        device.destroy_stream(stream).unwrap();
+    }
+    eventually(|| workers().is_empty());
+}
+
+#[test]
+fn a_stream_destroyed_while_it_waits_finishes_and_ends() {
+    let (_turn, device) = open();
+    let [gate, done] = [0, 0].map(AtomicU32::new);
+    // SAFETY: the counters outlive the worker.
+    unsafe {
+        let stream = device.create_stream().unwrap();
+        device.wait(gate.as_ptr(), 1, stream).unwrap();
+        device.signal(done.as_ptr(), 1, stream).unwrap();
+        device.destroy_stream(stream).unwrap();
+    }
+    eventually(|| workers().len() == 1);
+    assert_eq!(done.load(Acquire), 0);
+    gate.store(1, Release);
+    eventually(|| workers().is_empty());
+    assert_eq!(done.load(Acquire), 1);
+}
+
+#[test]
+fn an_abort_ends_a_wait_for_another_stream_and_skips_signals() {
+    let (_turn, device) = open();
+    let [never, done] = [0, 0].map(AtomicU32::new);
+    // SAFETY: each handle is used while live, and the counters outlive the work.
+    unsafe {
+        let [stuck, follower] = [(); 2].map(|()| device.create_stream().unwrap());
+        let event = device.create_event().unwrap();
+        device.wait(never.as_ptr(), 1, stuck).unwrap();
+        device.record_event(event, stuck).unwrap();
+        device.wait_event(event, follower).unwrap();
+        device.signal(done.as_ptr(), 1, follower).unwrap();
+        eventually(|| workers().iter().filter(|status| status.contains("(sleeping)")).count() == 2);
+        for stream in [follower, stuck] {
+            assert_eq!(device.query_event(event), Ok(false));
+            device.abort_stream(stream).unwrap();
+            assert_eq!(device.synchronize_stream(stream), Err(Error::Aborted));
+            device.signal(done.as_ptr(), 2, stream).unwrap();
+            device.destroy_stream(stream).unwrap();
+        }
+        assert_eq!(device.query_event(event), Ok(true));
+        device.destroy_event(event).unwrap();
+    }
+    assert_eq!(done.load(Acquire), 0);
+    eventually(|| workers().is_empty());
+}

@@ -1,0 +1,146 @@
+//! The kernels compute the right values.
+
+use anyccl_hal::{DataType, Finish, HostKernels, Keyword, Operator, Reduction, Scalar};
+use fastrand::Rng;
+
+use crate::reference::encode;
+use crate::support::*;
+
+fn types_of_size(bytes: usize) -> impl Iterator<Item = DataType> {
+    DataType::ALL.iter().copied().filter(move |data_type| data_type.size() == bytes)
+}
+
+/// Worked out from the formats' definitions, so they check the reference too.
+pub fn known_answers(kernels: &dyn HostKernels) {
+    use DataType::*;
+    let keep = |data_type| sum(data_type, Finish::Keep);
+    let of = |data_type, operator| Reduction { data_type, operator, finish: Finish::Keep };
+    let cases: &[(Reduction, &[u64], u64)] = &[
+        // 2048 + 1 is a tie, and 2048 + 1 + 1 shows that there is only one rounding.
+        (keep(F16), &[0x6800, 0x3c00], 0x6800),
+        (keep(F16), &[0x6800, 0x3c00, 0x3c00], 0x6801),
+        (keep(F16), &[0x7bff, 0x4c00], 0x7c00),
+        (keep(Bf16), &[0x4380, 0x3f80, 0x3f80], 0x4381),
+        (keep(F8E4M3), &[0x38, 0x38], 0x40),
+        (keep(F8E4M3), &[0xfe, 0xfe], 0xfe),
+        (keep(F8E4M3), &[0xff], 0x7f),
+        (keep(F8E5M2), &[0xfc], 0xfb),
+        (keep(F8E5M2), &[0x7c, 0xfc], 0x7e),
+        // Left to right: (2^24 + 1) + 1 loses both ones.
+        (keep(F32), &[0x4b80_0000, 0x3f80_0000, 0x3f80_0000], 0x4b80_0000),
+        (keep(F32), &[0xff80_0001], 0x7fc0_0000),
+        (keep(F32), &[0x8000_0000], 0x8000_0000),
+        (of(F32, Operator::Max), &[0x8000_0000, 0], 0),
+        (of(F32, Operator::Min), &[0, 0x8000_0000], 0x8000_0000),
+        (of(F32, Operator::Max), &[0xffc0_0000, 0x7f80_0000], 0x7fc0_0000),
+        // 100 + 100 wraps to -56, and -56 / 3 is -18.
+        (sum(I8, divide_by(3)), &[100, 100], 0xee),
+        (sum(U8, divide_by(256)), &[255], 0),
+    ];
+    for (reduction, inputs, expected) in cases {
+        // Enough for blocks of every size.
+        let sources: Vec<_> = inputs.iter().map(|&input| vec![input; 127]).collect();
+        let result = fold(kernels, reduction, &sources);
+        let expected = to_bytes(reduction.data_type, &[*expected; 127]);
+        assert_eq!(result.contents(), expected, "{reduction:?} of {inputs:x?}");
+        assert_folded(reduction, &sources, result.contents());
+    }
+}
+
+pub fn every_pair_of_8_bit_values(kernels: &dyn HostKernels) {
+    let pairs = [8, 0].map(|shift| (0..1_u64 << 16).map(|pair| pair >> shift & 0xff).collect());
+    for reduction in types_of_size(1).flat_map(reductions) {
+        check(kernels, &reduction, &pairs);
+    }
+}
+
+pub fn every_8_bit_factor(kernels: &dyn HostKernels) {
+    let values = [(0..256).collect()];
+    for data_type in types_of_size(1) {
+        for factor in 0..256 {
+            check(kernels, &sum(data_type, Finish::Multiply(Scalar(factor))), &values);
+        }
+    }
+}
+
+pub fn every_16_bit_value(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(1);
+    let values: Vec<u64> = (0..1 << 16).collect();
+    let neighbours: Vec<_> = values.iter().map(|value| (value + 1) & 0xffff).collect();
+    for data_type in [DataType::F16, DataType::Bf16] {
+        let keep = sum(data_type, Finish::Keep);
+        check(kernels, &keep, std::slice::from_ref(&values));
+        let others = random_sources(&mut rng, data_type, 1, values.len()).remove(0);
+        check(kernels, &keep, &[values.clone(), others]);
+        // The mean of two neighbours is a tie. The tiny third source breaks it where f32 can.
+        let mut sources = vec![values.clone(), neighbours.clone()];
+        check(kernels, &sum(data_type, divide_by(2)), &sources);
+        sources.push(vec![1; values.len()]);
+        check(kernels, &sum(data_type, divide_by(2)), &sources);
+    }
+    // Single elements take their own conversions.
+    for data_type in [DataType::F16, DataType::Bf16] {
+        for (values, neighbours) in values.chunks(7).zip(neighbours.chunks(7)) {
+            check(kernels, &sum(data_type, divide_by(2)), &[values.into(), neighbours.into()]);
+        }
+    }
+}
+
+pub fn random_values(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(2);
+    for &data_type in DataType::ALL {
+        for source_count in [1, 2, 3, 4, 9, 70] {
+            let count = 8000 / source_count.max(2) + 7;
+            let sources = random_sources(&mut rng, data_type, source_count, count);
+            for reduction in reductions(data_type) {
+                check(kernels, &reduction, &sources);
+            }
+        }
+    }
+}
+
+pub fn random_factors(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(3);
+    for &data_type in DataType::ALL {
+        let sources = random_sources(&mut rng, data_type, 2, 127);
+        for _ in 0..100 {
+            let factor = Scalar(random_element(&mut rng, data_type));
+            check(kernels, &sum(data_type, Finish::Multiply(factor)), &sources);
+        }
+    }
+}
+
+pub fn awkward_divisors(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(4);
+    for &data_type in DataType::ALL {
+        let mask = u64::MAX >> (64 - 8 * data_type.size());
+        for divisor in [1, 2, 7, 49, 128, 255, 256, 65_535, 65_536, (1 << 24) - 1, 1 << 24] {
+            let mut sources = random_sources(&mut rng, data_type, 1, 500);
+            // Next to a multiple, an inexact quotient would show.
+            for _ in 0..100 {
+                let multiple = rng.u64(..=mask) / u64::from(divisor) * u64::from(divisor);
+                let near = [multiple, multiple.wrapping_sub(1)];
+                sources[0].extend(near.iter().flat_map(|n| [n & mask, n.wrapping_neg() & mask]));
+            }
+            check(kernels, &sum(data_type, divide_by(divisor)), &sources);
+        }
+    }
+}
+
+pub fn signed_zeros_and_nans_in_any_order(kernels: &dyn HostKernels) {
+    for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {
+        let sign = 1 << (8 * data_type.size() - 1);
+        let magnitudes = [0.0, 1.0, f64::INFINITY, f64::NAN].map(|value| encode(data_type, value));
+        let values: Vec<_> = magnitudes
+            .into_iter()
+            .chain([1, sign - 1])
+            .flat_map(|bits| [bits, bits | sign])
+            .collect();
+        let n = values.len();
+        let triples = [1, n, n * n]
+            .map(|step| (0..n * n * n).map(|index| values[index / step % n]).collect());
+        for reduction in reductions(data_type) {
+            check(kernels, &reduction, &triples);
+        }
+    }
+}
