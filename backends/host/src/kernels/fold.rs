@@ -138,6 +138,7 @@ unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
         unsafe {
             let block = fold_block::<P, E, R, N>(sources, range.start, operand);
             for sink in sinks {
+                keep_loop_scalar();
                 sink.ptr.add(range.start).cast::<[E::Stored; N]>().write_unaligned(block);
             }
         }
@@ -157,6 +158,7 @@ unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
         let (&first, others) = sources.split_first().unwrap_unchecked();
         let mut folded = load::<P, E, N>(first.add(offset));
         for source in others {
+            keep_loop_scalar();
             let next = load::<P, E, N>(source.add(offset));
             folded = lanes!(N, |lane| R::combine(folded[lane], next[lane]));
         }
@@ -168,4 +170,12 @@ unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
 unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wide; N] {
     // SAFETY: the caller vouches for the block and the CPU.
     unsafe { E::widen::<P, N>(block.cast::<[E::Stored; N]>().read_unaligned()) }
+}
+
+/// Stops the compiler from vectorising a loop over buffers, with gathers and scatters, in place of
+/// the lanes inside it.
+#[inline(always)]
+fn keep_loop_scalar() {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
 }

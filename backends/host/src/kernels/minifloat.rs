@@ -45,15 +45,15 @@ impl Format {
     #[inline(always)]
     pub fn narrow(self, value: f32) -> u32 {
         let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
-        let smallest_normal = f32::from_bits(power_of_two(self.smallest_normal_exponent));
-        let magnitude = if value.abs() < self.limit { value.abs() } else { self.limit };
-        let binade = f32::from_bits(magnitude.to_bits() & F32_EXPONENT_MASK);
-        let binade = if binade > smallest_normal { binade } else { smallest_normal }.to_bits();
+        let smallest_normal = power_of_two(self.smallest_normal_exponent);
+        // Compared as integers: aarch64's float minimum would let a signalling NaN through.
+        let magnitude = value.abs().to_bits().min(self.limit.to_bits());
+        let binade = (magnitude & F32_EXPONENT_MASK).max(smallest_normal);
         // The last place of `rounder` is that of the result, so the addition does the rounding.
         let rounder = binade + (dropped_bits << F32_MANTISSA_BITS);
-        let significand = (magnitude + f32::from_bits(rounder)).to_bits() - rounder;
+        let significand = (f32::from_bits(magnitude) + f32::from_bits(rounder)).to_bits() - rounder;
         // A normal significand's leading one carries into the exponent.
-        let bits = significand + ((binade - smallest_normal.to_bits()) >> dropped_bits);
+        let bits = significand + ((binade - smallest_normal) >> dropped_bits);
         let sign = (value.to_bits() >> 31) << (8 * self.data_type.size() - 1);
         let nan = self.data_type.canonical_nan().unwrap_or_default() as u32;
         if value.is_nan() { nan } else { sign | bits }
