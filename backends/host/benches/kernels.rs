@@ -44,7 +44,7 @@ impl Case {
         let batch = |_| {
             let start = Instant::now();
             for _ in 0..calls {
-                // SAFETY: the buffers are apart, and hold `LARGEST` bytes each.
+                // SAFETY: the buffers are apart, and hold at least `LARGEST` bytes each.
                 unsafe {
                     match black_box(&self.reduction) {
                         None => kernels.copy(sources[0], &sinks, count),
@@ -85,8 +85,9 @@ fn cases() -> Vec<Case> {
 
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    // These bytes are a normal number in every float type.
-    let mut storage: Vec<_> = (0..6).map(|_| vec![0x3c_u8; LARGEST]).collect();
+    // These bytes are a normal number in every float type. The padding keeps the buffers from lying
+    // nearly a power of two apart, where they can collide in the cache.
+    let mut storage: Vec<_> = (0..6).map(|_| vec![0x3c_u8; LARGEST + 1_400_000]).collect();
     let buffers: Vec<_> = storage.iter_mut().map(Vec::as_mut_ptr).collect();
     println!("{:34}    16 B    1 KiB   8 KiB 128 KiB   4 MiB  64 MiB", "");
     println!("{:34}      ns       ns    GB/s    GB/s    GB/s    GB/s", "");
