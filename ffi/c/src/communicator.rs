@@ -1,0 +1,103 @@
+//! A communicator's handle: asking about it, and ending it.
+
+use std::ffi::c_int;
+
+use anyccl::Communicator;
+
+use crate::enums::anycclResult_t::{self, anycclSuccess};
+use crate::failure::{Failure, guard};
+use crate::handle::{self, Lease, Object, Pool};
+use crate::operators::Operators;
+use crate::pointers::Out;
+
+pub struct anycclComm {
+    pub inner: Communicator,
+    pub operators: Operators,
+}
+
+/// One rank's membership of a set of ranks that communicate.
+pub type anycclComm_t = *mut anycclComm;
+
+impl anycclComm {
+    pub fn open(inner: Communicator) -> anycclComm_t {
+        handle::open(Self { inner, operators: Operators::default() })
+    }
+}
+
+impl Object for anycclComm {
+    const NOUN: &str = "communicator";
+
+    fn pool() -> &'static Pool<Self> {
+        static POOL: Pool<anycclComm> = Pool::new();
+        &POOL
+    }
+}
+
+/// Gives the number of ranks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommCount(comm: anycclComm_t, count: *mut c_int) -> anycclResult_t {
+    guard("anycclCommCount", || {
+        // SAFETY: the header's contract.
+        let (comm, out) = unsafe { (Lease::of(comm)?, Out::new(count, "count")?) };
+        out.set(comm.inner.size() as c_int);
+        Ok(())
+    })
+}
+
+/// Gives this rank's number, from 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommUserRank(
+    comm: anycclComm_t,
+    rank: *mut c_int,
+) -> anycclResult_t {
+    guard("anycclCommUserRank", || {
+        // SAFETY: the header's contract.
+        let (comm, out) = unsafe { (Lease::of(comm)?, Out::new(rank, "rank")?) };
+        out.set(comm.inner.rank() as c_int);
+        Ok(())
+    })
+}
+
+/// Gives the error that has failed the communicator for good, or anycclSuccess. It does not wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommGetAsyncError(
+    comm: anycclComm_t,
+    asyncError: *mut anycclResult_t,
+) -> anycclResult_t {
+    guard("anycclCommGetAsyncError", || {
+        // SAFETY: the header's contract.
+        let (comm, out) = unsafe { (Lease::of(comm)?, Out::new(asyncError, "asyncError")?) };
+        let status = comm.inner.status().map_err(Failure::from);
+        out.set(status.map_or_else(Failure::report, |()| anycclSuccess));
+        Ok(())
+    })
+}
+
+/// Gives up the communicator, without waiting. Calls that are already running, on a stream or
+/// listed in a group still run to their end. NULL is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommDestroy(comm: anycclComm_t) -> anycclResult_t {
+    guard("anycclCommDestroy", || {
+        // SAFETY: the header's contract.
+        if let Some(comm) = unsafe { Lease::unless_null(comm) }? {
+            comm.close();
+        }
+        Ok(())
+    })
+}
+
+/// Fails the communicator and gives it up, without waiting. NULL is ignored.
+///
+/// Its calls, on any thread or stream, end with anycclAborted; their buffers are free once they
+/// have. Peers that wait for this rank get anycclRemoteError.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommAbort(comm: anycclComm_t) -> anycclResult_t {
+    guard("anycclCommAbort", || {
+        // SAFETY: the header's contract.
+        if let Some(comm) = unsafe { Lease::unless_null(comm) }? {
+            comm.inner.abort();
+            comm.close_as_aborted();
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,165 @@
+//! Reading an `anycclConfig_t`.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::mem::offset_of;
+use std::ptr;
+use std::time::Duration;
+
+use anyccl::{Algorithm, Config, Keyword, Transport};
+
+use crate::failure::{Failure, Result};
+use crate::pointers::{self, non_negative, required};
+
+/// Marks a config that came from ANYCCL_CONFIG_INITIALIZER.
+pub const ANYCCL_CONFIG_MAGIC: c_uint = 0x616e7963;
+
+const UNSET_INT: c_int = c_int::MIN;
+
+/// The first release's config ends with `algorithm`. Callers built against it pass no more.
+const SMALLEST_SIZE: usize = offset_of!(anycclConfig_t, algorithm) + size_of::<*const c_char>();
+
+/// Settings for a new communicator. Start from ANYCCL_CONFIG_INITIALIZER, which sets none.
+///
+/// A field that is set beats the environment variable beside it. Strings are copied, and an empty
+/// one is unset. Later releases add fields only at the end.
+#[repr(C)]
+#[derive(PartialEq)]
+pub struct anycclConfig_t {
+    /// This and the next two belong to the initialiser.
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    /// ANYCCL_BACKEND: a backend's name, or "auto".
+    pub backend: *const c_char,
+    /// ANYCCL_DEVICE: the device's index in its backend.
+    pub device: c_int,
+    /// ANYCCL_DETERMINISTIC: 1 to make each element one fold in rank order, or 0.
+    pub deterministic: c_int,
+    /// ANYCCL_TIMEOUT: how long start-up or a call may go without progress. 0 is unset.
+    pub timeoutSeconds: f64,
+    /// ANYCCL_TRANSPORT: "auto", "shm" or "tcp".
+    pub transport: *const c_char,
+    /// ANYCCL_IFNAME: network interfaces, separated by commas, best first.
+    pub interfaces: *const c_char,
+    /// ANYCCL_HOST_ID: ranks with different labels count as being on different hosts.
+    pub hostId: *const c_char,
+    /// ANYCCL_SECRET: what a rank must know to join by address, file or store.
+    pub secret: *const c_char,
+    /// ANYCCL_ALGO: an algorithm's name, or "auto" to choose by size.
+    pub algorithm: *const c_char,
+}
+
+impl anycclConfig_t {
+    const UNSET: Self = Self {
+        size: 0,
+        magic: 0,
+        version: 0,
+        backend: ptr::null(),
+        device: UNSET_INT,
+        deterministic: UNSET_INT,
+        timeoutSeconds: 0.0,
+        transport: ptr::null(),
+        interfaces: ptr::null(),
+        hostId: ptr::null(),
+        secret: ptr::null(),
+        algorithm: ptr::null(),
+    };
+
+    /// Copies the fields that both the caller's release and this one know.
+    ///
+    /// # Safety
+    ///
+    /// `config` is null, or starts with a size and a magic; if those are good, it has that size.
+    unsafe fn fetch(config: *const Self) -> Result<Self> {
+        let mut fields = Self::UNSET;
+        if config.is_null() {
+            return Ok(fields);
+        }
+        let config = required(config, "config")?.as_ptr();
+        // SAFETY: the caller's promise.
+        let (size, magic) = unsafe { ((*config).size, (*config).magic) };
+        if magic != ANYCCL_CONFIG_MAGIC || size < SMALLEST_SIZE {
+            return Err(Failure::invalid("the config is not from ANYCCL_CONFIG_INITIALIZER"));
+        }
+        let known = size.min(size_of::<Self>());
+        // SAFETY: both have that many bytes, and any bits are good for every field.
+        unsafe { ptr::copy_nonoverlapping(config.cast::<u8>(), (&raw mut fields).cast(), known) };
+        Ok(Self { size: 0, magic: 0, version: 0, ..fields })
+    }
+}
+
+/// Whether the config leaves every setting alone.
+///
+/// # Safety
+///
+/// `config` is null or valid.
+pub unsafe fn sets_nothing(config: *const anycclConfig_t) -> Result<bool> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { anycclConfig_t::fetch(config) }? == anycclConfig_t::UNSET)
+}
+
+/// # Safety
+///
+/// `config` is null or valid, and so is each of its strings.
+pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
+    // SAFETY: the caller's promise.
+    let fields = unsafe { anycclConfig_t::fetch(config) }?;
+    let word = |text: *const c_char, name| -> Result<Option<&str>> {
+        // SAFETY: the caller's promise.
+        let text = if text.is_null() { "" } else { unsafe { pointers::text(text, name) }? };
+        Ok(Some(text.trim()).filter(|text| !text.is_empty()))
+    };
+
+    let mut config = Config::new();
+    if let Some(name) = word(fields.backend, "config.backend")? {
+        config = config.backend(name);
+    }
+    if fields.device != UNSET_INT {
+        config = config.device(non_negative(fields.device, "config.device")?);
+    }
+    if fields.deterministic != UNSET_INT {
+        config = config.deterministic(flag(fields.deterministic, "config.deterministic")?);
+    }
+    if fields.timeoutSeconds != 0.0 {
+        config = config.timeout(timeout(fields.timeoutSeconds)?);
+    }
+    if let Some(name) = word(fields.transport, "config.transport")? {
+        config = config.transport(Transport::parse(name).map_err(Failure::invalid)?);
+    }
+    if let Some(names) = word(fields.interfaces, "config.interfaces")? {
+        config = config.interfaces(names);
+    }
+    if let Some(label) = word(fields.hostId, "config.hostId")? {
+        config = config.host_id(label);
+    }
+    // SAFETY: the caller's promise.
+    let secret = (!fields.secret.is_null()).then(|| unsafe { CStr::from_ptr(fields.secret) });
+    if let Some(secret) = secret.filter(|secret| !secret.is_empty()) {
+        config = config.secret(secret.to_bytes());
+    }
+    if let Some(name) = word(fields.algorithm, "config.algorithm")? {
+        config = config.algorithm(algorithm(name)?);
+    }
+    Ok(config)
+}
+
+fn flag(value: c_int, name: &str) -> Result<bool> {
+    match value {
+        0 | 1 => Ok(value == 1),
+        _ => Err(Failure::invalid(format_args!("{name} is {value}; expected 0 or 1"))),
+    }
+}
+
+fn timeout(seconds: f64) -> Result<Duration> {
+    if seconds > 0.0 {
+        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    Err(Failure::invalid(format_args!("config.timeoutSeconds is {seconds}; expected above zero")))
+}
+
+fn algorithm(name: &str) -> Result<Option<Algorithm>> {
+    if name.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    Algorithm::parse(name).map(Some).map_err(|error| Failure::invalid(format!("{error}, auto")))
+}

@@ -1,0 +1,100 @@
+//! Each thread's open group.
+
+mod batch;
+mod joining;
+
+use std::cell::{Cell, RefCell};
+
+pub use batch::{Batch, Split};
+pub use joining::Join;
+
+use crate::enums::anycclResult_t::{self, anycclInvalidUsage};
+use crate::failure::{Failure, Result, guard, guard_with};
+
+#[derive(Default)]
+struct Group {
+    batch: Batch,
+    refusal: Option<Failure>,
+}
+
+thread_local! {
+    /// Apart from the rest, and with no destructor, so that an ungrouped call pays one plain read.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static GROUP: RefCell<Group> = RefCell::default();
+}
+
+#[inline(always)]
+pub fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+/// Adds work to the open group. With none open, runs it now.
+pub fn include(add: impl FnOnce(&mut Batch)) -> Result<()> {
+    if is_open() {
+        return with_group(|group| add(&mut group.batch));
+    }
+    let mut batch = Batch::default();
+    add(&mut batch);
+    batch.run()
+}
+
+/// As [`guard`], for an export that a group defers. Its failure is the group's too.
+#[inline(always)]
+pub fn guard_member(name: &str, body: impl FnOnce() -> Result<()>) -> anycclResult_t {
+    guard_with(name, spoil, body)
+}
+
+#[cold]
+fn spoil(failure: &Failure) {
+    if is_open() {
+        // If the group is out of reach, ending it fails anyway.
+        let _ = with_group(|group| _ = group.refusal.get_or_insert_with(|| failure.clone()));
+    }
+}
+
+fn with_group<T>(change: impl FnOnce(&mut Group) -> T) -> Result<T> {
+    (GROUP.try_with(|group| change(&mut group.borrow_mut())))
+        .map_err(|_| Failure::new(anycclInvalidUsage, "a thread that is exiting has no group"))
+}
+
+/// Opens a group on this thread. Groups nest, and only the outermost end does anything.
+#[unsafe(no_mangle)]
+pub extern "C" fn anycclGroupStart() -> anycclResult_t {
+    guard("anycclGroupStart", || {
+        DEPTH.set(DEPTH.get() + 1);
+        Ok(())
+    })
+}
+
+/// Makes the group's calls: splits first, then the rest together. It blocks until they are done if
+/// any has a NULL stream, and until new communicators are ready.
+///
+/// If a call was refused, it makes none of them and returns that call's error. Whatever it returns,
+/// the group is closed.
+#[unsafe(no_mangle)]
+pub extern "C" fn anycclGroupEnd() -> anycclResult_t {
+    guard("anycclGroupEnd", || match leave()? {
+        Some(Group { batch, refusal }) => refusal.map_or_else(|| batch.run(), Err),
+        None => Ok(()),
+    })
+}
+
+/// Takes the place of anycclGroupEnd, and makes none of the group's calls. A group around this one
+/// is cancelled too: its end returns anycclInvalidUsage.
+#[unsafe(no_mangle)]
+pub extern "C" fn anycclGroupCancel() -> anycclResult_t {
+    guard("anycclGroupCancel", || {
+        drop(leave()?);
+        spoil(&Failure::new(anycclInvalidUsage, "an inner group was cancelled"));
+        Ok(())
+    })
+}
+
+/// Closes one level, and gives the group if that was the outermost.
+fn leave() -> Result<Option<Group>> {
+    let Some(depth) = DEPTH.get().checked_sub(1) else {
+        return Err(Failure::new(anycclInvalidUsage, "this thread has no open group"));
+    };
+    DEPTH.set(depth);
+    (depth == 0).then(|| with_group(std::mem::take)).transpose()
+}

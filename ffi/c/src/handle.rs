@@ -1,0 +1,205 @@
+//! Handles that one thread may destroy while another is using them.
+//!
+//! A handle is the address of a [`Slot`], which is never freed. A call takes a [`Lease`] on it, and
+//! the object is dropped once the handle is closed and the last lease has ended. A watchdog cannot
+//! know whether the call that it aborts has begun, so a call that comes just too late must find a
+//! closed slot and not freed memory.
+
+use std::cell::UnsafeCell;
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use crate::enums::anycclResult_t::anycclAborted;
+use crate::failure::{Failure, Result};
+use crate::lock;
+
+/// A closed slot is reused only after so many later ones of its kind have closed.
+const QUARANTINE: usize = 1024;
+
+const OPEN: usize = 1;
+const ABORTED: usize = 2;
+const ONE_LEASE: usize = 4;
+
+/// What a handle can stand for. C's `*mut Self` is really a pointer to a `Slot<Self>`.
+pub trait Object: Send + Sync + Sized + 'static {
+    /// What messages call it.
+    const NOUN: &str;
+
+    /// The closed slots of this kind.
+    fn pool() -> &'static Pool<Self>;
+}
+
+/// Closed slots, oldest first.
+pub struct Pool<T: 'static>(Mutex<VecDeque<&'static Slot<T>>>);
+
+impl<T> Pool<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(VecDeque::new()))
+    }
+}
+
+/// Aligned so that the counts of ranks that are threads share no cache line.
+#[repr(align(128))]
+struct Slot<T> {
+    /// The flags, plus `ONE_LEASE` for each lease.
+    state: AtomicUsize,
+    object: UnsafeCell<Option<T>>,
+}
+
+// SAFETY: `object` is written only while the slot is closed and has no lease, by the one thread
+// that ended the last lease or took the slot from the pool.
+unsafe impl<T: Send + Sync> Sync for Slot<T> {}
+
+/// Makes a handle for `object`.
+pub fn open<T: Object>(object: T) -> *mut T {
+    let mut closed = lock(&T::pool().0);
+    let rested = if closed.len() > QUARANTINE { closed.pop_front() } else { None };
+    drop(closed);
+    let slot = rested.unwrap_or_else(|| {
+        Box::leak(Box::new(Slot { state: AtomicUsize::new(0), object: UnsafeCell::new(None) }))
+    });
+    // SAFETY: the slot is closed, has no lease, and is in no pool.
+    unsafe { *slot.object.get() = Some(object) };
+    slot.state.store(OPEN, Release);
+    ptr::from_ref(slot).cast_mut().cast()
+}
+
+/// Keeps a handle's object alive.
+pub struct Lease<T: Object>(&'static Slot<T>);
+
+impl<T: Object> Lease<T> {
+    /// # Safety
+    ///
+    /// `handle` is null or came from [`open`].
+    #[inline]
+    pub unsafe fn of(handle: *mut T) -> Result<Self> {
+        // SAFETY: `open` gives the addresses of slots, which are never freed.
+        let Some(slot) = (unsafe { handle.cast::<Slot<T>>().as_ref() }) else {
+            return Err(Failure::invalid(format_args!("the {} is null", T::NOUN)));
+        };
+        let lease = |state| (state & OPEN != 0).then_some(state + ONE_LEASE);
+        slot.state.fetch_update(Acquire, Relaxed, lease).map(|_| Self(slot)).map_err(Self::refusal)
+    }
+
+    /// As [`of`](Self::of), where null has a meaning.
+    ///
+    /// # Safety
+    ///
+    /// As for [`of`](Self::of).
+    #[inline]
+    pub unsafe fn unless_null(handle: *mut T) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise.
+        if handle.is_null() { Ok(None) } else { unsafe { Self::of(handle) }.map(Some) }
+    }
+
+    #[cold]
+    fn refusal(state: usize) -> Failure {
+        match state & ABORTED {
+            0 => Failure::invalid(format_args!("the {} has been destroyed", T::NOUN)),
+            _ => Failure::new(anycclAborted, format_args!("the {} was aborted", T::NOUN)),
+        }
+    }
+
+    /// Refuses new leases.
+    pub fn close(self) {
+        self.0.state.fetch_and(!OPEN, Release);
+    }
+
+    /// Refuses new leases, with `anycclAborted`.
+    pub fn close_as_aborted(self) {
+        self.0.state.fetch_or(ABORTED, Relaxed);
+        self.close();
+    }
+
+    #[cold]
+    fn retire(slot: &'static Slot<T>) {
+        // SAFETY: the slot is closed, and this thread ended its last lease.
+        unsafe { *slot.object.get() = None };
+        lock(&T::pool().0).push_back(slot);
+    }
+}
+
+impl<T: Object> Deref for Lease<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: a slot holds its object, unchanged, for as long as it has a lease.
+        unsafe { (*self.0.object.get()).as_ref().unwrap_unchecked() }
+    }
+}
+
+impl<T: Object> Clone for Lease<T> {
+    fn clone(&self) -> Self {
+        self.0.state.fetch_add(ONE_LEASE, Relaxed);
+        Self(self.0)
+    }
+}
+
+impl<T: Object> Drop for Lease<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.state.fetch_sub(ONE_LEASE, AcqRel) & !ABORTED == ONE_LEASE {
+            Self::retire(self.0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::sync::Arc;
+
+    use super::*;
+
+    impl Object for Arc<()> {
+        const NOUN: &str = "token";
+
+        fn pool() -> &'static Pool<Self> {
+            static POOL: Pool<Arc<()>> = Pool::new();
+            &POOL
+        }
+    }
+
+    impl Object for usize {
+        const NOUN: &str = "number";
+
+        fn pool() -> &'static Pool<Self> {
+            static POOL: Pool<usize> = Pool::new();
+            &POOL
+        }
+    }
+
+    fn lease<T: Object>(handle: *mut T) -> Result<Lease<T>> {
+        // SAFETY: every handle here comes from `open`.
+        unsafe { Lease::of(handle) }
+    }
+
+    #[test]
+    fn the_object_goes_with_the_last_lease_of_a_closed_handle() {
+        let token = Arc::new(());
+        let handle = open(token.clone());
+        drop(lease(handle).unwrap());
+        let blocked_call = lease(handle).unwrap();
+        lease(handle).unwrap().close_as_aborted();
+        assert_eq!(lease(handle).err().unwrap().report(), anycclAborted);
+        assert_eq!(Arc::strong_count(&token), 2);
+        drop(blocked_call);
+        assert_eq!(Arc::strong_count(&token), 1);
+    }
+
+    #[test]
+    fn slots_are_reused_but_only_after_the_quarantine() {
+        let mut addresses = BTreeSet::new();
+        for number in 0..3 * QUARANTINE {
+            let handle = open(number);
+            assert_eq!(addresses.insert(handle), number <= QUARANTINE);
+            assert_eq!(*lease(handle).unwrap(), number);
+            lease(handle).unwrap().close();
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! anyccl's C ABI. `include/anyccl.h` is generated from this crate by `tests/header.rs`.
+//!
+//! The documentation of the exports and of the C types becomes the header's, so it speaks to a C
+//! programmer.
+//!
+//! # Safety
+//!
+//! Every export is owed what the header's opening comment asks: a pointer is null or valid for
+//! what the call's description does with it, and a handle is null or came from this library.
+
+#![allow(non_camel_case_types, non_snake_case)]
+
+mod collectives;
+mod communicator;
+mod config;
+mod enums;
+mod failure;
+mod group;
+mod handle;
+mod join;
+mod memory;
+mod operators;
+mod pointers;
+mod status;
+mod store;
+mod stream;
+mod submit;
+mod uneven;
+
+/// Locks a mutex whose data no panic can leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

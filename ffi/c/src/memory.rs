@@ -1,0 +1,117 @@
+//! Device memory, and copies.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::Mutex;
+
+use anyccl::hal::Location;
+use anyccl::{Config, Device, Memory, Stream};
+
+use crate::communicator::anycclComm_t;
+use crate::enums::anycclResult_t;
+use crate::failure::{Failure, Result, guard};
+use crate::handle::Lease;
+use crate::lock;
+use crate::pointers::{Out, required};
+use crate::stream::anycclStream_t;
+
+/// By address. An allocation may outlive the communicator that chose its device.
+static ALLOCATIONS: Mutex<BTreeMap<usize, Memory>> = Mutex::new(BTreeMap::new());
+
+/// The communicator's device, or for null the default one.
+///
+/// # Safety
+///
+/// `comm` is null or this library's.
+pub unsafe fn device_of(comm: anycclComm_t) -> Result<Device> {
+    // SAFETY: the caller's promise.
+    match unsafe { Lease::unless_null(comm) }? {
+        Some(comm) => Ok(comm.inner.device().clone()),
+        None => Ok(Device::open(&Config::new())?),
+    }
+}
+
+/// Copies after the device's default stream, and waits until that is done.
+///
+/// # Safety
+///
+/// The ranges are valid and apart.
+pub unsafe fn copy_now(device: &Device, dst: *mut u8, src: *const u8, bytes: usize) -> Result<()> {
+    device.hal().synchronize_default_stream()?;
+    let cpu_reaches = |address| -> Result<bool> {
+        Ok(matches!(device.hal().locate(address)?, Location::Host | Location::Shared))
+    };
+    if cpu_reaches(dst)? && cpu_reaches(src)? {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy_nonoverlapping(src, dst, bytes) };
+        return Ok(());
+    }
+    let stream = Stream::new(device)?;
+    // SAFETY: the caller's promise, and the copy has run when this function returns.
+    unsafe { stream.copy(dst, src, bytes) }?;
+    Ok(stream.synchronize()?)
+}
+
+/// Allocates device memory with any contents, aligned to 256 bytes. It may outlive `comm`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclMemAlloc(
+    ptr: *mut *mut c_void,
+    bytes: usize,
+    comm: anycclComm_t,
+) -> anycclResult_t {
+    guard("anycclMemAlloc", || {
+        // SAFETY: the header's contract.
+        let (out, device) = unsafe { (Out::cleared(ptr, "ptr")?, device_of(comm)?) };
+        let memory = device.allocate(bytes)?;
+        out.set(memory.as_ptr().cast());
+        lock(&ALLOCATIONS).insert(memory.as_ptr().addr(), memory);
+        Ok(())
+    })
+}
+
+/// Frees what anycclMemAlloc gave, once no call uses it. A NULL `ptr` is ignored. The allocation
+/// knows its device, so `comm` may be any communicator or NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn anycclMemFree(ptr: *mut c_void, comm: anycclComm_t) -> anycclResult_t {
+    let _ = comm;
+    guard("anycclMemFree", || {
+        let memory = lock(&ALLOCATIONS).remove(&ptr.addr());
+        if memory.is_none() && !ptr.is_null() {
+            return Err(Failure::invalid(format_args!("{ptr:p} is not a live allocation")));
+        }
+        Ok(())
+    })
+}
+
+/// Copies between any two of host and device memory. The ranges are the same or apart. With a NULL
+/// stream it blocks. A group does not defer it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclMemcpy(
+    dst: *mut c_void,
+    src: *const c_void,
+    bytes: usize,
+    comm: anycclComm_t,
+    stream: anycclStream_t,
+) -> anycclResult_t {
+    guard("anycclMemcpy", || {
+        // SAFETY: the header's contract.
+        let (_comm, stream) = unsafe { (Lease::unless_null(comm)?, Lease::unless_null(stream)?) };
+        let (dst, src) = (dst.cast::<u8>(), src.cast::<u8>());
+        if bytes == 0 || required(dst, "dst")? == required(src, "src")? {
+            return Ok(());
+        }
+        if bytes > isize::MAX as usize || dst.addr().max(src.addr()).checked_add(bytes).is_none() {
+            return Err(Failure::invalid("the size overflows the address space"));
+        }
+        if dst.addr().abs_diff(src.addr()) < bytes {
+            return Err(Failure::invalid("dst and src overlap"));
+        }
+        // SAFETY: the header's contract, and the ranges are apart.
+        unsafe {
+            match stream {
+                Some(stream) => Ok(stream.0.copy(dst, src, bytes)?),
+                None => copy_now(&device_of(comm)?, dst, src, bytes),
+            }
+        }
+    })
+}

@@ -1,0 +1,160 @@
+//! Reduction operators: the built-in ones, and those that callers create.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
+
+use anyccl::{DataType, Device, Event, Factor, ReduceOp, Stream};
+
+use crate::communicator::anycclComm_t;
+use crate::enums::anycclScalarResidence_t::{anycclScalarDevice, anycclScalarHostImmediate};
+use crate::enums::{RawDataType, RawRedOp, RawResidence, anycclRedOp_t, anycclResult_t};
+use crate::failure::{Failure, Result, guard};
+use crate::handle::Lease;
+use crate::pointers::{self, Out, required};
+use crate::{lock, memory};
+
+const SUM: c_int = anycclRedOp_t::anycclSum as c_int;
+const PROD: c_int = anycclRedOp_t::anycclProd as c_int;
+const MAX: c_int = anycclRedOp_t::anycclMax as c_int;
+const MIN: c_int = anycclRedOp_t::anycclMin as c_int;
+const AVG: c_int = anycclRedOp_t::anycclAvg as c_int;
+const FIRST_CREATED: c_int = anycclRedOp_t::anycclNumOps as c_int;
+const BIT_AND: c_int = anycclRedOp_t::anycclBitAnd as c_int;
+const BIT_OR: c_int = anycclRedOp_t::anycclBitOr as c_int;
+const BIT_XOR: c_int = anycclRedOp_t::anycclBitXor as c_int;
+
+const ON_DEVICE: c_int = anycclScalarDevice as c_int;
+const ON_HOST: c_int = anycclScalarHostImmediate as c_int;
+
+/// Room for an element of any type.
+type Element = [u8; 8];
+
+/// A call takes a copy, so that the operator may be destroyed before the call runs.
+#[derive(Clone, Copy)]
+pub struct Operator {
+    /// With a `scalar`, its factor has the right type but not yet the right value.
+    pub op: ReduceOp,
+    pub scalar: Option<DeviceScalar>,
+}
+
+/// A factor in device memory.
+#[derive(Clone, Copy)]
+pub struct DeviceScalar {
+    address: *const u8,
+    data_type: DataType,
+}
+
+// SAFETY: the caller lends the memory to whichever thread makes a call with the operator.
+unsafe impl Send for DeviceScalar {}
+
+impl DeviceScalar {
+    /// Gives the operator, with the value that the work now on `stream` leaves in the scalar.
+    #[cold]
+    pub fn read(self, device: &Device, stream: Option<&Stream>) -> Result<ReduceOp> {
+        if let Some(stream) = stream {
+            // Synchronising the stream itself would take its error from the caller.
+            let reached = Event::new(stream.device())?;
+            stream.record(&reached)?;
+            reached.synchronize()?;
+        }
+        let mut value = Element::default();
+        // SAFETY: the header asks that the scalar be valid when a call uses it.
+        unsafe {
+            memory::copy_now(device, value.as_mut_ptr(), self.address, self.data_type.size())
+        }?;
+        pre_mul_sum(self.data_type, &value)
+    }
+}
+
+fn pre_mul_sum(data_type: DataType, value: &[u8]) -> Result<ReduceOp> {
+    let factor = Factor::from_bytes(data_type, value);
+    factor.map(ReduceOp::PreMulSum).ok_or_else(|| Failure::invalid("the scalar is too short"))
+}
+
+/// One communicator's created operators, by their number less `FIRST_CREATED`.
+#[derive(Default)]
+pub struct Operators(Mutex<Vec<Option<Operator>>>);
+
+impl Operators {
+    #[inline(always)]
+    pub fn find(&self, RawRedOp(number): RawRedOp) -> Result<Operator> {
+        let op = match number {
+            SUM => ReduceOp::Sum,
+            PROD => ReduceOp::Prod,
+            MAX => ReduceOp::Max,
+            MIN => ReduceOp::Min,
+            AVG => ReduceOp::Avg,
+            BIT_AND => ReduceOp::And,
+            BIT_OR => ReduceOp::Or,
+            BIT_XOR => ReduceOp::Xor,
+            _ => return self.with_created(number, |entry| *entry),
+        };
+        Ok(Operator { op, scalar: None })
+    }
+
+    #[inline(never)]
+    fn with_created(
+        &self,
+        number: c_int,
+        get: fn(&mut Option<Operator>) -> Option<Operator>,
+    ) -> Result<Operator> {
+        let index = usize::try_from(number.saturating_sub(FIRST_CREATED)).ok();
+        index.and_then(|index| get(lock(&self.0).get_mut(index)?)).ok_or_else(|| {
+            Failure::invalid(format_args!("this communicator has no created operator {number}"))
+        })
+    }
+
+    fn add(&self, operator: Operator) -> Result<c_int> {
+        let mut table = lock(&self.0);
+        let index = table.iter().position(Option::is_none).unwrap_or(table.len());
+        if index >= (BIT_AND - FIRST_CREATED) as usize {
+            return Err(Failure::invalid("the communicator has too many operators"));
+        }
+        match table.get_mut(index) {
+            Some(entry) => *entry = Some(operator),
+            None => table.push(Some(operator)),
+        }
+        Ok(FIRST_CREATED + index as c_int)
+    }
+}
+
+/// Creates an operator that multiplies this rank's input by `*scalar` and then sums. It serves
+/// calls on `comm` with `datatype`. Each rank may have its own scalar.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclRedOpCreatePreMulSum(
+    op: *mut RawRedOp,
+    scalar: *const c_void,
+    datatype: RawDataType,
+    residence: RawResidence,
+    comm: anycclComm_t,
+) -> anycclResult_t {
+    guard("anycclRedOpCreatePreMulSum", || {
+        // SAFETY: the header's contract.
+        let (comm, out) = unsafe { (Lease::of(comm)?, Out::new(op, "op")?) };
+        let data_type = datatype.checked()?;
+        let address = required(scalar.cast::<u8>(), "scalar")?.as_ptr().cast_const();
+        let operator = match residence.0 {
+            ON_DEVICE => Operator {
+                op: pre_mul_sum(data_type, &Element::default())?,
+                scalar: Some(DeviceScalar { address, data_type }),
+            },
+            ON_HOST => {
+                // SAFETY: the header's contract.
+                let value = unsafe { pointers::array(address, data_type.size(), "scalar") }?;
+                Operator { op: pre_mul_sum(data_type, value)?, scalar: None }
+            }
+            other => return Err(Failure::invalid(format_args!("unknown residence {other}"))),
+        };
+        out.set(RawRedOp(comm.operators.add(operator)?));
+        Ok(())
+    })
+}
+
+/// Destroys a created operator. Calls that were given it may still be in a group or on a stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclRedOpDestroy(op: RawRedOp, comm: anycclComm_t) -> anycclResult_t {
+    guard("anycclRedOpDestroy", || {
+        // SAFETY: the header's contract.
+        unsafe { Lease::of(comm) }?.operators.with_created(op.0, Option::take).map(drop)
+    })
+}
