@@ -1,0 +1,204 @@
+//! The flags of `anyccl bench`.
+
+use anyccl::{Algorithm, DataType, Keyword};
+use serde::Serialize;
+
+use super::operation::Operation;
+use super::values::Op;
+use crate::job::Job;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to time: broadcast, reduce, all_reduce, all_gather, reduce_scatter, gather, scatter,
+    /// all_to_all, the last five also with _v; barrier, sendrecv or all
+    #[arg(value_name = "COLLECTIVE", default_value = "all_reduce", value_parser = operations)]
+    pub operations: Vec<Choice<Operation>>,
+    /// The smallest size, such as 512, 4K, 64M or 1G [default: 8]
+    #[arg(short = 'b', long, alias = "minbytes", value_name = "SIZE", value_parser = size)]
+    pub min_bytes: Option<usize>,
+    /// The largest size [default: 64M]
+    #[arg(short = 'e', long, alias = "maxbytes", value_name = "SIZE", value_parser = size)]
+    pub max_bytes: Option<usize>,
+    /// The factor from one size to the next
+    #[arg(short = 'f', long, alias = "stepfactor", value_name = "N", default_value_t = 2)]
+    pub factor: usize,
+    /// Element types: i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2 or
+    /// all
+    #[arg(short = 'd', long = "datatype", value_name = "TYPES", default_value = "f32")]
+    #[arg(value_delimiter = ',', value_parser = data_types)]
+    pub data_types: Vec<Choice<DataType>>,
+    /// Operators: sum, prod, max, min, avg, and, or, xor, premul_sum or all
+    #[arg(short = 'o', long = "op", value_name = "OPS", default_value = "sum")]
+    #[arg(value_delimiter = ',', value_parser = ops)]
+    pub ops: Vec<Choice<Op>>,
+    /// The root of the operations that have one
+    #[arg(short = 'r', long, value_name = "RANK", default_value_t = 0)]
+    pub root: usize,
+    /// Untimed calls before each measurement
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value_t = 5)]
+    pub warmup: u64,
+    /// Timed calls in each measurement [default: as many as suit the size]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub iters: Option<u64>,
+    /// An algorithm for every operation that it serves, or auto [default: ANYCCL_ALGO]
+    #[arg(long, value_parser = algorithm)]
+    pub algo: Option<Forced>,
+    /// How calls are made
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Calls::Blocking)]
+    pub calls: Calls,
+    /// Where the buffers are [default: host on the host backend, device on any other]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub memory: Option<Memory>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Calls {
+    /// Each returns when it is done
+    Blocking,
+    /// Queued on a stream
+    Stream,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    /// Ordinary memory of the process
+    Host,
+    /// Allocated by the backend
+    Device,
+}
+
+/// An algorithm, or `None` to choose by size whatever the environment says.
+#[derive(Clone, Copy)]
+pub struct Forced(pub Option<Algorithm>);
+
+/// What one word stands for: one value, or all of them.
+pub type Choice<T> = Box<[T]>;
+
+type Parsed<T> = Result<T, String>;
+
+fn operations(word: &str) -> Parsed<Choice<Operation>> {
+    choose(word, &Operation::all(), Operation::name, &[])
+}
+
+fn data_types(word: &str) -> Parsed<Choice<DataType>> {
+    use DataType::*;
+    let other_spellings = [
+        ("int8", I8),
+        ("char", I8),
+        ("uint8", U8),
+        ("int16", I16),
+        ("uint16", U16),
+        ("int32", I32),
+        ("int", I32),
+        ("uint32", U32),
+        ("int64", I64),
+        ("uint64", U64),
+        ("half", F16),
+        ("float16", F16),
+        ("bfloat16", Bf16),
+        ("float", F32),
+        ("float32", F32),
+        ("double", F64),
+        ("float64", F64),
+        ("fp8_e4m3", F8E4M3),
+        ("fp8_e5m2", F8E5M2),
+    ];
+    choose(word, DataType::ALL, DataType::name, &other_spellings)
+}
+
+fn ops(word: &str) -> Parsed<Choice<Op>> {
+    choose(word, Op::ALL, Op::name, &[("mulsum", Op::PreMulSum)])
+}
+
+/// Ignores case and separators, so that nccl-tests' `alltoall` is `all_to_all`.
+fn choose<T: Copy>(
+    word: &str,
+    all: &[T],
+    name: fn(T) -> &'static str,
+    other_spellings: &[(&'static str, T)],
+) -> Parsed<Choice<T>> {
+    let plain = |word: &str| word.trim().replace(['_', '-'], "").to_ascii_lowercase();
+    let word = plain(word);
+    if word == "all" {
+        return Ok(all.into());
+    }
+    let names = all.iter().map(|&value| (name(value), value));
+    let mut spellings = names.clone().chain(other_spellings.iter().copied());
+    match spellings.find(|(spelling, _)| plain(spelling) == word) {
+        Some((_, value)) => Ok([value].into()),
+        None => {
+            let names: Vec<_> = names.map(|(name, _)| name).collect();
+            Err(format!("expected one of {}, all", names.join(", ")))
+        }
+    }
+}
+
+fn algorithm(word: &str) -> Parsed<Forced> {
+    if word.trim().eq_ignore_ascii_case("auto") {
+        return Ok(Forced(None));
+    }
+    Algorithm::parse(word)
+        .map(|forced| Forced(Some(forced)))
+        .map_err(|error| format!("{error}, auto"))
+}
+
+/// Units are powers of 1024, as in nccl-tests.
+fn size(text: &str) -> Parsed<usize> {
+    /// Beyond any machine, and small enough that no sum of buffers overflows.
+    const LARGEST: f64 = (1u64 << 50) as f64;
+    let text = text.trim().to_ascii_uppercase();
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let power = match &text[number.len()..] {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(1),
+        "M" | "MB" | "MIB" => Some(2),
+        "G" | "GB" | "GIB" => Some(3),
+        "T" | "TB" | "TIB" => Some(4),
+        _ => None,
+    };
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => match number * 1024f64.powi(power) {
+            bytes @ ..=LARGEST => Ok(bytes as usize),
+            _ => Err("no machine has that much memory".into()),
+        },
+        _ => Err("expected a size such as 512, 4K, 64M or 1G".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyccl::{Collective, ReduceOp};
+
+    use super::*;
+
+    #[test]
+    fn sizes_have_binary_units() {
+        let sizes = ["0", "512B", "4k", "1.5K", " 64 MiB", "1G"].map(|text| size(text).unwrap());
+        assert_eq!(sizes, [0, 512, 4096, 1536, 64 << 20, 1 << 30]);
+        for bad in ["", "K", "-1", "4X", "nan", "inf", "1e300", "99999999999G", "4é"] {
+            assert!(size(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn the_spellings_of_nccl_tests_are_understood() {
+        assert_eq!(*data_types("Half").unwrap(), [DataType::F16]);
+        assert_eq!(*ops("mulsum").unwrap(), [Op::PreMulSum]);
+        let uneven = Operation::Collective(Collective::AllToAllV);
+        assert_eq!(*operations("alltoallv").unwrap(), [uneven]);
+    }
+
+    #[test]
+    fn all_means_every_operator_of_the_library() {
+        let ours: Vec<_> = ops("all").unwrap().iter().map(|op| op.name()).collect();
+        let theirs = ReduceOp::PLAIN.iter().copied().chain([ReduceOp::pre_mul_sum(1)]);
+        assert_eq!(ours, theirs.map(ReduceOp::name).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,129 @@
+//! The rows that the flags ask for.
+
+use std::iter;
+
+use anyccl::{Algorithm, DataType, Keyword};
+
+use super::args::{Args, Choice, Forced};
+use super::operation::Operation;
+use super::values::Op;
+use crate::failure::{Failure, Result};
+use crate::output::{self, counted};
+
+const DEFAULT_MIN_BYTES: usize = 8;
+const DEFAULT_MAX_BYTES: usize = 64 << 20;
+
+/// One row of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Case {
+    pub operation: Operation,
+    pub data_type: DataType,
+    pub op: Option<Op>,
+    pub root: usize,
+    /// The elements in one part.
+    pub count: usize,
+    /// The size of the larger buffer.
+    pub bytes: usize,
+}
+
+pub fn cases(args: &Args, ranks: usize) -> Result<Vec<Case>> {
+    let sizes = sizes(args.min_bytes, args.max_bytes, args.factor)?;
+    let (root, operations) = (args.root, distinct(&args.operations));
+    if root >= ranks {
+        let ranks = counted(ranks, "rank");
+        return Err(Failure::bad_input(format!("root {root} is out of range for {ranks}")));
+    }
+    if let Some(Forced(Some(algorithm))) = args.algo {
+        check_algorithm(algorithm, &operations)?;
+    }
+    let mut cases = Vec::new();
+    for operation in operations {
+        if !operation.moves_data() {
+            let data_type = DataType::U8;
+            cases.push(Case { operation, data_type, op: None, root, count: 0, bytes: 0 });
+            continue;
+        }
+        for (data_type, op) in arithmetic(args, operation)? {
+            let unit = operation.parts(ranks) * data_type.size();
+            cases.extend(sizes.iter().map(|&size| {
+                let count = (size / unit).max(size.min(1));
+                Case { operation, data_type, op, root, count, bytes: count * unit }
+            }));
+        }
+    }
+    // Small sizes round to the same count.
+    cases.dedup();
+    Ok(cases)
+}
+
+fn distinct<T: Copy + PartialEq>(choices: &[Choice<T>]) -> Vec<T> {
+    output::tally(choices.concat()).into_iter().map(|(value, _)| value).collect()
+}
+
+fn sizes(min: Option<usize>, max: Option<usize>, factor: usize) -> Result<Vec<usize>> {
+    let min = min.unwrap_or(DEFAULT_MIN_BYTES.min(max.unwrap_or(usize::MAX)));
+    let max = max.unwrap_or(DEFAULT_MAX_BYTES.max(min));
+    if min > max {
+        let problem = format!("the smallest size (-b {min}) is above the largest (-e {max})");
+        return Err(Failure::bad_input(problem));
+    }
+    if factor == 0 || (factor == 1 && min < max) {
+        let problem = format!("sizes never grow with a factor of {factor}; -f must be 2 or more");
+        return Err(Failure::bad_input(problem));
+    }
+    let next = |&size: &usize| {
+        size.checked_mul(factor).map(|next| next.max(size + 1)).filter(|&next| next <= max)
+    };
+    Ok(iter::successors(Some(min), next).collect())
+}
+
+/// The types and operators that go together. Other pairs are left out, as `all` needs.
+fn arithmetic(args: &Args, operation: Operation) -> Result<Vec<(DataType, Option<Op>)>> {
+    let mut pairs = Vec::new();
+    for data_type in distinct(&args.data_types) {
+        if operation.collective().reduces() {
+            let ops = distinct(&args.ops).into_iter().filter(|op| op.supports(data_type));
+            pairs.extend(ops.map(|op| (data_type, Some(op))));
+        } else {
+            pairs.push((data_type, None));
+        }
+    }
+    if pairs.is_empty() {
+        return Err(Failure::bad_input("and, or and xor need an integer type, such as -d i32"));
+    }
+    Ok(pairs)
+}
+
+fn check_algorithm(algorithm: Algorithm, operations: &[Operation]) -> Result<()> {
+    let serves = |algorithm: Algorithm| {
+        operations.iter().any(|operation| algorithm.serves(operation.collective()))
+    };
+    if serves(algorithm) {
+        return Ok(());
+    }
+    let names: Vec<_> = operations.iter().map(|operation| operation.name()).collect();
+    let others = Algorithm::ALL.iter().filter(|&&other| serves(other)).map(|other| other.name());
+    Err(Failure::bad_input(format!(
+        "algorithm {algorithm} does not serve {}; expected one of {}",
+        names.join(" or "),
+        others.chain(["auto"]).collect::<Vec<_>>().join(", ")
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_grow_by_the_factor_even_from_zero() {
+        assert_eq!(sizes(Some(0), Some(20), 4).unwrap(), [0, 1, 4, 16]);
+        assert_eq!(sizes(Some(8), None, usize::MAX).unwrap(), [8]);
+        assert_eq!(sizes(Some(8), Some(8), 1).unwrap(), [8]);
+    }
+
+    #[test]
+    fn a_default_bound_gives_way_to_a_given_one() {
+        assert_eq!(sizes(Some(1 << 30), None, 2).unwrap(), [1 << 30]);
+        assert_eq!(sizes(None, Some(4), 2).unwrap(), [4]);
+    }
+}

@@ -1,0 +1,266 @@
+//! Inputs whose result has the same bits in any order of folding, and those results.
+//!
+//! Integers wrap, so any values will do. Floats are chosen so that no partial result is rounded,
+//! even in 8 bits. Nothing here uses the library's kernels.
+
+use anyccl::{DataType, Factor, ReduceOp};
+
+anyccl::hal::keywords! {
+    /// A [`ReduceOp`] before it has a type, and so a factor.
+    pub enum Op ("operator") {
+        Sum = "sum",
+        Prod = "prod",
+        Max = "max",
+        Min = "min",
+        Avg = "avg",
+        And = "and",
+        Or = "or",
+        Xor = "xor",
+        PreMulSum = "premul_sum",
+    }
+}
+
+impl Op {
+    pub fn supports(self, data_type: DataType) -> bool {
+        !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())
+    }
+}
+
+/// Whose values a buffer holds.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Rank(usize),
+    /// All ranks', reduced.
+    Reduced,
+}
+
+/// An endless run of values, different for each origin and part.
+#[derive(Clone, Copy)]
+pub struct Series {
+    pub origin: Origin,
+    pub part: usize,
+}
+
+/// Values repeat, so that large buffers are filled and checked at the speed of a copy. The period
+/// is prime, so that a misplaced slice does not land on its own values.
+pub const PERIOD: usize = 4093;
+
+#[derive(Clone, Copy)]
+pub struct Values {
+    pub data_type: DataType,
+    /// `None` for an operation that only moves data.
+    pub op: Option<Op>,
+    pub ranks: usize,
+}
+
+impl Values {
+    /// The bytes of the first `count` elements of `series`.
+    pub fn generate(&self, series: Series, count: usize) -> Vec<u8> {
+        let size = self.data_type.size();
+        let mut bytes = Vec::with_capacity(count * size);
+        for index in 0..count.min(PERIOD) {
+            let element = mix((series.part * PERIOD + index) as u64);
+            bytes.extend_from_slice(&self.bits(series.origin, element).to_le_bytes()[..size]);
+        }
+        while bytes.len() < count * size {
+            bytes.extend_from_within(..bytes.len().min(count * size - bytes.len()));
+        }
+        bytes
+    }
+
+    /// The operator that `rank` passes.
+    pub fn reduce_op(&self, rank: usize) -> ReduceOp {
+        match self.op {
+            None | Some(Op::Sum) => ReduceOp::Sum,
+            Some(Op::Prod) => ReduceOp::Prod,
+            Some(Op::Max) => ReduceOp::Max,
+            Some(Op::Min) => ReduceOp::Min,
+            Some(Op::Avg) => ReduceOp::Avg,
+            Some(Op::And) => ReduceOp::And,
+            Some(Op::Or) => ReduceOp::Or,
+            Some(Op::Xor) => ReduceOp::Xor,
+            Some(Op::PreMulSum) => {
+                let bits = match Format::of(self.data_type) {
+                    Some(format) => format.encode(factor(rank).into()),
+                    None => factor(rank) as u64,
+                };
+                let factor = Factor::from_bytes(self.data_type, &bits.to_le_bytes());
+                ReduceOp::PreMulSum(factor.expect("no type is wider than 8 bytes"))
+            }
+        }
+    }
+
+    fn bits(&self, origin: Origin, element: u64) -> u64 {
+        match (self.op.zip(Format::of(self.data_type)), origin) {
+            (Some((op, format)), Origin::Rank(rank)) => {
+                format.encode(self.float_input(op, format, rank, element))
+            }
+            (Some((op, format)), Origin::Reduced) => {
+                format.encode(self.float_result(op, format, element))
+            }
+            (None, Origin::Rank(rank)) => self.integer_input(rank, element) as u64,
+            (None, Origin::Reduced) => self.integer_result(element) as u64,
+        }
+    }
+
+    /// Where `rank` stands in an order that starts at a different rank for each element.
+    fn turn(&self, rank: usize, element: u64) -> usize {
+        ((element % self.ranks as u64) as usize + rank) % self.ranks
+    }
+
+    fn integer_input(&self, rank: usize, element: u64) -> i128 {
+        let random = mix(element ^ rank as u64);
+        // With many ranks, these operators would otherwise always give all zeroes or all ones.
+        let bits = match self.op {
+            Some(Op::Prod) => random | 1,
+            Some(Op::And) if self.turn(rank, element) >= 3 => u64::MAX,
+            Some(Op::Or) if self.turn(rank, element) >= 3 => 0,
+            _ => random,
+        };
+        self.wrap(bits.into())
+    }
+
+    fn integer_result(&self, element: u64) -> i128 {
+        let inputs = (0..self.ranks).map(|rank| match self.op {
+            Some(Op::PreMulSum) => self.integer_input(rank, element) * i128::from(factor(rank)),
+            _ => self.integer_input(rank, element),
+        });
+        let folded = inputs.reduce(|a, b| match self.op {
+            Some(Op::Prod) => a.wrapping_mul(b),
+            Some(Op::Max) => a.max(b),
+            Some(Op::Min) => a.min(b),
+            Some(Op::And) => a & b,
+            Some(Op::Or) => a | b,
+            Some(Op::Xor) => a ^ b,
+            _ => a + b,
+        });
+        let divisor = if self.op == Some(Op::Avg) { self.ranks as i128 } else { 1 };
+        self.wrap(folded.unwrap_or_default()) / divisor
+    }
+
+    /// The value that the low bits of `wide` have in the element type.
+    fn wrap(&self, wide: i128) -> i128 {
+        use DataType::*;
+        let unused = 128 - 8 * self.data_type.size();
+        match self.data_type {
+            I8 | I16 | I32 | I64 => (wide << unused) >> unused,
+            _ => ((wide as u128) << unused >> unused) as i128,
+        }
+    }
+
+    fn float_input(&self, op: Op, format: Format, rank: usize, element: u64) -> f64 {
+        let random = mix(element ^ rank as u64);
+        let (sign, random) = (if random & 1 == 0 { 1.0 } else { -1.0 }, random >> 1);
+        let turn = self.turn(rank, element) as u64;
+        // Every whole number up to this one is exact.
+        let exact = 2u64 << format.mantissa_bits;
+        let contributors = (self.ranks as u64).min(exact / 2);
+        match op {
+            Op::Prod if turn == 0 => sign * (1.0 + (random % 4) as f64 / 4.0),
+            Op::Prod if turn < 3 => sign * if random % 2 == 0 { 2.0 } else { 0.5 },
+            Op::Prod => sign,
+            Op::Max | Op::Min => sign * (1 + random % exact) as f64,
+            _ if turn < contributors => sign * (1 + random % (exact / contributors)) as f64,
+            _ => 0.0,
+        }
+    }
+
+    fn float_result(&self, op: Op, format: Format, element: u64) -> f64 {
+        let inputs = (0..self.ranks).map(|rank| match op {
+            Op::PreMulSum => self.float_input(op, format, rank, element) * f64::from(factor(rank)),
+            _ => self.float_input(op, format, rank, element),
+        });
+        let folded = inputs.reduce(|a, b| match op {
+            Op::Prod => a * b,
+            Op::Max => a.max(b),
+            Op::Min => a.min(b),
+            _ => a + b,
+        });
+        let folded = folded.unwrap_or_default();
+        match op {
+            Op::Avg if self.data_type == DataType::F64 => folded / self.ranks as f64,
+            Op::Avg => (folded as f32 / self.ranks as f32).into(),
+            _ => folded,
+        }
+    }
+}
+
+/// What `rank` multiplies its input by in a pre-multiplied sum.
+fn factor(rank: usize) -> i32 {
+    if rank.is_multiple_of(2) { 2 } else { -2 }
+}
+
+/// SplitMix64's output function.
+fn mix(seed: u64) -> u64 {
+    let mut bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}
+
+/// The fields of a floating-point type.
+#[derive(Clone, Copy)]
+struct Format {
+    exponent_bits: i32,
+    mantissa_bits: i32,
+}
+
+impl Format {
+    fn of(data_type: DataType) -> Option<Self> {
+        let (exponent_bits, mantissa_bits) = match data_type {
+            DataType::F8E4M3 => (4, 3),
+            DataType::F8E5M2 => (5, 2),
+            DataType::F16 => (5, 10),
+            DataType::Bf16 => (8, 7),
+            DataType::F32 => (8, 23),
+            DataType::F64 => (11, 52),
+            _ => return None,
+        };
+        Some(Self { exponent_bits, mantissa_bits })
+    }
+
+    /// Rounds a value within the finite range to nearest even.
+    fn encode(self, value: f64) -> u64 {
+        if self.mantissa_bits == 52 {
+            return value.to_bits();
+        }
+        let least_exponent = 2 - (1 << (self.exponent_bits - 1));
+        let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).max(least_exponent);
+        let steps = (value.abs() * 2f64.powi(self.mantissa_bits - exponent)).round_ties_even();
+        // The leading one of a normal value carries into the exponent.
+        let magnitude = (((exponent - least_exponent) as u64) << self.mantissa_bits) + steps as u64;
+        u64::from(value.is_sign_negative()) << (self.exponent_bits + self.mantissa_bits) | magnitude
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyccl::{bf16, f16};
+
+    use super::*;
+
+    #[test]
+    fn encoding_rounds_as_the_types_themselves_do() {
+        let encode = |data_type, value: f32| Format::of(data_type).unwrap().encode(value.into());
+        for value in [0.0, -0.0, 1.0, -1.75, 1.0 / 3.0, 2049.0, 2051.0, 4095.5, 3e-6, 1e-9] {
+            assert_eq!(encode(DataType::F32, value), u64::from(value.to_bits()));
+            assert_eq!(encode(DataType::F16, value), u64::from(f16::from_f32(value).to_bits()));
+            assert_eq!(encode(DataType::Bf16, value), u64::from(bf16::from_f32(value).to_bits()));
+        }
+        assert_eq!(encode(DataType::F8E4M3, 448.0), 0x7e);
+        assert_eq!(encode(DataType::F8E5M2, -57344.0), 0xfb);
+    }
+
+    #[test]
+    fn no_partial_sum_is_rounded_however_many_ranks_there_are() {
+        let format = Format::of(DataType::F8E5M2).unwrap();
+        for ranks in [1, 2, 3, 5, 8, 1000] {
+            let values = Values { data_type: DataType::F8E5M2, op: Some(Op::Sum), ranks };
+            for element in (0..100).map(mix) {
+                let input = |rank| values.float_input(Op::Sum, format, rank, element).abs();
+                let bound: f64 = (0..ranks).map(input).sum();
+                assert!((1.0..=8.0).contains(&bound), "{bound} at {ranks} ranks");
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! `anyccl info`.
+
+use std::fmt;
+
+use anyccl::hal::{self, DeviceInfo};
+use anyccl::{Config, Device, Keyword, Transport};
+use anyccl_host::Isa;
+use serde::Serialize;
+
+use crate::failure::Result;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let selected = Device::open(&Config::new());
+    let report = Report {
+        version: anyccl::VERSION,
+        selected: selected.as_ref().ok().map(|device| Selected {
+            backend: device.info().backend.clone(),
+            device: device.info().index,
+        }),
+        backends: anyccl::backends().iter().map(|backend| Backend::probe(&**backend)).collect(),
+        transports: (Transport::ALL.iter())
+            .filter(|&&transport| transport != Transport::Auto)
+            .map(|transport| Availability::new(transport.name(), transport.probe().err()))
+            .collect(),
+        host_isa: Isa::best().name(),
+    };
+    let printed =
+        if args.json { output::print_json(&report) } else { output::print(&report.to_string()) };
+    // The report comes first, since it is what explains a setting that cannot be met.
+    selected?;
+    printed
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    selected: Option<Selected>,
+    backends: Vec<Backend>,
+    transports: Vec<Availability>,
+    host_isa: &'static str,
+}
+
+/// What a rank would use, with the environment as it is.
+#[derive(Serialize)]
+struct Selected {
+    backend: String,
+    device: usize,
+}
+
+#[derive(Serialize)]
+struct Availability {
+    name: String,
+    available: bool,
+    reason: Option<String>,
+}
+
+impl Availability {
+    fn new(name: &str, reason: Option<String>) -> Self {
+        Self { name: name.into(), available: reason.is_none(), reason }
+    }
+}
+
+#[derive(Serialize)]
+struct Backend {
+    #[serde(flatten)]
+    availability: Availability,
+    devices: Vec<DeviceReport>,
+}
+
+impl Backend {
+    fn probe(backend: &dyn hal::Backend) -> Self {
+        let (devices, reason) = match backend.devices() {
+            Ok(devices) if devices.is_empty() => (devices, Some("it has no device".into())),
+            Ok(devices) => (devices, None),
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
+        Self {
+            availability: Availability::new(backend.name(), reason),
+            devices: devices
+                .iter()
+                .map(|own| DeviceReport::probe(backend, own, &devices))
+                .collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct DeviceReport {
+    index: usize,
+    name: String,
+    uuid: String,
+    memory_bytes: u64,
+    /// The backend's devices whose memory this one can map.
+    peer_access: Vec<usize>,
+    /// Why the device could not be opened or asked.
+    error: Option<String>,
+}
+
+impl DeviceReport {
+    fn probe(backend: &dyn hal::Backend, own: &DeviceInfo, all: &[DeviceInfo]) -> Self {
+        let mut peer_access = Vec::new();
+        let asked = backend.open(own.index).and_then(|device| {
+            for peer in all {
+                if device.can_access_peer(peer)? {
+                    peer_access.push(peer.index);
+                }
+            }
+            Ok(())
+        });
+        Self {
+            index: own.index,
+            name: own.name.clone(),
+            uuid: format!("{:032x}", u128::from_be_bytes(own.uuid)),
+            memory_bytes: own.memory_bytes,
+            peer_access,
+            error: asked.err().map(|error| error.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "anyccl {}\n\nBackends", self.version)?;
+        for backend in &self.backends {
+            writeln!(f, "  {}", backend.availability)?;
+            backend.devices.iter().try_for_each(|device| writeln!(f, "    {device}"))?;
+        }
+        writeln!(f, "\nTransports")?;
+        self.transports.iter().try_for_each(|transport| writeln!(f, "  {transport}"))?;
+        writeln!(f, "\nHost kernels: {}", self.host_isa)?;
+        match &self.selected {
+            Some(Selected { backend, device }) => {
+                writeln!(f, "Selected: {backend} device {device}")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Availability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.reason {
+            None => write!(f, "{}: available", self.name),
+            Some(reason) => write!(f, "{}: unavailable: {reason}", self.name),
+        }
+    }
+}
+
+impl fmt::Display for DeviceReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let memory = output::bytes(self.memory_bytes.into());
+        write!(f, "device {}: {}, {memory}; ", self.index, self.name)?;
+        let peers: Vec<_> = self.peer_access.iter().map(usize::to_string).collect();
+        match &self.error {
+            Some(error) => write!(f, "unusable: {error}"),
+            None if peers.is_empty() => write!(f, "no peer access"),
+            None => write!(f, "peer access to device {}", peers.join(", ")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    struct Driverless;
+
+    impl hal::Backend for Driverless {
+        fn name(&self) -> &str {
+            "cuda"
+        }
+
+        fn devices(&self) -> hal::Result<Vec<DeviceInfo>> {
+            Err(hal::Error::Unavailable("no driver".into()))
+        }
+
+        fn open(&self, _: usize) -> hal::Result<Arc<dyn hal::Device>> {
+            Err(hal::Error::Unavailable("no driver".into()))
+        }
+    }
+
+    #[test]
+    fn a_missing_backend_says_why() {
+        let backend = Backend::probe(&Driverless);
+        assert_eq!(backend.availability.to_string(), "cuda: unavailable: no driver");
+        assert_eq!(
+            serde_json::to_string(&backend).unwrap(),
+            r#"{"name":"cuda","available":false,"reason":"no driver","devices":[]}"#
+        );
+    }
+}

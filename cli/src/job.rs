@@ -1,0 +1,104 @@
+//! What the subcommands that run as ranks share: starting them, joining them, and failing as one.
+
+use std::env;
+use std::ffi::OsString;
+
+use anyccl::{Communicator, Config, Keyword, ReduceOp, Transport, World};
+
+use crate::failure::{BAD_INPUT, Failure, Result};
+use crate::launch::{self, Placement};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Ranks")]
+pub struct Job {
+    /// Start this many local ranks [default: be one rank under an outside launcher]
+    #[arg(short = 'n', long, value_name = "N", value_parser = launch::parse_ranks)]
+    ranks: Option<usize>,
+    #[command(flatten)]
+    placement: Placement,
+    /// What carries data between ranks: auto, shm or tcp [default: ANYCCL_TRANSPORT]
+    #[arg(long, value_parser = Transport::parse)]
+    pub transport: Option<Transport>,
+    /// Marks one of the ranks that `-n` started.
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+impl Job {
+    /// The number of ranks in the whole job.
+    pub fn size(&self) -> Result<usize> {
+        Ok(self.ranks.map_or_else(|| World::from_env().map(|world| world.size), Ok)?)
+    }
+
+    /// How many ranks are known to share this host.
+    pub fn local_ranks(&self) -> usize {
+        self.ranks.unwrap_or(1)
+    }
+
+    /// Runs `rank_main` on each rank: in new copies of this process with `-n`, or else in this one.
+    pub fn run(
+        &self,
+        mut config: Config,
+        rank_main: impl FnOnce(&Communicator) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(transport) = self.transport {
+            config = config.transport(transport);
+        }
+        match self.ranks {
+            Some(ranks) if !self.as_rank => {
+                self.placement.check(&config)?;
+                self.launch(ranks)
+            }
+            _ => rank_main(&self.connect(config)?),
+        }
+    }
+
+    /// Joins the other ranks, on the backend that this one is dealt.
+    pub fn connect(&self, config: Config) -> anyccl::Result<Communicator> {
+        match self.placement.backend_of(World::from_env()?.rank) {
+            Some(backend) => config.backend(backend).connect(),
+            None => config.connect(),
+        }
+    }
+
+    fn launch(&self, ranks: usize) -> Result<()> {
+        let program = env::current_exe()
+            .map_err(|error| Failure::failed(format!("cannot find this program: {error}")))?;
+        let mut given = env::args_os().skip(1);
+        let subcommand = given.next();
+        let arguments: Vec<OsString> =
+            subcommand.into_iter().chain(["--as-rank".into()]).chain(given).collect();
+        match launch::launch(ranks, &self.placement, program.as_os_str(), &arguments)? {
+            // The input is at fault and not the rank, which has already said what is wrong.
+            Some(failed) if failed.status.code() == Some(BAD_INPUT.into()) => {
+                Err(Failure::silent(BAD_INPUT))
+            }
+            Some(failed) => Err(failed.into()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Fails on every rank if `outcome` is a failure on any. Only the first such rank says why, and it
+/// does so before the others can exit and make a launcher end it.
+pub fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
+    const NONE: u64 = u64::MAX;
+    let own = match &outcome {
+        Ok(_) => NONE,
+        Err(failure) => (comm.rank() as u64) << u8::BITS | u64::from(failure.status),
+    };
+    let mut first = [own];
+    if let Err(error) = comm.all_reduce(&mut first, ReduceOp::Min) {
+        return outcome.and(Err(error.into()));
+    }
+    if first == [NONE] {
+        return outcome;
+    }
+    if let Err(failure) = outcome
+        && first == [own]
+    {
+        failure.report();
+    }
+    comm.barrier()?;
+    Err(Failure::silent(first[0] as u8))
+}

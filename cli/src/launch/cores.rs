@@ -1,0 +1,76 @@
+//! Dividing the allowed CPUs among ranks.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+/// Disjoint CPUs for each rank, or `None` if there are too few.
+pub fn shares(ranks: usize) -> Option<Vec<CpuSet>> {
+    let allowed = sched_getaffinity(None).ok()?;
+    let mut cores: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+        cores.entry(physical_core(cpu)).or_default().push(cpu);
+    }
+    let shares = divide(&cores.into_values().collect::<Vec<_>>(), ranks)?;
+    Some(shares.iter().map(|share| cpu_set(share)).collect())
+}
+
+fn cpu_set(cpus: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    set
+}
+
+/// The package that `cpu` is in, and the first CPU of its core.
+fn physical_core(cpu: usize) -> (usize, usize) {
+    let first_number = |name: &str| {
+        let text = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}"));
+        text.ok()?.split([',', '-', '\n']).next()?.parse().ok()
+    };
+    let package = first_number("physical_package_id").unwrap_or(0);
+    (package, first_number("thread_siblings_list").unwrap_or(cpu))
+}
+
+/// Gives out whole cores while there are enough, and only then splits cores into their threads.
+fn divide(cores: &[Vec<usize>], ranks: usize) -> Option<Vec<Vec<usize>>> {
+    if ranks <= cores.len() {
+        return Some(split_evenly(cores, ranks).map(<[_]>::concat).collect());
+    }
+    let mut tenants = vec![1; cores.len()];
+    for _ in cores.len()..ranks {
+        let with_room = (0..cores.len()).filter(|&core| tenants[core] < cores[core].len());
+        let emptiest = with_room.min_by_key(|&core| tenants[core])?;
+        tenants[emptiest] += 1;
+    }
+    let shares = cores.iter().zip(tenants).flat_map(|(cpus, ranks)| split_evenly(cpus, ranks));
+    Some(shares.map(<[_]>::to_vec).collect())
+}
+
+fn split_evenly<T>(items: &[T], parts: usize) -> impl Iterator<Item = &[T]> {
+    let boundary = move |part| part * items.len() / parts;
+    (0..parts).map(move |part| &items[boundary(part)..boundary(part + 1)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on_three_cores(ranks: usize) -> Option<Vec<Vec<usize>>> {
+        divide(&[vec![0, 3], vec![1], vec![2, 5]], ranks)
+    }
+
+    #[test]
+    fn ranks_get_whole_cores_while_there_are_enough() {
+        assert_eq!(on_three_cores(1).unwrap(), [[0, 3, 1, 2, 5]]);
+        assert_eq!(on_three_cores(2).unwrap(), [vec![0, 3], vec![1, 2, 5]]);
+        assert_eq!(on_three_cores(3).unwrap(), [vec![0, 3], vec![1], vec![2, 5]]);
+    }
+
+    #[test]
+    fn further_ranks_split_cores_until_no_thread_is_left() {
+        assert_eq!(on_three_cores(4).unwrap(), [vec![0], vec![3], vec![1], vec![2, 5]]);
+        assert_eq!(on_three_cores(5).unwrap(), [[0], [3], [1], [2], [5]]);
+        assert_eq!(on_three_cores(6), None);
+    }
+}

@@ -1,0 +1,178 @@
+//! Starting local ranks.
+
+mod cores;
+mod supervisor;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyccl::{Config, Device, MAX_RANKS};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use tempfile::TempDir;
+
+pub use supervisor::FailedRank;
+use supervisor::{Ending, Supervisor};
+
+use crate::failure::{Failure, Result};
+
+/// Where ranks run.
+#[derive(clap::Args)]
+pub struct Placement {
+    /// How to bind the ranks that -n starts
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Bind::Cores)]
+    bind: Bind,
+    /// Backends to deal to the ranks in turn [default: ANYCCL_BACKEND]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    backends: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Bind {
+    /// Each to its own share of the cores, if there are enough
+    Cores,
+    /// Not at all
+    None,
+}
+
+impl Placement {
+    pub fn backend_of(&self, rank: usize) -> Option<&str> {
+        Some(&self.backends[rank.checked_rem(self.backends.len())?])
+    }
+
+    /// Finds a bad setting once, before every rank finds it.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        if self.backends.is_empty() {
+            Device::open(config)?;
+        }
+        for backend in &self.backends {
+            Device::open(&config.clone().backend(backend))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn parse_ranks(text: &str) -> std::result::Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("expected 1 to {MAX_RANKS}"))
+}
+
+/// Runs `ranks` copies of a program to their end, and gives the one to blame if any failed.
+///
+/// If a signal interrupts it, this process ends the ranks and then dies of that signal, which is
+/// what tells a shell to stop its script too.
+pub fn launch(
+    ranks: usize,
+    placement: &Placement,
+    program: &OsStr,
+    arguments: &[OsString],
+) -> Result<Option<FailedRank>> {
+    match start_and_wait(ranks, placement, program, arguments)? {
+        Ending::Succeeded => Ok(None),
+        Ending::Failed(rank) => Ok(Some(rank)),
+        Ending::Interrupted(signal) => {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+            Err(Failure::failed("interrupted"))
+        }
+    }
+}
+
+fn start_and_wait(
+    ranks: usize,
+    placement: &Placement,
+    program: &OsStr,
+    arguments: &[OsString],
+) -> Result<Ending> {
+    let mut supervisor = Supervisor::new()
+        .map_err(|error| Failure::failed(format!("cannot watch over ranks: {error}")))?;
+    let meeting = Meeting::new()
+        .map_err(|error| Failure::failed(format!("cannot make a rendezvous: {error}")))?;
+    let shares = match placement.bind {
+        Bind::Cores => cores::shares(ranks),
+        Bind::None => None,
+    };
+    for rank in 0..ranks {
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
+            .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())))
+            .env("ANYCCL_RENDEZVOUS", meeting.url())
+            .env("ANYCCL_SECRET", &meeting.secret)
+            .env("ANYCCL_IFNAME", "lo")
+            .envs(placement.backend_of(rank).map(|backend| ("ANYCCL_BACKEND", backend)))
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        confine(&mut command, shares.as_ref().map(|shares| shares[rank]));
+        if let Err(error) = supervisor.start(&mut command) {
+            supervisor.end_all();
+            let problem = format!("cannot start {} as rank {rank}: {error}", program.display());
+            // Once one copy has started, the command is good and the machine is short of something.
+            return Err(if rank == 0 {
+                Failure::bad_input(problem)
+            } else {
+                Failure::failed(problem)
+            });
+        }
+    }
+    Ok(supervisor.wait())
+}
+
+/// Binds the process to `cpus`, and has the kernel kill it if the launcher dies.
+fn confine(command: &mut Command, cpus: Option<CpuSet>) {
+    let launcher = getpid();
+    let before_exec = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        if getppid() != Some(launcher) {
+            return Err(rustix::io::Errno::SRCH.into());
+        }
+        if let Some(cpus) = &cpus {
+            // A sandbox may forbid binding, and an unbound rank still works.
+            let _ = sched_setaffinity(None, cpus);
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls; it neither allocates nor locks.
+    unsafe { command.pre_exec(before_exec) };
+}
+
+/// A rendezvous that no other job or user can find or join. Dropping it removes its folder.
+struct Meeting {
+    folder: TempDir,
+    secret: String,
+}
+
+impl Meeting {
+    fn new() -> io::Result<Self> {
+        let mut secret = [0; 16];
+        getrandom::fill(&mut secret).map_err(|error| io::Error::other(error.to_string()))?;
+        let private = Permissions::from_mode(0o700);
+        Ok(Self {
+            folder: tempfile::Builder::new().prefix("anyccl-").permissions(private).tempdir()?,
+            secret: format!("{:032x}", u128::from_ne_bytes(secret)),
+        })
+    }
+
+    fn url(&self) -> OsString {
+        let mut url = OsString::from("file://");
+        url.push(self.folder.path().join("rendezvous"));
+        url
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backends_are_dealt_in_turn() {
+        let mut placement = Placement { bind: Bind::None, backends: vec![] };
+        assert_eq!(placement.backend_of(1), None);
+        placement.backends = vec!["cuda".into(), "host".into()];
+        let dealt = [0, 1, 2].map(|rank| placement.backend_of(rank).unwrap());
+        assert_eq!(dealt, ["cuda", "host", "cuda"]);
+    }
+}

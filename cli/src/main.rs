@@ -1,0 +1,48 @@
+//! The `anyccl` command.
+
+mod bench;
+mod failure;
+mod info;
+mod job;
+mod launch;
+mod output;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Collective communication across hardware vendors.
+#[derive(Parser)]
+#[command(
+    name = "anyccl",
+    version,
+    max_term_width = 100,
+    after_help = "Exit status: 0 good, 1 a check or a rank failed, 2 bad usage or input."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the backends, devices and transports, and why any is missing
+    Info(info::Args),
+    /// Start a program as local ranks
+    Run(run::Args),
+    /// Time collectives and check their results
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Info(args) => info::main(&args),
+        Command::Run(args) => run::main(&args),
+        Command::Bench(args) => bench::main(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report().into(),
+    }
+}

@@ -1,0 +1,8 @@
+//! End-to-end tests of the `anyccl` binary.
+
+mod bench;
+mod harness;
+mod info;
+mod outside_launcher;
+mod run;
+mod usage;
