@@ -1,6 +1,7 @@
 //! The `anyccl` command.
 
 mod bench;
+mod conformance;
 mod failure;
 mod info;
 mod job;
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Args),
     /// Time collectives and check their results
     Bench(bench::Args),
+    /// Run the conformance suite
+    Conformance(conformance::Args),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Bench(args) => bench::main(&args),
+        Command::Conformance(args) => conformance::main(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
