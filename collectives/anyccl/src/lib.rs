@@ -1,1 +1,73 @@
 //! Collective communication across hardware vendors.
+//!
+//! ```
+//! use anyccl::{Communicator, ReduceOp};
+//!
+//! let comm = Communicator::from_env()?;
+//! let mut gradients = vec![1.0f32; 1024];
+//! comm.all_reduce(&mut gradients, ReduceOp::Sum)?;
+//! assert_eq!(gradients[0], comm.size() as f32);
+//! # Ok::<(), anyccl::Error>(())
+//! ```
+//!
+//! Run that under `anyccl run -n 4 -- PROGRAM`. With no launcher it is a world of one.
+//!
+//! # Making a call
+//!
+//! Pass one buffer to work in place, or an `(input, output)` pair: see [`Buffers`]. Each operation
+//! is a blocking method of [`Communicator`], and also a [`Call`] value, which can be run in these ways:
+//!
+//! | | |
+//! | --- | --- |
+//! | [`Communicator::run`] | blocks |
+//! | [`Communicator::start`] | returns a future, for any executor, that hands the buffers back |
+//! | [`Communicator::enqueue`] | the same, in the order of a [`Stream`] |
+//! | [`Group`] | blocks until several calls, which progress together, have ended |
+//!
+//! Every rank makes a communicator's collective calls in the same order. The order is that of the
+//! calls themselves, whichever way each is run. [`raw`] has the same calls on untyped pointers.
+//!
+//! # Errors
+//!
+//! A call that is visibly wrong is refused with [`Error::InvalidArgument`] before anything is sent,
+//! and the communicator stays usable. A peer that disagrees, dies or stays away fails the
+//! communicator for good.
+
+mod communicator;
+mod config;
+mod device;
+mod engine;
+mod error;
+mod join;
+mod log;
+pub mod raw;
+mod reduce_op;
+mod stream;
+mod typed;
+
+pub use anyccl_hal as hal;
+pub use anyccl_hal::{DataType, Keyword};
+pub use anyccl_plan::{Algorithm, Collective, MAX_RANKS};
+pub use anyccl_transport::{Store, StoreError, Transport};
+pub use async_trait::async_trait;
+pub use half::{bf16, f16};
+
+pub use communicator::Communicator;
+pub use config::{Config, World};
+pub use device::{Device, Memory, backends};
+pub use error::{Error, Result};
+pub use join::{Joining, Rendezvous, UniqueId};
+pub use raw::parts::Parts;
+pub use reduce_op::{Factor, ReduceOp};
+pub use stream::{Event, Stream};
+pub use typed::{
+    Buffers, Call, Element, F8E4M3, F8E5M2, Failed, Group, Pending, Readable, Writable,
+};
+
+/// The library's version.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Locks a mutex whose data no panic can leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

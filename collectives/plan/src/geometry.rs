@@ -16,72 +16,50 @@ pub struct Region {
     pub len: usize,
 }
 
-/// Where the chunks of one buffer lie.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Layout {
-    /// End to end, each `chunk` bytes long, but cut short at `total`.
-    Even {
-        /// The length of a whole chunk.
-        chunk: usize,
-        /// The length of the buffer.
-        total: usize,
-    },
-    /// Anywhere.
-    Uneven(Vec<Region>),
-}
-
-impl Default for Layout {
-    fn default() -> Self {
-        Self::parts(0, 0)
-    }
+/// Where the chunks of one buffer lie. Changing it reuses its memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// The length of a whole chunk, or of the longest uneven one.
+    chunk: usize,
+    /// Where even chunks are cut short.
+    total: usize,
+    /// Empty when the chunks are even.
+    uneven: Vec<Region>,
 }
 
 impl Layout {
-    /// `count` parts of `bytes` bytes each.
+    /// Chunks of `chunk` bytes lie end to end, but are cut short at `total`.
     #[inline]
-    pub fn parts(count: usize, bytes: usize) -> Self {
-        Self::Even { chunk: bytes, total: count * bytes }
+    pub fn set_even(&mut self, chunk: usize, total: usize) {
+        (self.chunk, self.total) = (chunk.min(total), total);
+        self.uneven.clear();
     }
 
-    /// A buffer of `total` bytes, cut into `split` chunks. The last ones may be short or empty.
+    /// A buffer of `total` bytes is cut into `split` chunks. The last ones may be short or empty.
     #[inline]
-    pub fn split(total: usize, split: u32) -> Self {
+    pub fn set_split(&mut self, total: usize, split: u32) {
         if split == 1 {
-            return Self::parts(1, total);
+            return self.set_even(total, total);
         }
         let chunk = total.div_ceil(split as usize);
         let unit = if chunk >= 16 * LINE { LINE } else { ELEMENT };
-        Self::Even { chunk: chunk.next_multiple_of(unit), total }
+        self.set_even(chunk.next_multiple_of(unit), total);
     }
 
-    /// Becomes the given regions, reusing the table that it has.
+    /// The chunks lie anywhere.
     pub fn set_uneven(&mut self, regions: impl Iterator<Item = Region>) {
-        match self {
-            Self::Uneven(table) => {
-                table.clear();
-                table.extend(regions);
-            }
-            Self::Even { .. } => *self = Self::Uneven(regions.collect()),
-        }
+        self.set_even(0, 0);
+        self.uneven.extend(regions);
+        self.chunk = self.uneven.iter().map(|region| region.len).max().unwrap_or(0);
     }
 
     #[inline]
     fn region(&self, index: u32) -> Region {
-        match self {
-            &Self::Even { chunk, total } => {
-                let offset = (index as usize * chunk).min(total);
-                Region { offset, len: chunk.min(total - offset) }
-            }
-            Self::Uneven(table) => table[index as usize],
+        if !self.uneven.is_empty() {
+            return self.uneven[index as usize];
         }
-    }
-
-    #[inline]
-    fn longest(&self) -> usize {
-        match self {
-            &Self::Even { chunk, total } => chunk.min(total),
-            Self::Uneven(table) => table.iter().map(|region| region.len).max().unwrap_or(0),
-        }
+        let offset = (index as usize * self.chunk).min(self.total);
+        Region { offset, len: self.chunk.min(self.total - offset) }
     }
 }
 
@@ -107,7 +85,7 @@ impl Geometry {
             widest => message_bytes / widest as usize,
         };
         self.slice = if room >= LINE { room & !(LINE - 1) } else { room & !(ELEMENT - 1) };
-        self.longest = self.input.longest().max(self.output.longest());
+        self.longest = self.input.chunk.max(self.output.chunk);
         self.passes =
             if self.longest <= self.slice { 1 } else { self.longest.div_ceil(self.slice) };
     }

@@ -1,1 +1,10 @@
-//! Runs anyccl's Programs on the CPU, over real or simulated links.
+//! Runs Programs on the CPU.
+//!
+//! The [`Runner`] knows no algorithm and never blocks: whoever polls it decides how to wait. A
+//! blocking call, the progress thread and the [simulator](simulate) all drive the same code.
+
+mod runner;
+mod simulator;
+
+pub use runner::{Direction, Fault, Job, Links, Runner, Status};
+pub use simulator::{SimulatedCall, SimulationError, simulate};

@@ -54,6 +54,12 @@ fn sizes() -> impl Strategy<Value = usize> {
     prop_oneof![Just(0), 0..100usize, 0..5000usize, 0..100_000usize]
 }
 
+fn laid_out(set: impl FnOnce(&mut Layout)) -> Layout {
+    let mut layout = Layout::default();
+    set(&mut layout);
+    layout
+}
+
 proptest! {
     #![proptest_config(seeded(512))]
 
@@ -64,7 +70,7 @@ proptest! {
         spare_bytes in sizes(),
     ) {
         let (mut end, mut previous_len) = (0, usize::MAX);
-        for region in covered(Layout::split(total, split), split, spare_bytes) {
+        for region in covered(laid_out(|layout| layout.set_split(total, split)), split, spare_bytes) {
             prop_assert_eq!(region.offset, end);
             prop_assert!(region.len <= previous_len && (region.len == 0 || end % 8 == 0));
             (end, previous_len) = (end + region.len, region.len);
@@ -75,7 +81,7 @@ proptest! {
     #[test]
     fn even_parts_are_tiled(len in sizes(), count in 1..8usize, spare_bytes in sizes()) {
         let parts: Vec<_> = (0..count).map(|part| Region { offset: part * len, len }).collect();
-        prop_assert_eq!(covered(Layout::parts(count, len), count as u32, spare_bytes), parts);
+        prop_assert_eq!(covered(laid_out(|layout| layout.set_even(len, count * len)), count as u32, spare_bytes), parts);
     }
 
     #[test]
@@ -84,7 +90,7 @@ proptest! {
         spare_bytes in sizes(),
     ) {
         let parts: Vec<_> = parts.into_iter().map(|(offset, len)| Region { offset, len }).collect();
-        let mut layout = Layout::Uneven(vec![Region::default(); 3]);
+        let mut layout = laid_out(|layout| layout.set_uneven([Region::default(); 3].into_iter()));
         layout.set_uneven(parts.iter().copied());
         prop_assert_eq!(covered(layout, parts.len() as u32, spare_bytes), parts);
     }

@@ -1,0 +1,114 @@
+use std::fmt;
+use std::sync::Arc;
+
+use anyccl_transport::Endpoint;
+
+use crate::config::Settings;
+use crate::engine::{Core, Progress};
+use crate::log::{self, Level};
+use crate::{Algorithm, Collective, Config, Device, Result, Transport};
+
+/// One rank's membership of a set of ranks that communicate.
+///
+/// Any thread may use it. Dropping it is local and returns at once; calls that have been
+/// [started](Self::start) or [enqueued](Self::enqueue) still run to their end.
+///
+/// ```
+/// use anyccl::{Config, ReduceOp};
+///
+/// // Four ranks as threads of one process.
+/// std::thread::scope(|threads| {
+///     for comm in Config::new().connect_all(4).unwrap() {
+///         threads.spawn(move || {
+///             let mut total = [comm.rank() as i32];
+///             comm.all_reduce(&mut total, ReduceOp::Sum).unwrap();
+///             assert_eq!(total, [6]);
+///         });
+///     }
+/// });
+/// ```
+pub struct Communicator {
+    pub(crate) progress: Progress,
+    pub(crate) core: Arc<Core>,
+    pub(crate) settings: Settings,
+}
+
+impl Communicator {
+    /// Joins the ranks that the launcher started, with every setting from the environment.
+    /// [`Config`] has the other ways.
+    pub fn from_env() -> Result<Self> {
+        Config::new().connect()
+    }
+
+    pub(crate) fn new(endpoint: Endpoint, device: Device, settings: &Settings) -> Self {
+        let core = Arc::new(Core::new(endpoint, device, settings));
+        let comm = Self { progress: Progress::default(), core, settings: settings.clone() };
+        log::emit(Level::Info, format_args!("joined: {comm:?}"));
+        comm
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.core.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.core.size
+    }
+
+    /// This rank's device.
+    pub fn device(&self) -> &Device {
+        &self.core.device
+    }
+
+    /// The name of the backend that `rank` uses, or `None` if there is no such rank.
+    pub fn backend_of(&self, rank: usize) -> Option<&str> {
+        (rank < self.size()).then(|| self.core.endpoint.backend_of(rank as u32))
+    }
+
+    /// What carries data to `peer`, or `None` if there is no such rank.
+    pub fn transport_to(&self, peer: usize) -> Option<Transport> {
+        (peer < self.size()).then(|| self.core.endpoint.transport_to(peer as u32))
+    }
+
+    /// Whether every reduction is one fold in rank order.
+    pub fn is_deterministic(&self) -> bool {
+        self.settings.deterministic
+    }
+
+    /// The algorithm for a call whose larger buffer has `bytes` bytes, and that
+    /// [asks for](crate::Call::algorithm) `requested`.
+    pub fn algorithm_for(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        requested: Option<Algorithm>,
+    ) -> Algorithm {
+        self.core.choose(collective, bytes, requested)
+    }
+
+    /// The error that has failed the communicator, if one has.
+    pub fn status(&self) -> Result<()> {
+        self.core.status()
+    }
+
+    /// Fails the communicator on this rank. Calls in progress, on any thread, end with
+    /// [`Error::Aborted`](crate::Error::Aborted), and peers that wait for this rank get an error.
+    pub fn abort(&self) {
+        self.core.endpoint.abort();
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("backend", &self.device().info().backend)
+            .field("device", &self.device().info().index)
+            .finish_non_exhaustive()
+    }
+}

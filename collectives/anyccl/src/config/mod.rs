@@ -1,0 +1,262 @@
+//! Settings, from code and from the environment.
+
+mod environment;
+mod world;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyccl_hal::Backend;
+
+pub(crate) use environment::Environment;
+pub use world::World;
+
+use crate::{Algorithm, Error, Rendezvous, Result, Transport, log};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// A longer timeout means "never", and would overflow a deadline.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// How to create a [`Communicator`](crate::Communicator).
+///
+/// What is set here beats the environment variable that each method names.
+///
+/// ```
+/// use std::time::Duration;
+/// use anyccl::{Config, Transport};
+///
+/// let config = Config::new().transport(Transport::Tcp).timeout(Duration::from_secs(30));
+/// let ranks = config.connect_all(2)?;
+/// assert_eq!(ranks[1].transport_to(0), Some(Transport::Tcp));
+/// # Ok::<(), anyccl::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Config {
+    pub(crate) world: Option<World>,
+    pub(crate) rendezvous: Option<Rendezvous>,
+    backend: Option<String>,
+    extra_backends: Vec<Arc<dyn Backend>>,
+    device: Option<usize>,
+    transport: Option<Transport>,
+    interfaces: Option<String>,
+    host_id: Option<String>,
+    secret: Option<Vec<u8>>,
+    timeout: Option<Duration>,
+    deterministic: Option<bool>,
+    algorithm: Option<Option<Algorithm>>,
+}
+
+impl Config {
+    /// A configuration that takes everything from the environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This rank's number and the number of ranks (see [`World::from_env`]).
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self { world: Some(World { rank, size }), ..self }
+    }
+
+    /// Where the ranks meet (`ANYCCL_RENDEZVOUS`).
+    pub fn rendezvous(self, rendezvous: impl Into<Rendezvous>) -> Self {
+        Self { rendezvous: Some(rendezvous.into()), ..self }
+    }
+
+    /// The backend's name, or `auto` (`ANYCCL_BACKEND`).
+    pub fn backend(self, name: impl Into<String>) -> Self {
+        Self { backend: Some(name.into()), ..self }
+    }
+
+    /// Offers a backend of the application's own, ahead of those that are built in.
+    pub fn add_backend(mut self, backend: Arc<dyn Backend>) -> Self {
+        self.extra_backends.push(backend);
+        self
+    }
+
+    /// The device's index in its backend (`ANYCCL_DEVICE`).
+    pub fn device(self, index: usize) -> Self {
+        Self { device: Some(index), ..self }
+    }
+
+    /// What carries data between ranks (`ANYCCL_TRANSPORT`). All ranks must agree.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// The network interfaces to use, separated by commas, best first (`ANYCCL_IFNAME`).
+    pub fn interfaces(self, names: impl Into<String>) -> Self {
+        Self { interfaces: Some(names.into()), ..self }
+    }
+
+    /// Ranks with different labels count as being on different hosts (`ANYCCL_HOST_ID`).
+    pub fn host_id(self, label: impl Into<String>) -> Self {
+        Self { host_id: Some(label.into()), ..self }
+    }
+
+    /// What a rank must know in order to join by address, file or store (`ANYCCL_SECRET`).
+    pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
+        Self { secret: Some(secret.into()), ..self }
+    }
+
+    /// How long start-up or a call may go without progress (`ANYCCL_TIMEOUT`).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Whether each element is one fold in rank order, so that its bits depend on nothing but the
+    /// inputs (`ANYCCL_DETERMINISTIC`). All ranks must agree.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic: Some(deterministic), ..self }
+    }
+
+    /// An algorithm for every operation that it serves, or `None` to choose by size
+    /// (`ANYCCL_ALGO`). All ranks must agree.
+    pub fn algorithm(self, algorithm: impl Into<Option<Algorithm>>) -> Self {
+        Self { algorithm: Some(algorithm.into()), ..self }
+    }
+
+    pub(crate) fn resolve(&self) -> Result<Settings> {
+        let environment = Environment::of_process();
+        if let Some(level) = environment.keyword("ANYCCL_LOG")? {
+            log::set_level(level);
+        }
+        environment.warn_of_unknown_names();
+        self.resolve_in(&environment)
+    }
+
+    fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
+        let timeout = or_read(&self.timeout, || environment.seconds("ANYCCL_TIMEOUT"))?;
+        if timeout == Some(Duration::ZERO) {
+            return Err(Error::Config("the timeout must be above zero".into()));
+        }
+        let text = |name| move || environment.text(name);
+        Ok(Settings {
+            backend: or_read(&self.backend, text("ANYCCL_BACKEND"))?
+                .unwrap_or_else(|| "auto".into()),
+            extra_backends: self.extra_backends.clone(),
+            device: or_read(&self.device, || environment.number("ANYCCL_DEVICE"))?,
+            local_rank: world::local_rank(environment)?,
+            transport: or_read(&self.transport, || environment.keyword("ANYCCL_TRANSPORT"))?
+                .unwrap_or(Transport::Auto),
+            interfaces: or_read(&self.interfaces, text("ANYCCL_IFNAME"))?,
+            host_id: or_read(&self.host_id, text("ANYCCL_HOST_ID"))?.unwrap_or_default(),
+            secret: (self.secret.clone())
+                .or_else(|| Some(environment.verbatim("ANYCCL_SECRET")?.as_encoded_bytes().into()))
+                .unwrap_or_default(),
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT),
+            deterministic: or_read(&self.deterministic, || {
+                environment.flag("ANYCCL_DETERMINISTIC")
+            })?
+            .unwrap_or(false),
+            algorithm: match self.algorithm {
+                Some(algorithm) => algorithm,
+                None => environment.keyword_or_auto("ANYCCL_ALGO")?,
+            },
+        })
+    }
+}
+
+/// Reads the environment only for what code left unset, so that code also beats a bad value.
+fn or_read<T: Clone>(
+    set: &Option<T>,
+    read: impl FnOnce() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    if set.is_some() { Ok(set.clone()) } else { read() }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The secret stays out of logs.
+        f.debug_struct("Config")
+            .field("world", &self.world)
+            .field("rendezvous", &self.rendezvous)
+            .field("backend", &self.backend)
+            .field("device", &self.device)
+            .field("transport", &self.transport)
+            .field("interfaces", &self.interfaces)
+            .field("host_id", &self.host_id)
+            .field("timeout", &self.timeout)
+            .field("deterministic", &self.deterministic)
+            .field("algorithm", &self.algorithm)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A [`Config`] with the environment and the defaults filled in.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub backend: String,
+    pub extra_backends: Vec<Arc<dyn Backend>>,
+    pub device: Option<usize>,
+    pub local_rank: Option<usize>,
+    pub transport: Transport,
+    pub interfaces: Option<String>,
+    pub host_id: String,
+    pub secret: Vec<u8>,
+    pub timeout: Duration,
+    pub deterministic: bool,
+    pub algorithm: Option<Algorithm>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(config: Config, variables: &[(&str, &str)]) -> Result<Settings> {
+        config.resolve_in(&Environment::of(variables))
+    }
+
+    #[test]
+    fn keywords_ignore_case_and_spaces_but_secrets_do_not() {
+        let variables = [
+            ("ANYCCL_TRANSPORT", " TCP "),
+            ("ANYCCL_ALGO", "Ring"),
+            ("ANYCCL_DETERMINISTIC", "True"),
+            ("ANYCCL_TIMEOUT", " 1.5"),
+            ("ANYCCL_SECRET", " Open Sesame "),
+            ("ANYCCL_DEVICE", "  "),
+        ];
+        let settings = resolve(Config::new(), &variables).unwrap();
+        assert_eq!(settings.transport, Transport::Tcp);
+        assert_eq!(settings.algorithm, Some(Algorithm::Ring));
+        assert!(settings.deterministic);
+        assert_eq!(settings.timeout, Duration::from_millis(1500));
+        assert_eq!(settings.secret, b" Open Sesame ");
+        assert_eq!(settings.device, None);
+    }
+
+    #[test]
+    fn code_beats_the_environment_even_where_that_is_wrong() {
+        let config = Config::new().transport(Transport::Shm).algorithm(None);
+        let settings =
+            resolve(config, &[("ANYCCL_TRANSPORT", "pigeon"), ("ANYCCL_ALGO", "ring")]).unwrap();
+        assert_eq!((settings.transport, settings.algorithm), (Transport::Shm, None));
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_what_is_good() {
+        for (name, value, expected) in [
+            ("ANYCCL_TRANSPORT", "pigeon", "expected one of auto, shm, tcp"),
+            ("ANYCCL_ALGO", "star", "one_shot, direct, ring"),
+            ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
+            ("ANYCCL_DEVICE", "-1", "a whole number"),
+            ("ANYCCL_TIMEOUT", "0", "seconds above zero"),
+            ("ANYCCL_TIMEOUT", "nan", "seconds above zero"),
+        ] {
+            let message = resolve(Config::new(), &[(name, value)]).err().unwrap().to_string();
+            assert!(message.starts_with(name) && message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_endless_timeout_still_makes_a_deadline() {
+        for settings in [
+            resolve(Config::new().timeout(Duration::MAX), &[]),
+            resolve(Config::new(), &[("ANYCCL_TIMEOUT", "inf")]),
+        ] {
+            assert_eq!(settings.unwrap().timeout, LONGEST_TIMEOUT);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The rank's device, and memory on it.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use anyccl_hal::{self as hal, Backend, DeviceInfo, MemoryKind};
+
+use crate::config::Settings;
+use crate::{Config, Result};
+
+/// The backends that are built in, in the order that `auto` tries them.
+pub fn backends() -> Vec<Arc<dyn Backend>> {
+    vec![Arc::new(anyccl_host::HostBackend)]
+}
+
+/// An open device. Clones refer to the same one.
+#[derive(Clone)]
+pub struct Device(Arc<dyn hal::Device>);
+
+impl Device {
+    /// Opens the device that `config` and the environment choose.
+    pub fn open(config: &Config) -> Result<Self> {
+        Self::for_rank(&config.resolve()?, 0)
+    }
+
+    /// `rank` stands in for the local rank where no launcher gives one.
+    pub(crate) fn for_rank(settings: &Settings, rank: usize) -> Result<Self> {
+        let mut candidates = settings.extra_backends.clone();
+        candidates.extend(backends());
+        let selected = hal::select(&candidates, &settings.backend)?;
+        Ok(Self(selected.open(settings.device, settings.local_rank.unwrap_or(rank))?))
+    }
+
+    /// Describes the device.
+    pub fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    /// The backend's own interface to it.
+    #[inline]
+    pub fn hal(&self) -> &Arc<dyn hal::Device> {
+        &self.0
+    }
+
+    /// Allocates device memory, with any contents.
+    pub fn allocate(&self, bytes: usize) -> Result<Memory> {
+        self.allocate_kind(bytes, MemoryKind::Device)
+    }
+
+    pub(crate) fn allocate_kind(&self, bytes: usize, kind: MemoryKind) -> Result<Memory> {
+        let ptr = self.0.allocate(bytes.max(1), kind)?;
+        Ok(Memory { device: self.clone(), ptr, bytes, kind })
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}
+
+/// Device memory for [raw](crate::raw) calls, which is freed on drop.
+#[derive(Debug)]
+pub struct Memory {
+    device: Device,
+    ptr: NonNull<u8>,
+    bytes: usize,
+    kind: MemoryKind,
+}
+
+// SAFETY: it gives out only a raw pointer, and any thread may free through a device.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// The device's address for the first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.ptr.as_ptr()
+    }
+
+    /// The size that was asked for.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: it came from this device with this kind, and whoever used the pointer vouched
+        // for its lifetime. A failure leaves nothing to do but leak.
+        let _ = unsafe { self.device.0.free(self.ptr, self.kind) };
+    }
+}

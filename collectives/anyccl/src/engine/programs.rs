@@ -1,0 +1,85 @@
+//! A bounded cache of Programs. They do not depend on a call's size, so a job needs only a few.
+
+use anyccl_plan::{Inputs, Program};
+
+use crate::{Algorithm, Collective};
+
+const CAPACITY: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key {
+    pub root: u32,
+    pub collective: Collective,
+    pub algorithm: Algorithm,
+    pub inputs: Inputs,
+}
+
+#[derive(Debug, Default)]
+pub struct Entry {
+    pub program: Program,
+    /// Where each of its links is among the station's.
+    pub links: Vec<u32>,
+}
+
+#[derive(Debug, Default)]
+pub struct Programs {
+    keys: Vec<Key>,
+    entries: Vec<Entry>,
+    current: usize,
+    oldest: usize,
+}
+
+impl Programs {
+    /// Makes the Program for `key` the current one.
+    #[inline]
+    pub fn select(&mut self, key: Key, build: impl FnOnce() -> Entry) -> &Entry {
+        if self.keys.get(self.current) != Some(&key) {
+            let found = self.keys.iter().position(|known| *known == key);
+            self.current = found.unwrap_or_else(|| self.insert(key, build()));
+        }
+        self.current()
+    }
+
+    #[inline]
+    pub fn current(&self) -> &Entry {
+        &self.entries[self.current]
+    }
+
+    #[cold]
+    fn insert(&mut self, key: Key, entry: Entry) -> usize {
+        if self.keys.len() < CAPACITY {
+            self.keys.push(key);
+            self.entries.push(entry);
+            return self.keys.len() - 1;
+        }
+        let place = self.oldest;
+        (self.keys[place], self.entries[place]) = (key, entry);
+        self.oldest = (place + 1) % CAPACITY;
+        place
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_builds_once_and_forgets_the_oldest_when_full() {
+        let mut programs = Programs::default();
+        let mut built = |root| {
+            let (collective, algorithm) = (Collective::Broadcast, Algorithm::Tree);
+            let mut built = false;
+            let entry =
+                programs.select(Key { root, collective, algorithm, inputs: Inputs::Plain }, || {
+                    built = true;
+                    Entry { links: vec![root], ..Entry::default() }
+                });
+            assert_eq!(entry.links, [root]);
+            built
+        };
+        let roots = 0..CAPACITY as u32;
+        assert!(roots.clone().all(&mut built));
+        assert!(!roots.clone().any(&mut built));
+        assert_eq!([built(roots.end), built(1), built(0)], [true, false, true]);
+    }
+}

@@ -1,0 +1,162 @@
+//! The thread that polls a communicator's asynchronous and stream-ordered calls.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::thread::{self, JoinHandle};
+
+use anyccl_transport::{Bell, Watch};
+
+use super::wait::drive;
+use super::{Batch, Core};
+use crate::raw::Member;
+use crate::{Error, Result, lock};
+
+type OnEnd = Box<dyn FnOnce(Result<()>) + Send>;
+
+struct Work {
+    batch: Batch<'static, Arc<Core>>,
+    on_end: Option<OnEnd>,
+}
+
+struct Shared {
+    inbox: Mutex<Inbox>,
+    /// Spares the busy thread the lock while the inbox has nothing new.
+    has_news: AtomicBool,
+    unfinished: AtomicUsize,
+    bell: Bell,
+}
+
+#[derive(Default)]
+struct Inbox {
+    work: Vec<Work>,
+    may_be_asleep: bool,
+    closed: bool,
+}
+
+/// The thread starts with the first call that needs it.
+#[derive(Default)]
+pub struct Progress(Mutex<Option<(Arc<Shared>, JoinHandle<()>)>>);
+
+impl Progress {
+    /// Makes the calls, and runs `on_end` when they have ended. After an error it never runs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Task::new`](super::Task::new), for each member.
+    pub unsafe fn submit(&self, members: Vec<Member<'_>>, on_end: Option<OnEnd>) -> Result<()> {
+        // Held to the end, so that batches reach the thread in the order of their tickets and gates.
+        let mut running = lock(&self.0);
+        let (shared, _) = match &mut *running {
+            Some(running) => running,
+            none => none.insert(start().map_err(|error| {
+                Error::System(format!("cannot start the progress thread: {error}"))
+            })?),
+        };
+        // SAFETY: the caller's promise.
+        let batch = unsafe { Batch::sharing(members) };
+        let outcome = batch.outcome();
+        shared.unfinished.fetch_add(1, Ordering::Relaxed);
+        shared.post(|inbox| {
+            inbox.work.push(Work { batch, on_end: on_end.filter(|_| outcome.is_ok()) })
+        });
+        outcome
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        let Some((shared, thread)) = lock(&self.0).take() else { return };
+        shared.post(|inbox| inbox.closed = true);
+        // With calls still to finish, it is left to end by itself.
+        if shared.unfinished.load(Ordering::Relaxed) == 0
+            && thread.thread().id() != thread::current().id()
+        {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn start() -> std::io::Result<(Arc<Shared>, JoinHandle<()>)> {
+    let shared = Arc::new(Shared {
+        inbox: Mutex::default(),
+        has_news: AtomicBool::new(false),
+        unfinished: AtomicUsize::new(0),
+        bell: Bell::new()?,
+    });
+    let theirs = shared.clone();
+    Ok((shared, thread::Builder::new().name("anyccl-progress".into()).spawn(move || theirs.run())?))
+}
+
+impl Shared {
+    fn post(&self, change: impl FnOnce(&mut Inbox)) {
+        let mut inbox = lock(&self.inbox);
+        change(&mut inbox);
+        self.has_news.store(true, Ordering::Relaxed);
+        let ring = std::mem::take(&mut inbox.may_be_asleep);
+        drop(inbox);
+        if ring {
+            self.bell.ring();
+        }
+    }
+
+    fn run(&self) {
+        let (mut lines, mut closed) = (Lines::default(), false);
+        // It shares its cores with the caller, so it yields from the start.
+        let spins = 0;
+        loop {
+            drive(spins, Some(&self.bell), |watch| {
+                if watch.is_armed() || self.has_news.load(Ordering::Relaxed) {
+                    let mut inbox = lock(&self.inbox);
+                    self.has_news.store(false, Ordering::Relaxed);
+                    (inbox.may_be_asleep, closed) = (watch.is_armed(), inbox.closed);
+                    for work in inbox.work.drain(..) {
+                        lines.push(work);
+                        watch.note_progress();
+                    }
+                }
+                let was_idle = lines.0.is_empty();
+                lines.poll(watch, &self.unfinished);
+                if was_idle && (closed || watch.is_armed()) {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
+            });
+            if closed {
+                return;
+            }
+            self.bell.wait();
+        }
+    }
+}
+
+/// Work in lines of which only the first can move, so that a long queue costs nothing to poll.
+#[derive(Default)]
+struct Lines(Vec<(usize, VecDeque<Work>)>);
+
+impl Lines {
+    fn push(&mut self, work: Work) {
+        let id = work.batch.line_id();
+        match self.0.iter_mut().find(|(line_id, _)| *line_id == id) {
+            Some((_, line)) => line.push_back(work),
+            None => self.0.push((id, VecDeque::from([work]))),
+        }
+    }
+
+    fn poll(&mut self, watch: &mut Watch, unfinished: &AtomicUsize) {
+        self.0.retain_mut(|(_, line)| {
+            while line.front_mut().is_some_and(|work| work.batch.poll(watch).is_ready())
+                && let Some(Work { batch, on_end }) = line.pop_front()
+            {
+                watch.note_progress();
+                // First, so that whoever sees the end and drops the communicator joins this thread.
+                unfinished.fetch_sub(1, Ordering::Relaxed);
+                let outcome = batch.release();
+                on_end.into_iter().for_each(|on_end| on_end(outcome.clone()));
+            }
+            !line.is_empty()
+        });
+    }
+}

@@ -1,0 +1,123 @@
+//! One call, from its ticket to its end.
+
+use std::borrow::Cow;
+use std::ops::Deref;
+use std::task::Poll;
+use std::time::Instant;
+
+use anyccl_runner::{Job, Status};
+use anyccl_transport::Watch;
+
+use super::Core;
+use super::blame::Witness;
+use super::track::Ticket;
+use super::wait::drive;
+use crate::Result;
+use crate::raw::Call;
+use crate::raw::check::Checked;
+
+/// `C` borrows the communicator for a blocking call, and shares it otherwise.
+pub struct Task<'a, C> {
+    core: C,
+    call: Cow<'a, Call<'a>>,
+    checked: Checked,
+    /// Given back when the call has run.
+    ticket: Option<Ticket>,
+    /// Set when its turn has come.
+    job: Option<Job>,
+    stalled_since: Option<Instant>,
+}
+
+impl<'a, C: Deref<Target = Core>> Task<'a, C> {
+    /// Fixes the call's place in its track. The task must then be polled to its end.
+    ///
+    /// # Safety
+    ///
+    /// `checked` is what `core` made of `call`, whose buffers are valid and free of other access
+    /// from the first poll until the last.
+    #[inline]
+    pub unsafe fn new(core: C, call: Cow<'a, Call<'a>>, checked: Checked) -> Self {
+        let ticket = Some(core.track(&call).ticket());
+        Self { core, call, checked, ticket, job: None, stalled_since: None }
+    }
+
+    pub fn spins(&self) -> u32 {
+        self.core.spins
+    }
+
+    /// Equal for tasks of one track.
+    pub fn track_id(&self) -> usize {
+        std::ptr::from_ref(self.core.track(&self.call)).addr()
+    }
+
+    /// Polls it to its end on this thread.
+    #[inline]
+    pub fn finish(mut self) -> Result<()> {
+        drive(self.core.spins, None, |watch| self.poll(watch))
+    }
+
+    #[inline]
+    pub fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
+        let (core, call) = (&*self.core, &*self.call);
+        let Some(ticket) = &mut self.ticket else { return Poll::Ready(Ok(())) };
+        core.status()?;
+        let (track, number) = (core.track(call), ticket.number());
+        // SAFETY: the ticket was taken from this call's track.
+        let Some(station) = (unsafe { track.enter(ticket) }) else {
+            // The call ahead has the deadline.
+            watch.wait_blindly();
+            return Poll::Pending;
+        };
+        let job = self.job.get_or_insert_with(|| station.start(core, call, &self.checked, number));
+        let before = watch.progress();
+        // SAFETY: the job is this station's last, and `new`'s caller vouches for the buffers.
+        let status = unsafe { station.poll(core, job, watch) };
+        if watch.progress() != before {
+            self.stalled_since = None;
+        }
+        let witness = || Witness { rank: core.rank, collective: call.collective, number };
+        let failure = match status {
+            Ok(Status::Done) => {
+                if let Some(ticket) = self.ticket.take() {
+                    // SAFETY: it has entered this track.
+                    unsafe { track.leave(ticket) };
+                }
+                return Poll::Ready(Ok(()));
+            }
+            // The clock is read only by a thread that is about to sleep.
+            Ok(Status::Blocked(link, direction))
+                if watch.is_armed()
+                    && self.stalled_since.get_or_insert_with(Instant::now).elapsed()
+                        >= core.timeout =>
+            {
+                witness().timeout(station.peer(link), direction, core.timeout)
+            }
+            Ok(Status::Blocked(..) | Status::Working) => return Poll::Pending,
+            Err(fault) => witness().fault(&fault, |link| station.peer(link)),
+        };
+        Poll::Ready(Err(core.fail(failure)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Call, Collective, Config, DataType, Group, ReduceOp, raw};
+
+    #[test]
+    fn call_numbers_wrap() {
+        let comms = Config::new().connect_all(2).unwrap();
+        let any_collective = raw::Call::new(Collective::Barrier, DataType::U8, 0);
+        comms
+            .iter()
+            .for_each(|comm| comm.core.track(&any_collective).skip(u64::from(u32::MAX) - 3));
+        for round in 0..8 {
+            let mut values = [[round], [1]];
+            let mut group = Group::new();
+            for (comm, value) in comms.iter().zip(&mut values) {
+                group.add(comm, Call::all_reduce(value, ReduceOp::Sum)).unwrap();
+            }
+            group.run().unwrap();
+            assert_eq!(values, [[round + 1]; 2]);
+        }
+    }
+}

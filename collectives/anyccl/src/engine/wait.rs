@@ -1,0 +1,62 @@
+//! How threads wait.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use anyccl_hal::{Backoff, Pause};
+use anyccl_transport::{Bell, Watch};
+
+/// A thread that is kept busy by some calls still looks for dead peers and deadlines of the others,
+/// once in this many rounds.
+const PATROL_ROUNDS: u32 = 1024;
+
+/// Polls until there is an outcome: spinning at first, then yielding, then sleeping.
+#[inline]
+pub fn drive<T>(spins: u32, bell: Option<&Bell>, mut poll: impl FnMut(&mut Watch) -> Poll<T>) -> T {
+    let (mut watch, mut backoff) = (Watch::default(), Backoff::new(spins));
+    let (mut sleep, mut busy_rounds) = (Duration::ZERO, 0u32);
+    loop {
+        let before = watch.progress();
+        if let Poll::Ready(outcome) = poll(&mut watch) {
+            return outcome;
+        }
+        let moved = watch.progress() != before;
+        if watch.is_armed() {
+            watch.sleep(if moved { Duration::ZERO } else { sleep }, bell);
+        }
+        if moved {
+            backoff.reset();
+            busy_rounds = busy_rounds.wrapping_add(1);
+            if busy_rounds.is_multiple_of(PATROL_ROUNDS) {
+                sleep = Duration::ZERO;
+                watch.arm();
+            }
+        } else if let Pause::Sleep(duration) = backoff.pause() {
+            sleep = duration;
+            watch.arm();
+        }
+    }
+}
+
+/// Waits for one of the library's futures. Unlike tokio's, it may be called inside a runtime.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    struct Unparker(Thread);
+
+    impl Wake for Unparker {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unparker(thread::current())));
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(outcome) => return outcome,
+            Poll::Pending => thread::park(),
+        }
+    }
+}

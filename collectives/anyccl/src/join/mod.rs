@@ -1,0 +1,121 @@
+//! Creating communicators.
+
+mod rendezvous;
+mod split;
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use anyccl_transport::{Candidate, Endpoint, LOOPBACK, Meeting, Profile};
+
+pub use rendezvous::{Rendezvous, UniqueId};
+
+use crate::config::{Environment, Settings};
+use crate::{Communicator, Config, Device, Error, Result, VERSION, World};
+
+impl Config {
+    /// Joins the other ranks, and blocks until all are there.
+    pub fn connect(&self) -> Result<Communicator> {
+        self.connect_async().wait()
+    }
+
+    /// Starts to join the other ranks, and returns at once.
+    pub fn connect_async(&self) -> Joining {
+        Joining(Some(self.start_joining().unwrap_or_else(|error| Stage::Ready(Err(error)))))
+    }
+
+    /// Creates all `ranks` ranks of a communicator in this process, for its threads to use. Unless
+    /// one is set, devices are dealt to them in turn.
+    pub fn connect_all(&self, ranks: usize) -> Result<Vec<Communicator>> {
+        World { rank: 0, size: ranks }.checked()?;
+        let mut settings = self.resolve()?;
+        settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
+        settings.local_rank = None;
+        let devices: Vec<_> =
+            (0..ranks).map(|rank| Device::for_rank(&settings, rank)).collect::<Result<_>>()?;
+        let candidates =
+            devices.iter().map(|device| candidate(&settings, device)).collect::<Result<_>>()?;
+        let endpoints = Endpoint::all_local(candidates).map_err(Error::from_failure)?;
+        let ranks = endpoints.into_iter().zip(devices);
+        Ok(ranks.map(|(endpoint, device)| Communicator::new(endpoint, device, &settings)).collect())
+    }
+
+    fn start_joining(&self) -> Result<Stage> {
+        let World { rank, size } = self.world.map_or_else(World::from_env, World::checked)?;
+        let mut settings = self.resolve()?;
+        let device = Device::for_rank(&settings, rank)?;
+        let rendezvous = match self.rendezvous.clone() {
+            Some(rendezvous) => rendezvous,
+            None if size == 1 => {
+                settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
+                let alone = Endpoint::all_local(vec![candidate(&settings, &device)?]);
+                let endpoint = alone.map_err(Error::from_failure)?.remove(0);
+                return Ok(Stage::Ready(Ok(Communicator::new(endpoint, device, &settings))));
+            }
+            None => Rendezvous::from_environment(&Environment::of_process())?,
+        };
+        let venue = rendezvous.into_venue();
+        if venue.is_loopback() {
+            settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
+        }
+        let candidate = candidate(&settings, &device)?;
+        let meeting = candidate.meet(venue, &settings.secret, rank as u32, size as u32);
+        Ok(Stage::Meeting(meeting, device, Box::new(settings)))
+    }
+}
+
+fn candidate(settings: &Settings, device: &Device) -> Result<Candidate> {
+    Candidate::new(profile(settings, device)).map_err(Error::from_failure)
+}
+
+fn profile(settings: &Settings, device: &Device) -> Profile {
+    let algorithm = settings.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string());
+    Profile {
+        backend: device.info().backend.clone(),
+        transport: settings.transport,
+        interfaces: settings.interfaces.clone(),
+        host_id: settings.host_id.clone(),
+        timeout: settings.timeout,
+        crowded: false,
+        agreed: vec![
+            ("the library version".into(), VERSION.into()),
+            ("ANYCCL_DETERMINISTIC".into(), u8::from(settings.deterministic).to_string()),
+            ("ANYCCL_ALGO".into(), algorithm),
+        ],
+    }
+}
+
+/// A communicator whose ranks are still meeting. Await it on any executor, or [`wait`](Self::wait).
+#[must_use = "dropping it withdraws this rank"]
+pub struct Joining(Option<Stage>);
+
+enum Stage {
+    Ready(Result<Communicator>),
+    Meeting(Meeting, Device, Box<Settings>),
+}
+
+impl Joining {
+    /// Blocks until all ranks are there.
+    pub fn wait(self) -> Result<Communicator> {
+        crate::engine::block_on(self)
+    }
+}
+
+impl Future for Joining {
+    type Output = Result<Communicator>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.0.take() {
+            Some(Stage::Ready(outcome)) => Poll::Ready(outcome),
+            Some(Stage::Meeting(mut meeting, device, settings)) => {
+                let Poll::Ready(met) = Pin::new(&mut meeting).poll(context) else {
+                    self.0 = Some(Stage::Meeting(meeting, device, settings));
+                    return Poll::Pending;
+                };
+                let endpoint = met.map_err(Error::from_failure);
+                Poll::Ready(endpoint.map(|endpoint| Communicator::new(endpoint, device, &settings)))
+            }
+            None => Poll::Ready(Err(Error::InvalidArgument("the join has already ended".into()))),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The ways that ranks can find each other.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyccl_transport::{Invitation, Venue};
+
+use crate::config::Environment;
+use crate::{Config, Error, Result, Store};
+
+/// torchrun listens on `MASTER_PORT` itself, and neighbouring jobs take the ports next to it.
+const MASTER_PORT_OFFSET: u16 = 1009;
+
+/// Where the ranks of a new communicator meet. It also parses from `tcp://host:port` and
+/// `file://path`.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Rendezvous {
+    /// At the process that made the id.
+    Id(UniqueId),
+    /// At rank 0, which listens on this address.
+    Tcp {
+        /// A name or address of rank 0's host.
+        host: String,
+        /// A free port there.
+        port: u16,
+    },
+    /// Through a file that all can reach, which rank 0 writes and then removes.
+    File(PathBuf),
+    /// Through the caller's key-value store.
+    Store {
+        /// The store.
+        store: Arc<dyn Store>,
+        /// A key that no other communicator is using to start at the same time.
+        key: String,
+    },
+}
+
+impl Rendezvous {
+    pub(super) fn from_environment(environment: &Environment) -> Result<Self> {
+        if let Some(url) = environment.verbatim("ANYCCL_RENDEZVOUS")
+            && !url.as_encoded_bytes().trim_ascii().is_empty()
+        {
+            let url = url.to_str().ok_or_else(|| Error::Config("it is not valid UTF-8".into()));
+            return (url.and_then(str::parse))
+                .map_err(|error| Error::Config(format!("ANYCCL_RENDEZVOUS: {error}")));
+        }
+        match (environment.text("MASTER_ADDR")?, environment.port("MASTER_PORT")?) {
+            (Some(host), Some(port)) => {
+                let above = port.checked_add(MASTER_PORT_OFFSET);
+                Ok(Self::tcp(&host, above.unwrap_or_else(|| port - MASTER_PORT_OFFSET)))
+            }
+            _ => Err(Error::Config(
+                "the ranks have nowhere to meet: set ANYCCL_RENDEZVOUS to tcp://host:port or \
+                 file://path, or set MASTER_ADDR and MASTER_PORT"
+                    .into(),
+            )),
+        }
+    }
+
+    fn tcp(host: &str, port: u16) -> Self {
+        Self::Tcp { host: host.trim_start_matches('[').trim_end_matches(']').into(), port }
+    }
+
+    pub(super) fn into_venue(self) -> Venue {
+        match self {
+            Self::Id(id) => Venue::Invitation(id.0),
+            Self::Tcp { host, port } => Venue::Tcp { host, port },
+            Self::File(path) => Venue::File(path),
+            Self::Store { store, key } => Venue::Store { store, key },
+        }
+    }
+}
+
+impl FromStr for Rendezvous {
+    type Err = Error;
+
+    fn from_str(url: &str) -> Result<Self> {
+        let parsed = url.trim_start().split_once("://").and_then(|(scheme, rest)| {
+            if scheme.eq_ignore_ascii_case("file") {
+                return (!rest.is_empty()).then(|| Self::File(rest.into()));
+            }
+            let (host, port) = rest.trim_end().trim_end_matches('/').rsplit_once(':')?;
+            let port = port.parse().ok().filter(|&port| port > 0)?;
+            (scheme.eq_ignore_ascii_case("tcp") && !host.is_empty()).then(|| Self::tcp(host, port))
+        });
+        parsed.ok_or_else(|| {
+            Error::Config(format!(
+                "bad rendezvous {url:?}; expected tcp://host:port or file://path"
+            ))
+        })
+    }
+}
+
+impl From<UniqueId> for Rendezvous {
+    fn from(id: UniqueId) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl fmt::Debug for Rendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Id(id) => id.fmt(f),
+            Self::Tcp { host, port } => write!(f, "tcp://{host}:{port}"),
+            Self::File(path) => write!(f, "file://{}", path.display()),
+            Self::Store { key, .. } => write!(f, "store key {key:?}"),
+        }
+    }
+}
+
+/// An address and a secret, with which the ranks of one communicator meet.
+///
+/// One process makes it, and hands its bytes to every rank by any means. That process need not be
+/// a rank, but must live until all have joined.
+#[derive(Clone)]
+pub struct UniqueId(Invitation);
+
+impl UniqueId {
+    /// The size of an id in bytes.
+    pub const BYTES: usize = Invitation::BYTES;
+
+    /// Starts to listen for ranks, on the interfaces that the environment chooses.
+    pub fn new() -> Result<Self> {
+        Config::new().unique_id()
+    }
+
+    /// The bytes to hand to the ranks.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        self.0.to_bytes()
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Invitation::from_bytes(bytes).map(Self).map_err(Error::InvalidArgument)
+    }
+}
+
+impl Config {
+    /// Makes a [`UniqueId`] that listens on this configuration's interfaces.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        let interfaces = self.resolve()?.interfaces;
+        Invitation::open(interfaces.as_deref()).map(UniqueId).map_err(Error::from_failure)
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // It holds a secret.
+        f.debug_struct("UniqueId").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> String {
+        match Rendezvous::from_environment(&Environment::of(variables)) {
+            Ok(rendezvous) => format!("{rendezvous:?}"),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn urls_parse_and_paths_keep_their_case() {
+        assert_eq!(read(&[("ANYCCL_RENDEZVOUS", " TCP://node0:29400 ")]), "tcp://node0:29400");
+        assert_eq!(read(&[("ANYCCL_RENDEZVOUS", "tcp://[::1]:80/")]), "tcp://::1:80");
+        assert_eq!(read(&[("ANYCCL_RENDEZVOUS", "File:///tmp/My Job")]), "file:///tmp/My Job");
+    }
+
+    #[test]
+    fn bad_urls_say_what_is_expected() {
+        for url in ["node0:1", "tcp://node0", "tcp://:1", "tcp://a:0", "tcp://a:70000", "file://"] {
+            let message = read(&[("ANYCCL_RENDEZVOUS", url)]);
+            assert!(message.ends_with("expected tcp://host:port or file://path"), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_default_avoids_the_master_port() {
+        let at = |port| read(&[("MASTER_ADDR", "node0"), ("MASTER_PORT", port)]);
+        assert_eq!(at("29500"), "tcp://node0:30509");
+        assert_eq!(at("65535"), "tcp://node0:64526");
+        assert!(read(&[("MASTER_ADDR", "node0")]).contains("set ANYCCL_RENDEZVOUS"));
+    }
+}

@@ -1,0 +1,69 @@
+//! Making smaller communicators out of a larger one.
+
+use anyccl_transport::{Candidate, Card, Profile};
+
+use super::profile;
+use crate::{Communicator, Error, Parts, Result};
+
+/// What a rank says in place of its card's length when it could not get ready.
+const UNREADY: i64 = -1;
+
+impl Communicator {
+    /// Splits the ranks into one new communicator for each `color`, ordered by `key` and then by
+    /// their rank here. A rank that passes `None` joins none. Every rank must call it.
+    ///
+    /// The new communicator has this one's device and settings, and is independent of it.
+    ///
+    /// ```
+    /// let comm = anyccl::Communicator::from_env()?;
+    /// let pair = comm.split(Some(comm.rank() as u32 / 2), 0)?.unwrap();
+    /// assert_eq!(pair.rank(), comm.rank() % 2);
+    /// # Ok::<(), anyccl::Error>(())
+    /// ```
+    pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Communicator>> {
+        let (settings, endpoint) = (&self.settings, &self.core.endpoint);
+        // The ranks that this split leaves out still compete for the same cores.
+        let profile =
+            Profile { crowded: endpoint.is_crowded(), ..profile(settings, self.device()) };
+        let candidate = color.map(|_| Candidate::new(profile)).transpose();
+        let card = match &candidate {
+            Ok(Some(candidate)) => candidate.card().to_bytes(),
+            _ => Vec::new(),
+        };
+
+        // A rank that cannot get ready still takes part, so that the others do not wait for it.
+        let card_len = if candidate.is_ok() { card.len() as i64 } else { UNREADY };
+        let claim = [color.map_or(-1, i64::from), i64::from(key), card_len];
+        let mut claims = vec![[0; 3]; self.size()];
+        self.all_gather((&claim, claims.as_flattened_mut()))?;
+        let candidate = candidate.map_err(Error::from_failure)?;
+        let unready =
+            |rank| Error::Remote(format!("rank {rank} could not get ready for the split"));
+        let lengths: Vec<usize> = (claims.iter().enumerate())
+            .map(|(rank, &[.., len])| {
+                usize::try_from(len)
+                    .ok()
+                    .filter(|&len| len <= Card::MAX_BYTES)
+                    .ok_or_else(|| unready(rank))
+            })
+            .collect::<Result<_>>()?;
+
+        let mut all_cards = vec![0u8; lengths.iter().sum()];
+        self.all_gather_v((&card, &mut all_cards), Parts::packed(&lengths))?;
+        let Some(candidate) = candidate else { return Ok(None) };
+
+        let mut rest = all_cards.as_slice();
+        let mut members = Vec::new();
+        for (rank, (&[color, key, _], len)) in claims.iter().zip(lengths).enumerate() {
+            let card;
+            (card, rest) = rest.split_at(len);
+            if color == claim[0] {
+                members.push((key, rank, Card::from_bytes(card).ok_or_else(|| unready(rank))?));
+            }
+        }
+        members.sort_by_key(|&(key, rank, _)| (key, rank));
+        let cards = members.into_iter().map(|(.., card)| card).collect();
+        let endpoint = endpoint.offshoot(candidate, cards).map_err(Error::from_failure)?;
+        Ok(Some(Communicator::new(endpoint, self.device().clone(), settings)))
+    }
+}

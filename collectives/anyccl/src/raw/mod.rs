@@ -1,0 +1,179 @@
+//! Calls on untyped pointers, for bindings and frameworks that manage memory themselves.
+//!
+//! ```
+//! use anyccl::{Collective, Communicator, DataType, raw};
+//!
+//! let comm = Communicator::from_env()?;
+//! let mut values = [1i32, 2, 3];
+//! let mut call = raw::Call::new(Collective::AllReduce, DataType::I32, values.len());
+//! call.recv = values.as_mut_ptr().cast();
+//! call.send = call.recv;
+//! // SAFETY: the call blocks, and `values` outlives it.
+//! unsafe { comm.submit(&call, None) }?;
+//! # Ok::<(), anyccl::Error>(())
+//! ```
+
+pub(crate) mod check;
+mod overlap;
+pub(crate) mod parts;
+pub(crate) mod sides;
+
+use std::borrow::Cow;
+use std::ptr;
+
+use crate::engine::{Batch, Task};
+use crate::{Algorithm, Collective, Communicator, DataType, Parts, ReduceOp, Result, Stream};
+
+/// One operation and its arguments. Fields that an operation does not use on this rank are ignored.
+///
+/// | Operation | `send` holds | `recv` holds | In place when |
+/// | --- | --- | --- | --- |
+/// | send | `count` | | |
+/// | recv | | `count` | |
+/// | broadcast | `count`, on the root | `count` | `send == recv` |
+/// | reduce | `count` | `count`, on the root | `send == recv` |
+/// | all-reduce | `count` | `count` | `send == recv` |
+/// | all-gather, gather | `count` | a part for each rank (gather: on the root) | `send` is this rank's part of `recv` |
+/// | reduce-scatter, scatter | a part for each rank (scatter: on the root) | `count` | `recv` is this rank's part of `send` |
+/// | all-to-all | a part for each rank | a part for each rank | each part is the same in both |
+///
+/// A part has `count` elements. In the uneven (v) forms the parts are [`send_parts`](Self::send_parts)
+/// or [`recv_parts`](Self::recv_parts), and `count` must equal this rank's own. Any other overlap of
+/// what is written with anything else is refused. A buffer of no elements may be null.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The operation.
+    pub collective: Collective,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// A number of elements: see above.
+    pub count: usize,
+    /// The input.
+    pub send: *const u8,
+    /// The output.
+    pub recv: *mut u8,
+    /// The operator of a reduction.
+    pub op: ReduceOp,
+    /// The root; for send and recv, the peer.
+    pub root: usize,
+    /// How an uneven operation divides the input.
+    pub send_parts: Parts<'a>,
+    /// How an uneven operation divides the output.
+    pub recv_parts: Parts<'a>,
+    /// An algorithm for this call, used if it serves the operation and deterministic mode allows
+    /// it. All ranks must agree.
+    pub algorithm: Option<Algorithm>,
+}
+
+// SAFETY: it only holds the pointers; whoever submits it vouches for them.
+unsafe impl Send for Call<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Call<'_> {}
+
+impl Call<'_> {
+    /// A call with null buffers, a sum, root 0 and no parts.
+    #[inline]
+    pub fn new(collective: Collective, data_type: DataType, count: usize) -> Self {
+        Self {
+            collective,
+            data_type,
+            count,
+            send: ptr::null(),
+            recv: ptr::null_mut(),
+            op: ReduceOp::Sum,
+            root: 0,
+            send_parts: Parts::default(),
+            recv_parts: Parts::default(),
+            algorithm: None,
+        }
+    }
+
+    /// The same call, with its own copy of the parts.
+    pub fn into_owned(self) -> Call<'static> {
+        Call {
+            send_parts: self.send_parts.into_owned(),
+            recv_parts: self.recv_parts.into_owned(),
+            ..self
+        }
+    }
+}
+
+impl Communicator {
+    /// Makes a call. With no stream it blocks until the call is done. With one it returns at once,
+    /// and the call runs in the stream's order; [`Stream::synchronize`] and
+    /// [`status`](Self::status) then report its failure.
+    ///
+    /// # Safety
+    ///
+    /// From when the call may start until it has ended, its buffers stay valid, nothing else writes
+    /// its input, and nothing else touches its output.
+    #[inline]
+    pub unsafe fn submit(&self, call: &Call<'_>, stream: Option<&Stream>) -> Result<()> {
+        if stream.is_some() {
+            let mut group = Group::new();
+            group.add(self, call.clone(), stream)?;
+            // SAFETY: the caller's promise.
+            return unsafe { group.submit() };
+        }
+        let checked = self.core.check(call)?;
+        self.core.await_default_stream()?;
+        // SAFETY: the caller's promise, and the task has ended when `finish` returns.
+        unsafe { Task::new(&*self.core, Cow::Borrowed(call), checked) }.finish()
+    }
+}
+
+/// Calls that progress together, so that the order in which they are listed cannot deadlock them.
+///
+/// They may be on any communicators, even on several ranks of one. Calls that could be mistaken for
+/// each other keep their order: the collectives of one communicator, and its sends to one peer or
+/// its receives from one.
+#[derive(Debug, Default)]
+pub struct Group<'a> {
+    members: Vec<Member<'a>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Member<'a> {
+    pub comm: &'a Communicator,
+    pub call: Call<'a>,
+    pub checked: check::Checked,
+    pub stream: Option<&'a Stream>,
+}
+
+impl<'a> Group<'a> {
+    /// An empty group.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Checks a call and lists it. A call that is refused leaves the group as it was.
+    pub fn add(
+        &mut self,
+        comm: &'a Communicator,
+        call: Call<'a>,
+        stream: Option<&'a Stream>,
+    ) -> Result<()> {
+        let checked = comm.core.check(&call)?;
+        self.members.push(Member { comm, call, checked, stream });
+        Ok(())
+    }
+
+    /// Makes the calls. They start when all their streams have reached them, and hold all those
+    /// streams until the last has ended. If any has no stream, this blocks until then too.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Communicator::submit`], for each call; "nothing else" includes the other calls.
+    pub unsafe fn submit(self) -> Result<()> {
+        let Some(first) = self.members.first().map(|member| member.comm) else { return Ok(()) };
+        let mut blocking = self.members.iter().filter(|member| member.stream.is_none()).peekable();
+        if blocking.peek().is_none() {
+            // SAFETY: the caller's promise.
+            return unsafe { first.progress.submit(self.members, None) };
+        }
+        blocking.try_for_each(|member| member.comm.core.await_default_stream())?;
+        // SAFETY: the caller's promise, and the batch has ended when `finish` returns.
+        unsafe { Batch::borrowing(self.members) }.finish()
+    }
+}

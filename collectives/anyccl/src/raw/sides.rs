@@ -1,0 +1,41 @@
+//! What each operation expects of its two buffers.
+
+use crate::Collective;
+
+/// What a buffer holds on one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Unused,
+    /// `count` elements.
+    Single,
+    /// `count` elements for each rank.
+    Even,
+    /// The call's parts.
+    Uneven,
+}
+
+/// The send and receive sides.
+#[inline]
+pub fn sides(collective: Collective, is_root: bool) -> (Side, Side) {
+    use Collective::*;
+    use Side::*;
+    let on_root = |side| if is_root { side } else { Unused };
+    match collective {
+        Send => (Single, Unused),
+        Recv => (Unused, Single),
+        Broadcast => (on_root(Single), Single),
+        Reduce => (Single, on_root(Single)),
+        AllReduce => (Single, Single),
+        AllGather => (Single, Even),
+        ReduceScatter => (Even, Single),
+        Gather => (Single, on_root(Even)),
+        Scatter => (on_root(Even), Single),
+        AllToAll => (Even, Even),
+        Barrier => (Unused, Unused),
+        AllGatherV => (Single, Uneven),
+        ReduceScatterV => (Uneven, Single),
+        GatherV => (Single, on_root(Uneven)),
+        ScatterV => (on_root(Uneven), Single),
+        AllToAllV => (Uneven, Uneven),
+    }
+}

@@ -1,0 +1,166 @@
+//! Streams and events.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use anyccl_hal::{EventHandle, StreamHandle};
+
+use crate::engine::gate::{Counters, Gate};
+use crate::{Device, Result, lock};
+
+/// The counters of dropped streams, each kept until its stream's last wait has read it.
+static RETIRED: Mutex<Vec<(Event, Arc<Counters>)>> = Mutex::new(Vec::new());
+
+/// A queue of work on a device that runs in order, while the caller goes on.
+///
+/// Dropping it does not wait, and the work on it still runs.
+#[derive(Debug)]
+pub struct Stream {
+    device: Device,
+    handle: StreamHandle,
+    /// The same for two wrappers of one stream.
+    native: usize,
+    counters: Arc<Counters>,
+}
+
+impl Stream {
+    /// Creates a stream on `device`.
+    pub fn new(device: &Device) -> Result<Self> {
+        let counters = Counters::new(device)?;
+        let handle = device.hal().create_stream()?;
+        Ok(Self { device: device.clone(), handle, native: handle.0, counters })
+    }
+
+    /// Wraps a stream of the application's, which dropping this leaves alive.
+    ///
+    /// # Safety
+    ///
+    /// `native` is one of the vendor's streams on `device`, and outlives the result. On the host
+    /// backend it is the word in another stream's [`handle`](Self::handle).
+    pub unsafe fn from_native(device: &Device, native: *mut c_void) -> Result<Self> {
+        let counters = Counters::new(device)?;
+        // SAFETY: the caller's promise.
+        let handle = unsafe { device.hal().borrow_stream(native) }?;
+        Ok(Self { device: device.clone(), handle, native: native.addr(), counters })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its name in the device's [own interface](Device::hal).
+    pub fn handle(&self) -> StreamHandle {
+        self.handle
+    }
+
+    /// Waits for the work that is on the stream now. If a call on it has failed since this or
+    /// [`is_idle`](Self::is_idle) last said so, gives the first such error.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { self.device.hal().synchronize_stream(self.handle) }?;
+        self.counters.take_error()
+    }
+
+    /// Whether all of its work has run. Errors are as for [`synchronize`](Self::synchronize).
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        let idle = unsafe { self.device.hal().query_stream(self.handle) }?;
+        self.counters.take_error().map(|()| idle)
+    }
+
+    /// Makes `event` stand for the work that is on the stream now.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        self.check_device(event)?;
+        // SAFETY: both handles are alive and of this device.
+        Ok(unsafe { self.device.hal().record_event(event.handle, self.handle) }?)
+    }
+
+    /// Holds later work until the work that `event` stands for now has run.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.check_device(event)?;
+        // SAFETY: both handles are alive and of this device.
+        Ok(unsafe { self.device.hal().wait_event(event.handle, self.handle) }?)
+    }
+
+    /// Queues a copy between any two of host and device memory.
+    ///
+    /// # Safety
+    ///
+    /// The ranges do not overlap, and stay valid and free of conflicting access until it has run.
+    pub unsafe fn copy(&self, destination: *mut u8, source: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.device.hal().copy(destination, source, bytes, self.handle) }?)
+    }
+
+    /// Makes the stream announce that it has got here, and wait until the gate is released.
+    pub(crate) fn gate(&self) -> Result<Gate> {
+        // SAFETY: the handle is alive, and `drop` keeps the counters for as long as it needs them.
+        unsafe { Gate::enqueue(&self.counters, &**self.device.hal(), self.handle) }
+    }
+
+    /// Two gates on one stream, for one group, would wait for each other.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.native == other.native && self.device.info() == other.device.info()
+    }
+
+    fn check_device(&self, event: &Event) -> Result<()> {
+        let (ours, theirs) = (self.device.info(), event.device.info());
+        if ours == theirs {
+            return Ok(());
+        }
+        Err(crate::Error::InvalidArgument(format!(
+            "the stream is on {} device {}, but the event is on {} device {}",
+            ours.backend, ours.index, theirs.backend, theirs.index
+        )))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let end = Event::new(&self.device).and_then(|end| self.record(&end).map(|()| end));
+        let mut retired = lock(&RETIRED);
+        match end {
+            Ok(end) => retired.push((end, self.counters.clone())),
+            // With no way to tell when the stream is done with them, they must stay.
+            Err(_) => std::mem::forget(self.counters.clone()),
+        }
+        retired.retain(|(end, _)| end.is_complete() != Ok(true));
+        drop(retired);
+        // SAFETY: the handle is alive, and this is its last use.
+        let _ = unsafe { self.device.hal().destroy_stream(self.handle) };
+    }
+}
+
+/// A point in a [`Stream`], which other streams and the host can wait for.
+#[derive(Debug)]
+pub struct Event {
+    device: Device,
+    handle: EventHandle,
+}
+
+impl Event {
+    /// Creates an event on `device`. It counts as complete until it is recorded.
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { device: device.clone(), handle: device.hal().create_event()? })
+    }
+
+    /// Waits for the work that the event stands for.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        Ok(unsafe { self.device.hal().synchronize_event(self.handle) }?)
+    }
+
+    /// Whether that work has run.
+    pub fn is_complete(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        Ok(unsafe { self.device.hal().query_event(self.handle) }?)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is alive, and this is its last use.
+        let _ = unsafe { self.device.hal().destroy_event(self.handle) };
+    }
+}

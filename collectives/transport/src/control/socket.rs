@@ -1,0 +1,199 @@
+//! A control connection, Unix or TCP, which never reads ahead and so can become a link.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{SockAddr, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::link::SEND_FLAGS;
+
+const BACKLOG_RETRY: Duration = Duration::from_millis(2);
+
+#[derive(Debug)]
+pub struct Socket {
+    fd: AsyncFd<socket2::Socket>,
+    /// The last descriptor that arrived.
+    descriptor: Option<OwnedFd>,
+}
+
+impl Socket {
+    pub fn new(socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        if !socket.local_addr()?.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        Ok(Self { fd: register(socket)?, descriptor: None })
+    }
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let socket = socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+        loop {
+            match socket.connect(address) {
+                Err(error) => match Errno::from_io_error(&error) {
+                    Some(Errno::INPROGRESS) => break,
+                    // A Unix listener's backlog is full.
+                    Some(Errno::AGAIN) if address.is_unix() => {
+                        tokio::time::sleep(BACKLOG_RETRY).await
+                    }
+                    _ => return Err(error),
+                },
+                Ok(()) => break,
+            }
+        }
+        let this = Self::new(socket)?;
+        this.fd.writable().await?.retain_ready();
+        this.fd.get_ref().take_error()?.map_or(Ok(()), Err)?;
+        // With nothing listening on a port in the ephemeral range, TCP can connect to itself.
+        if !address.is_unix() && this.fd.get_ref().local_addr()? == *address {
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
+        Ok(this)
+    }
+
+    pub fn into_fd(self) -> OwnedFd {
+        self.fd.into_inner().into()
+    }
+
+    pub fn take_descriptor(&mut self) -> Option<OwnedFd> {
+        self.descriptor.take()
+    }
+
+    pub async fn write(
+        &self,
+        mut bytes: &[u8],
+        mut passed: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let sent =
+                self.fd.async_io(Interest::WRITABLE, |_| self.try_write(bytes, passed)).await?;
+            (bytes, passed) = (&bytes[sent..], None);
+        }
+        Ok(())
+    }
+
+    fn try_write(&self, bytes: &[u8], passed: Option<BorrowedFd<'_>>) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if passed.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(passed.as_slice()));
+        }
+        Ok(retry_on_intr(|| {
+            net::sendmsg(&self.fd, &[IoSlice::new(bytes)], &mut control, SEND_FLAGS)
+        })?)
+    }
+
+    pub async fn read(&mut self, mut into: &mut [u8]) -> io::Result<()> {
+        while !into.is_empty() {
+            let descriptor = &mut self.descriptor;
+            let read =
+                self.fd.async_io(Interest::READABLE, |fd| try_read(fd, into, descriptor)).await?;
+            if read == 0 {
+                return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
+            }
+            into = &mut into[read..];
+        }
+        Ok(())
+    }
+
+    /// Sends a message: its length, then its postcard encoding.
+    pub async fn send(
+        &self,
+        message: &impl Serialize,
+        passed: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        self.write(&encode(message)?, passed).await
+    }
+
+    /// Sends a short message without giving way to other tasks, on a socket that has room for it.
+    pub fn send_now(&self, message: &impl Serialize) -> io::Result<()> {
+        let bytes = encode(message)?;
+        if self.try_write(&bytes, None)? < bytes.len() {
+            return Err(ErrorKind::WriteZero.into());
+        }
+        Ok(())
+    }
+
+    /// Receives a message of at most `limit` bytes.
+    pub async fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
+        let mut len = [0; 4];
+        self.read(&mut len).await?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > limit {
+            let problem = format!("a message of {len} bytes is over the limit of {limit}");
+            return Err(io::Error::new(ErrorKind::InvalidData, problem));
+        }
+        let mut bytes = vec![0; len];
+        self.read(&mut bytes).await?;
+        postcard::from_bytes(&bytes).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    }
+}
+
+/// Hands a socket to the control thread's reactor.
+pub fn register(socket: socket2::Socket) -> io::Result<AsyncFd<socket2::Socket>> {
+    // SAFETY: the socket owns its descriptor, and nothing replaces it while it is registered.
+    Ok(unsafe { AsyncFd::register(socket) }?)
+}
+
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
+    bytes[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(bytes)
+}
+
+fn try_read(
+    fd: &socket2::Socket,
+    into: &mut [u8],
+    descriptor: &mut Option<OwnedFd>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut into = [IoSliceMut::new(into)];
+    let received =
+        retry_on_intr(|| net::recvmsg(fd, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+            *descriptor = descriptors.last();
+        }
+    }
+    Ok(received.bytes)
+}
+
+#[cfg(test)]
+pub fn pair() -> (Socket, Socket) {
+    let (a, b) = socket2::Socket::pair(socket2::Domain::UNIX, Type::STREAM, None).unwrap();
+    (Socket::new(a).unwrap(), Socket::new(b).unwrap())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_length_is_bounded_before_anything_is_allocated() {
+        let (a, mut b) = pair();
+        a.write(&u32::MAX.to_le_bytes(), None).await.unwrap();
+        let error = b.receive::<String>(100).await.unwrap_err();
+        assert_eq!(error.to_string(), "a message of 4294967295 bytes is over the limit of 100");
+    }
+
+    #[tokio::test]
+    async fn a_message_larger_than_the_socket_arrives_whole() {
+        let (a, mut b) = pair();
+        let text = "0123456789".repeat(100_000);
+        let (sent, received) = tokio::join!(a.send(&text, None), b.receive::<String>(2_000_000));
+        sent.unwrap();
+        assert!(received.unwrap() == text);
+    }
+}

@@ -1,0 +1,217 @@
+//! What a rank tells the others about itself, and what all of them conclude from that.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::control::address::{Address, Id, Listener, id_of, machine_id};
+use crate::link::Segment;
+use crate::{Failure, FailureKind, LOOPBACK};
+
+anyccl_hal::keywords! {
+    /// What carries data between two ranks.
+    #[non_exhaustive]
+    pub enum Transport ("transport") {
+        /// Shared memory within a host, and TCP between hosts.
+        Auto = "auto",
+        /// Shared memory.
+        Shm = "shm",
+        /// TCP, even within a host.
+        Tcp = "tcp",
+    }
+}
+
+impl Transport {
+    /// Tries the transport out, and says why it is unavailable here if it is.
+    pub fn probe(self) -> Result<(), String> {
+        match self {
+            Self::Auto => Self::Shm.probe().or_else(|_| Self::Tcp.probe()),
+            Self::Shm => {
+                Listener::unix().map_err(|failure| failure.message)?;
+                Segment::shared().map(drop).map_err(|error| format!("cannot share memory: {error}"))
+            }
+            Self::Tcp => match Listener::on_interfaces(Some(LOOPBACK)) {
+                Ok(listener) if listener.address().tcp.is_empty() => {
+                    Err("the loopback interface is down".into())
+                }
+                outcome => outcome.map(drop).map_err(|failure| failure.message),
+            },
+        }
+    }
+}
+
+/// How a rank wants to take part.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// The name of its backend.
+    pub backend: String,
+    /// The transport that it was told to use. All ranks must agree.
+    pub transport: Transport,
+    /// The interfaces to listen on, separated by commas, or `None` for all.
+    pub interfaces: Option<String>,
+    /// Ranks with different labels count as being on different hosts.
+    pub host_id: String,
+    /// How long start-up may go without progress.
+    pub timeout: Duration,
+    /// Whether it already knows that it has to share its core.
+    pub crowded: bool,
+    /// The names and values of settings on which all ranks must agree.
+    pub agreed: Vec<(String, String)>,
+}
+
+/// A rank's introduction to the others.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub(crate) address: Address,
+    pub(crate) process: u32,
+    pub(crate) backend: String,
+    machine: Id,
+    /// Equal for ranks that can share memory.
+    host: Id,
+    /// The cores that it may run on, as a bit mask.
+    cores: Vec<u64>,
+    crowded: bool,
+    agreed: Vec<(String, String)>,
+}
+
+impl Card {
+    /// The longest encoding of a card.
+    pub const MAX_BYTES: usize = 2048;
+
+    pub(crate) fn new(profile: &Profile, address: Address) -> Self {
+        let mut agreed = profile.agreed.clone();
+        agreed.push(("ANYCCL_TRANSPORT".into(), profile.transport.to_string()));
+        Self {
+            process: std::process::id(),
+            backend: profile.backend.clone(),
+            machine: machine_id(),
+            host: id_of(&[&address.network, profile.host_id.as_bytes()]),
+            address,
+            cores: allowed_cores(),
+            crowded: profile.crowded,
+            agreed,
+        }
+    }
+
+    /// Encodes the card.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("every field of a card has an encoding")
+    }
+
+    /// Decodes a card, if the bytes are one.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+}
+
+fn allowed_cores() -> Vec<u64> {
+    let mut words = Vec::new();
+    let Ok(allowed) = sched_getaffinity(None) else { return words };
+    for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+        words.resize(core / 64 + 1, 0);
+        words[core / 64] |= 1 << (core % 64);
+    }
+    words
+}
+
+/// Every rank's card, checked for agreement.
+#[derive(Debug)]
+pub struct Roster {
+    pub cards: Vec<Card>,
+    transport: Transport,
+    /// For each machine, how many ranks it has, and whether they outnumber their cores.
+    machines: HashMap<Id, (usize, bool)>,
+}
+
+impl Roster {
+    /// `cards` has at least one.
+    pub fn new(cards: Vec<Card>, transport: Transport) -> Result<Self, Failure> {
+        if let Some(rank) = cards.iter().position(|card| card.agreed != cards[0].agreed) {
+            let mut pairs = cards[rank].agreed.iter().zip(&cards[0].agreed);
+            return Err(FailureKind::Mismatch.because(match pairs.find(|(a, b)| a != b) {
+                Some(((name, odd), (_, first))) => {
+                    format!("{name} is {odd} on rank {rank}, but {first} on rank 0")
+                }
+                None => format!("rank {rank} has a different set of settings from rank 0"),
+            }));
+        }
+        let remote = cards.iter().position(|card| card.host != cards[0].host);
+        if let (Transport::Shm, Some(rank)) = (transport, remote) {
+            return Err(FailureKind::Config.because(format!(
+                "the transport is shm, but rank {rank} is not on the same host as rank 0"
+            )));
+        }
+        let mut by_machine = HashMap::<Id, Vec<&Card>>::new();
+        cards.iter().for_each(|card| by_machine.entry(card.machine).or_default().push(card));
+        let machines =
+            by_machine.into_iter().map(|(id, cards)| (id, (cards.len(), crowded(&cards))));
+        Ok(Self { machines: machines.collect(), cards, transport })
+    }
+
+    pub fn transport_between(&self, a: u32, b: u32) -> Transport {
+        let same_host = self.cards[a as usize].host == self.cards[b as usize].host;
+        if same_host && self.transport != Transport::Tcp { Transport::Shm } else { Transport::Tcp }
+    }
+
+    /// How many ranks are on the machine of `rank`, and whether they outnumber their cores.
+    pub fn machine_of(&self, rank: u32) -> (usize, bool) {
+        self.machines[&self.cards[rank as usize].machine]
+    }
+
+    pub fn is_crowded_anywhere(&self) -> bool {
+        self.machines.values().any(|&(_, crowded)| crowded)
+    }
+}
+
+fn crowded(cards: &[&Card]) -> bool {
+    let words = cards.iter().map(|card| card.cores.len()).max().unwrap_or(0);
+    let union =
+        |word| cards.iter().filter_map(|card| card.cores.get(word)).fold(0u64, |a, b| a | b);
+    let cores: u32 = (0..words).map(|word| union(word).count_ones()).sum();
+    cards.len() > cores as usize || cards.iter().any(|card| card.crowded)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn card(machine: u8, cores: u64) -> Card {
+        Card {
+            address: Address { network: [machine; 8], name: [0; 8], tcp: Vec::new() },
+            process: 1,
+            backend: "host".into(),
+            machine: [machine; 8],
+            host: [machine; 8],
+            cores: vec![cores],
+            crowded: false,
+            agreed: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn a_machine_is_crowded_when_ranks_outnumber_the_cores_that_they_may_use() {
+        let cards = vec![card(0, 0b01), card(0, 0b10), card(1, 0b100), card(1, 0b100)];
+        let roster = Roster::new(cards, Transport::Auto).unwrap();
+        assert_eq!([roster.machine_of(0), roster.machine_of(3)], [(2, false), (2, true)]);
+        assert!(roster.is_crowded_anywhere());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_card_survives_encoding_and_a_cut_one_is_refused(machine: u8, cores: u64, cut: usize) {
+            let bytes = card(machine, cores).to_bytes();
+            prop_assert_eq!(Card::from_bytes(&bytes), Some(card(machine, cores)));
+            prop_assert_eq!(Card::from_bytes(&bytes[..cut % bytes.len()]), None);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! A rank's end of a communicator's transport.
+
+mod card;
+mod status;
+mod switchboard;
+mod table;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use card::Roster;
+pub use card::{Card, Profile, Transport};
+use status::Status;
+use switchboard::{Job, Switchboard};
+use table::{Halves, LinkTable};
+
+use crate::control::address::Listener;
+use crate::control::handshake::Key;
+use crate::control::thread::ControlThread;
+use crate::{Failure, FailureKind, LinkError, Receiver, Sender, control};
+
+/// Names one of a rank's links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LinkKey {
+    /// The rank at the other end, which may be this one.
+    pub peer: u32,
+    /// Tells apart independent links with one peer.
+    pub channel: u16,
+}
+
+/// A rank that is listening, but does not know its peers yet.
+#[derive(Debug)]
+pub struct Candidate {
+    pub(crate) profile: Profile,
+    pub(crate) thread: Arc<ControlThread>,
+    listener: Listener,
+    card: Card,
+}
+
+impl Candidate {
+    /// Starts to listen.
+    pub fn new(profile: Profile) -> Result<Self, Failure> {
+        let listener = match profile.transport {
+            Transport::Shm => Listener::unix(),
+            _ => Listener::on_interfaces(profile.interfaces.as_deref()),
+        }?;
+        let card = Card::new(&profile, listener.address().clone());
+        Ok(Self { profile, thread: ControlThread::shared()?, listener, card })
+    }
+
+    /// What its peers need to know.
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    /// Becomes the rank that has its card among `cards`. Peers must prove that they know `key`.
+    pub(crate) fn join(self, cards: Vec<Card>, key: Key) -> Result<Endpoint, Failure> {
+        let rank = cards.iter().position(|card| *card == self.card).ok_or_else(|| {
+            FailureKind::Mismatch.because("this rank is missing from the list of ranks")
+        })?;
+        let (jobs, queue) = mpsc::unbounded_channel();
+        let switchboard = Arc::new(Switchboard {
+            rank: rank as u32,
+            roster: Roster::new(cards, self.profile.transport)?,
+            key,
+            timeout: self.profile.timeout,
+            status: Status::default(),
+            links: LinkTable::default(),
+            jobs,
+        });
+        self.thread.spawn(switchboard.clone().serve(self.listener, queue));
+        Ok(Endpoint { switchboard, _thread: self.thread })
+    }
+}
+
+/// A rank among its peers. It opens links on demand, and knows whether the communicator has failed.
+pub struct Endpoint {
+    switchboard: Arc<Switchboard>,
+    _thread: Arc<ControlThread>,
+}
+
+impl Endpoint {
+    /// Joins candidates of this process into one communicator, in order.
+    pub fn all_local(candidates: Vec<Candidate>) -> Result<Vec<Self>, Failure> {
+        let secret = control::random::<32>().map_err(|error| FailureKind::System.because(error))?;
+        let cards: Vec<_> = candidates.iter().map(|candidate| candidate.card.clone()).collect();
+        let join = |candidate: Candidate| candidate.join(cards.clone(), Key::new(&secret));
+        candidates.into_iter().map(join).collect()
+    }
+
+    /// Joins a communicator of some of this one's ranks, whose cards were exchanged through it.
+    pub fn offshoot(&self, candidate: Candidate, cards: Vec<Card>) -> Result<Self, Failure> {
+        candidate.join(cards, self.switchboard.key.clone())
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> u32 {
+        self.switchboard.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.switchboard.roster.cards.len() as u32
+    }
+
+    /// The name of the backend that `rank` uses.
+    pub fn backend_of(&self, rank: u32) -> &str {
+        &self.switchboard.roster.cards[rank as usize].backend
+    }
+
+    /// What carries data to `peer`: never [`Transport::Auto`].
+    pub fn transport_to(&self, peer: u32) -> Transport {
+        self.switchboard.roster.transport_between(self.rank(), peer)
+    }
+
+    /// How many of the ranks run on this machine.
+    pub fn neighbours(&self) -> usize {
+        self.switchboard.roster.machine_of(self.rank()).0
+    }
+
+    /// Whether ranks outnumber cores on this machine.
+    pub fn is_crowded(&self) -> bool {
+        self.switchboard.roster.machine_of(self.rank()).1
+    }
+
+    /// Whether they do on any machine. All ranks get the same answer.
+    pub fn is_crowded_anywhere(&self) -> bool {
+        self.switchboard.roster.is_crowded_anywhere()
+    }
+
+    /// Starts to open a link, unless that has begun. The peer's control thread does its side.
+    pub fn open(&self, link: LinkKey) {
+        self.switchboard.open(link);
+    }
+
+    /// Takes a link's writing end once it is open. There is only one.
+    pub fn take_sender(&self, link: LinkKey) -> Result<Option<Sender>, LinkError> {
+        self.take(link, |halves| halves.sender.take())
+    }
+
+    /// Takes a link's reading end once it is open. There is only one.
+    pub fn take_receiver(&self, link: LinkKey) -> Result<Option<Receiver>, LinkError> {
+        self.take(link, |halves| halves.receiver.take())
+    }
+
+    fn take<T>(
+        &self,
+        link: LinkKey,
+        half: impl FnOnce(&mut Halves) -> Option<T>,
+    ) -> Result<Option<T>, LinkError> {
+        self.open(link);
+        self.switchboard.links.with_open(link, half).map(Option::flatten)
+    }
+
+    /// The abort word, which every wait looks at.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.switchboard.status.has_failed()
+    }
+
+    /// The first failure. It waits a moment for the peers to be told, since a caller that learns of
+    /// it may exit, and they would then blame this rank.
+    pub fn failure(&self) -> Option<Failure> {
+        self.switchboard.status.announced_failure()
+    }
+
+    /// Fails the communicator on every rank. Gives the first failure, which may be an earlier one.
+    pub fn fail(&self, failure: Failure) -> Failure {
+        self.switchboard.fail(failure.clone());
+        self.failure().unwrap_or(failure)
+    }
+
+    /// Fails the communicator on this rank. Peers can finish calls that need nothing more from it.
+    pub fn abort(&self) {
+        self.switchboard.abort();
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.failure();
+        let _ = self.switchboard.jobs.send(Job::Stop);
+    }
+}

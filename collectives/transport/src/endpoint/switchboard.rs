@@ -1,0 +1,244 @@
+//! An endpoint's work on the control thread: dialing, answering, and spreading bad news.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::card::Roster;
+use super::status::{ANNOUNCE_FOR, Status};
+use super::table::{Halves, LinkTable};
+use super::{LinkKey, Transport};
+use crate::control::address::{Listener, is_local_shortage};
+use crate::control::handshake::{self, HandshakeError, Key};
+use crate::control::socket::Socket;
+use crate::link::{Ends, Segment};
+use crate::{Failure, FailureKind, LinkError, local_link};
+
+const MESSAGE_LIMIT: usize = 64 * 1024;
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// Opens a link, named as the acceptor sees it. A shared segment's descriptor comes with it.
+    Link(LinkKey),
+    /// The communicator has failed.
+    Notice(Failure),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Accepted,
+    /// The acceptor's own call for this link wins.
+    Crossed,
+    Failed(Failure),
+}
+
+pub enum Job {
+    Dial(LinkKey),
+    Announce(Failure, Vec<u32>),
+    Stop,
+}
+
+pub struct Switchboard {
+    pub rank: u32,
+    pub roster: Roster,
+    pub key: Key,
+    pub timeout: Duration,
+    pub status: Status,
+    pub links: LinkTable,
+    pub jobs: UnboundedSender<Job>,
+}
+
+impl Switchboard {
+    pub fn open(&self, link: LinkKey) {
+        if !self.links.claim(link) {
+            return;
+        }
+        if link.peer != self.rank {
+            let _ = self.jobs.send(Job::Dial(link));
+            return;
+        }
+        match local_link() {
+            Ok((sender, receiver)) => {
+                let (sender, receiver) = (Some(sender), Some(receiver));
+                self.links.settle(link, Ok(Halves { sender, receiver, connection: None }));
+            }
+            Err(error) => self.fail_for_lack(link, &error),
+        }
+    }
+
+    /// Fails with something that this rank found, and tells every rank.
+    pub fn fail(&self, failure: Failure) {
+        self.fail_and_tell(failure, 0..self.roster.cards.len() as u32);
+    }
+
+    /// Fails with a peer's news. That goes on to the ranks that might be waiting for this one, so
+    /// that they hear the cause before they see their links end.
+    fn hear(&self, failure: Failure) {
+        self.fail_and_tell(failure, self.links.peers());
+    }
+
+    fn fail_and_tell(&self, failure: Failure, ranks: impl IntoIterator<Item = u32>) {
+        let news = failure.seen_by_peers_of(self.rank);
+        if self.status.set(failure) {
+            let peers = ranks.into_iter().filter(|&rank| rank != self.rank).collect();
+            let _ = self.jobs.send(Job::Announce(news, peers));
+        }
+    }
+
+    fn fail_for_lack(&self, link: LinkKey, error: &io::Error) {
+        let problem = format!("cannot open a link to rank {}: {error}", link.peer);
+        self.fail(FailureKind::System.because(problem));
+    }
+
+    pub fn abort(&self) {
+        if self.status.set(FailureKind::Aborted.because("the communicator was aborted")) {
+            self.end_links();
+        }
+    }
+
+    fn end_links(&self) {
+        self.links.abort_all();
+        self.status.mark_announced();
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: Listener, mut jobs: UnboundedReceiver<Job>) {
+        let cannot_accept = |error| {
+            self.fail(FailureKind::System.because(format!("cannot accept a connection: {error}")));
+        };
+        let mut acceptor = listener.start().map_err(cannot_accept).ok();
+        let mut tasks = JoinSet::new();
+        loop {
+            tokio::select! {
+                job = jobs.recv() => match job {
+                    Some(Job::Dial(link)) => drop(tasks.spawn(self.clone().dial(link))),
+                    Some(Job::Announce(news, peers)) => drop(tasks.spawn(self.clone().announce(news, peers))),
+                    Some(Job::Stop) | None => return,
+                },
+                Some(accepted) = async { Some(acceptor.as_ref()?.accept().await) } => match accepted {
+                    Ok(socket) => {
+                        let this = self.clone();
+                        // A caller that goes wrong finds out for itself, if it is a peer at all.
+                        tasks.spawn(async move { drop(timeout(this.timeout, this.answer(socket)).await) });
+                    }
+                    Err(error) => {
+                        cannot_accept(error);
+                        acceptor = None;
+                    }
+                },
+                Some(_) = tasks.join_next() => {}
+            }
+        }
+    }
+
+    /// The key to a rank's listener, which opens no other that may have taken over its port.
+    fn key_of(&self, rank: u32) -> Key {
+        self.key.derive(&self.roster.cards[rank as usize].address.name)
+    }
+
+    fn shares_memory_with(&self, peer: u32) -> bool {
+        self.roster.transport_between(self.rank, peer) == Transport::Shm
+    }
+
+    async fn call(&self, peer: u32) -> Result<Socket, HandshakeError> {
+        let address = &self.roster.cards[peer as usize].address;
+        let mut socket = match self.shares_memory_with(peer) {
+            true => address.connect_unix().await,
+            false => address.connect_tcp().await,
+        }?;
+        handshake::as_dialer(&mut socket, &self.key_of(peer)).await?;
+        Ok(socket)
+    }
+
+    async fn dial(self: Arc<Self>, link: LinkKey) {
+        let memory = match self.shares_memory_with(link.peer) {
+            true => Segment::shared().map(|(segment, file)| (segment, Some(file))),
+            false => Segment::private().map(|segment| (segment, None)),
+        };
+        let (segment, file) = match memory {
+            Ok(memory) => memory,
+            Err(error) => return self.fail_for_lack(link, &error),
+        };
+        let ask = async {
+            let mut socket = self.call(link.peer).await?;
+            let request = Request::Link(LinkKey { peer: self.rank, ..link });
+            socket.send(&request, file.as_ref().map(AsFd::as_fd)).await?;
+            Ok((socket.receive(MESSAGE_LIMIT).await?, socket))
+        };
+        match ask.await {
+            Ok((Answer::Accepted, socket)) => self.install(link, socket, &segment, true),
+            Ok((Answer::Crossed, _)) => {}
+            Ok((Answer::Failed(failure), _)) => self.hear(failure),
+            Err(HandshakeError::Io(error)) if is_local_shortage(&error) => {
+                self.fail_for_lack(link, &error);
+            }
+            Err(error) => self.links.settle(link, Err(LinkError::Unreachable(error.to_string()))),
+        }
+    }
+
+    async fn answer(&self, mut socket: Socket) -> Result<(), HandshakeError> {
+        handshake::as_acceptor(&mut socket, &self.key_of(self.rank)).await?;
+        let link = match socket.receive(MESSAGE_LIMIT).await? {
+            Request::Link(link) if (link.peer as usize) < self.roster.cards.len() => link,
+            Request::Link(_) => return Err(HandshakeError::Foreign),
+            Request::Notice(failure) => {
+                self.hear(failure);
+                return Ok(socket.send_now(&Answer::Accepted)?);
+            }
+        };
+        // Nothing below gives way to another task, so the answer and the table always agree, and
+        // the answer is on the socket before any message can be.
+        let segment = match (self.shares_memory_with(link.peer), socket.take_descriptor()) {
+            (true, Some(file)) => Segment::attach(file.as_fd()),
+            (true, None) => {
+                Err(io::Error::other("its memory did not arrive; too many open files?"))
+            }
+            (false, _) => Segment::private(),
+        };
+        let segment = segment.inspect_err(|error| self.fail_for_lack(link, error));
+        if let Some(failure) = self.status.failure() {
+            return Ok(socket.send_now(&Answer::Failed(failure.seen_by_peers_of(self.rank)))?);
+        }
+        if !self.links.claim_for_peer(link, self.rank) {
+            return Ok(socket.send_now(&Answer::Crossed)?);
+        }
+        match socket.send_now(&Answer::Accepted) {
+            Ok(()) => self.install(link, socket, &segment?, false),
+            Err(_) => self.links.settle(link, Err(LinkError::Closed)),
+        }
+        Ok(())
+    }
+
+    fn install(&self, link: LinkKey, socket: Socket, segment: &Arc<Segment>, dialed: bool) {
+        let ends = match self.shares_memory_with(link.peer) {
+            true => Ends::over_shared_memory(socket.into_fd(), segment, dialed),
+            false => Ends::over_tcp(socket.into_fd(), segment),
+        };
+        self.links.settle(link, Ok(ends.into()));
+        // An abort may have gone through the table just before this link was in it.
+        if self.status.failure().is_some_and(|failure| failure.kind == FailureKind::Aborted) {
+            self.links.abort_all();
+        }
+    }
+
+    async fn announce(self: Arc<Self>, news: Failure, peers: Vec<u32>) {
+        let tell = |peer| {
+            let (this, notice) = (self.clone(), Request::Notice(news.clone()));
+            async move {
+                let mut socket = this.call(peer).await?;
+                socket.send(&notice, None).await?;
+                Ok::<Answer, HandshakeError>(socket.receive(MESSAGE_LIMIT).await?)
+            }
+        };
+        // A peer that cannot be told finds out when its links end.
+        let _ =
+            timeout(ANNOUNCE_FOR, peers.into_iter().map(tell).collect::<JoinSet<_>>().join_all())
+                .await;
+        self.end_links();
+    }
+}

@@ -1,0 +1,204 @@
+//! The ring's counting protocol, apart from its memory, so that loom can check it.
+//!
+//! The writer stamps each slot with the produced counter, and the reader publishes the consumed
+//! counter. Both are 32-bit, wrap, and need only plain stores, which any device can make.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// Every counter starts just short of its wrap, so that every job crosses it, and not only long ones.
+pub const COUNTER_START: u32 = 0u32.wrapping_sub(64);
+
+pub trait Counter {
+    fn load(&self, order: Ordering) -> u32;
+    fn store(&self, value: u32, order: Ordering);
+}
+
+impl Counter for AtomicU32 {
+    #[inline]
+    fn load(&self, order: Ordering) -> u32 {
+        self.load(order)
+    }
+
+    #[inline]
+    fn store(&self, value: u32, order: Ordering) {
+        self.store(value, order);
+    }
+}
+
+pub trait Counters {
+    /// The number of slots: a power of two, so that the wrap does not skip any.
+    const DEPTH: u32;
+    fn stamp(&self, slot: usize) -> &impl Counter;
+    fn consumed(&self) -> &impl Counter;
+}
+
+#[derive(Debug)]
+pub struct Producer {
+    produced: u32,
+    /// The consumed counter when last read. Reading it costs a cache miss, so that waits until the
+    /// ring looks full.
+    consumed: u32,
+}
+
+impl Producer {
+    pub fn starting_at(start: u32) -> Self {
+        Self { produced: start, consumed: start }
+    }
+
+    /// The slot that may be written next, if there is room.
+    #[inline]
+    pub fn reserve<R: Counters>(&mut self, ring: &R) -> Option<usize> {
+        if self.produced.wrapping_sub(self.consumed) >= R::DEPTH {
+            self.consumed = ring.consumed().load(Ordering::Acquire);
+            if self.produced.wrapping_sub(self.consumed) >= R::DEPTH {
+                return None;
+            }
+        }
+        Some(self.slot::<R>())
+    }
+
+    #[inline]
+    pub fn slot<R: Counters>(&self) -> usize {
+        (self.produced % R::DEPTH) as usize
+    }
+
+    #[inline]
+    pub fn next_stamp(&self) -> u32 {
+        self.produced.wrapping_add(1)
+    }
+
+    /// Hands the reserved slot to the reader.
+    #[inline]
+    pub fn publish<R: Counters>(&mut self, ring: &R) {
+        ring.stamp(self.slot::<R>()).store(self.next_stamp(), Ordering::Release);
+        self.produced = self.next_stamp();
+    }
+}
+
+#[derive(Debug)]
+pub struct Consumer {
+    consumed: u32,
+}
+
+impl Consumer {
+    pub fn starting_at(start: u32) -> Self {
+        Self { consumed: start }
+    }
+
+    /// The slot that holds the next message, if it has arrived.
+    #[inline]
+    pub fn peek<R: Counters>(&self, ring: &R) -> Option<usize> {
+        let slot = (self.consumed % R::DEPTH) as usize;
+        (ring.stamp(slot).load(Ordering::Acquire) == self.consumed.wrapping_add(1)).then_some(slot)
+    }
+
+    /// Hands that slot back to the writer.
+    #[inline]
+    pub fn release<R: Counters>(&mut self, ring: &R) {
+        self.consumed = self.consumed.wrapping_add(1);
+        ring.consumed().store(self.consumed, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use loom::cell::UnsafeCell;
+    use loom::sync::Arc;
+
+    use super::*;
+
+    /// Loom's atomic, optionally with one ordering weakened.
+    struct Modelled(loom::sync::atomic::AtomicU32, Option<Ordering>);
+
+    impl Modelled {
+        fn effective(&self, order: Ordering) -> Ordering {
+            if self.1 == Some(order) { Ordering::Relaxed } else { order }
+        }
+    }
+
+    impl Counter for Modelled {
+        fn load(&self, order: Ordering) -> u32 {
+            self.0.load(self.effective(order))
+        }
+
+        fn store(&self, value: u32, order: Ordering) {
+            self.0.store(value, self.effective(order));
+        }
+    }
+
+    struct Model {
+        stamps: [Modelled; 2],
+        consumed: Modelled,
+        payloads: [UnsafeCell<u32>; 2],
+    }
+
+    impl Counters for Model {
+        const DEPTH: u32 = 2;
+
+        fn stamp(&self, slot: usize) -> &impl Counter {
+            &self.stamps[slot]
+        }
+
+        fn consumed(&self) -> &impl Counter {
+            &self.consumed
+        }
+    }
+
+    fn wait<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+        loop {
+            match attempt() {
+                Some(value) => return value,
+                None => loom::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Sends enough messages to reuse both slots, with the counters wrapping on the way.
+    fn explore(weak_stamps: Option<Ordering>, weak_consumed: Option<Ordering>) {
+        const START: u32 = u32::MAX - 1;
+        const MESSAGES: u32 = 4;
+        loom::model(move || {
+            let counter = |weak| Modelled(START.into(), weak);
+            let ring = Arc::new(Model {
+                stamps: [counter(weak_stamps), counter(weak_stamps)],
+                consumed: counter(weak_consumed),
+                payloads: [UnsafeCell::new(u32::MAX), UnsafeCell::new(u32::MAX)],
+            });
+            let writers = ring.clone();
+            let writer = loom::thread::spawn(move || {
+                let mut producer = Producer::starting_at(START);
+                for message in 0..MESSAGES {
+                    let slot = wait(|| producer.reserve(&*writers));
+                    // SAFETY: loom panics first if the access is a race.
+                    writers.payloads[slot].with_mut(|payload| unsafe { *payload = message });
+                    producer.publish(&*writers);
+                }
+            });
+            let mut consumer = Consumer::starting_at(START);
+            for message in 0..MESSAGES {
+                let slot = wait(|| consumer.peek(&*ring));
+                // SAFETY: as above.
+                assert_eq!(ring.payloads[slot].with(|payload| unsafe { *payload }), message);
+                consumer.release(&*ring);
+            }
+            writer.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn no_interleaving_races_or_reorders() {
+        explore(None, None);
+    }
+
+    #[test]
+    #[should_panic(expected = "Causality violation")]
+    fn the_model_notices_a_stamp_without_release() {
+        explore(Some(Ordering::Release), None);
+    }
+
+    #[test]
+    #[should_panic(expected = "Causality violation")]
+    fn the_model_notices_a_credit_without_acquire() {
+        explore(None, Some(Ordering::Acquire));
+    }
+}

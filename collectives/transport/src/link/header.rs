@@ -1,0 +1,60 @@
+//! What every message starts with, on every transport.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The most payload in one message.
+pub const SLOT_BYTES: usize = 128 * 1024;
+/// A payload up to this size shares a cache line, and a TCP frame, with its header.
+pub const INLINE_BYTES: usize = 32;
+
+/// Which call a message belongs to. A receiver compares it with its own before it uses the data.
+///
+/// The fields are in the clear, not hashed, so that a disagreement can be put into words.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fingerprint {
+    /// The element count; where only the two ends know a part's size, that part's.
+    pub count: u64,
+    /// The call's number among the communicator's collectives, or among the sends on this link.
+    pub sequence: u32,
+    /// A digest of an uneven split that all ranks know.
+    pub parts: u32,
+    /// The root.
+    pub root: u32,
+    /// The operation.
+    pub operation: u8,
+    /// The data type.
+    pub data_type: u8,
+    /// The reduction operator.
+    pub operator: u8,
+    /// The algorithm.
+    pub algorithm: u8,
+}
+
+impl Fingerprint {
+    /// Equality in three word compares, for the hot path.
+    #[inline]
+    pub fn matches(&self, other: &Self) -> bool {
+        bytemuck::cast::<_, [u64; 3]>(*self) == bytemuck::cast::<_, [u64; 3]>(*other)
+    }
+}
+
+/// A slot's first cache line, and a TCP frame's first bytes. All fields are little-endian.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Head {
+    /// The link's produced counter, counting this message.
+    pub stamp: u32,
+    /// The payload's length. The top byte is the slot's form, and only 0, plain bytes, is defined.
+    pub len: u32,
+    pub fingerprint: Fingerprint,
+    pub inline: [u8; INLINE_BYTES],
+}
+
+const _: () = assert!(size_of::<Head>() == 64 && cfg!(target_endian = "little"));
+
+/// How many of a payload's bytes are not inline.
+#[inline]
+pub const fn trailing_bytes(len: usize) -> usize {
+    if len > INLINE_BYTES { len } else { 0 }
+}

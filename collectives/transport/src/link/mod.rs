@@ -1,0 +1,276 @@
+//! Links: in each direction, a one-writer, one-reader ring of message slots.
+//!
+//! Both ends see only a ring. Between two ranks of one host it is the same ring, in shared memory;
+//! between hosts, each end has its own and TCP carries one to the other.
+
+mod connection;
+mod cursor;
+mod header;
+mod ring;
+mod tcp;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+
+use rustix::event::PollFlags;
+
+pub(crate) use connection::{Connection, SEND_FLAGS};
+pub use cursor::COUNTER_START;
+use cursor::{Consumer, Producer};
+pub use header::{Fingerprint, SLOT_BYTES};
+pub use ring::RING_DEPTH;
+use ring::Ring;
+pub(crate) use ring::Segment;
+use tcp::{Inbound, Outbound};
+pub use watch::{Bell, Watch};
+
+/// Why a link can move nothing more. Each message follows the words "rank N".
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LinkError {
+    /// The peer's end is closed.
+    #[error("is gone: it exited, was killed or closed its communicator")]
+    Closed,
+    /// The peer raised the abort word.
+    #[error("aborted the communicator")]
+    Aborted,
+    /// The peer broke the protocol.
+    #[error("sent something that is not a message")]
+    Garbled,
+    /// The connection could not be made, or broke.
+    #[error("cannot be reached: {0}")]
+    Unreachable(String),
+}
+
+/// A message in its slot, which is valid until it is [released](Receiver::release).
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// The call that it belongs to.
+    pub fingerprint: Fingerprint,
+    /// Its length, at most [`SLOT_BYTES`].
+    pub len: usize,
+    /// Its bytes.
+    pub payload: *const u8,
+}
+
+/// What lies between this end's ring and the peer's.
+#[derive(Debug)]
+enum Carrier<Pump> {
+    /// Nothing: the peer is this rank itself.
+    Local,
+    Shared(Arc<Connection>),
+    Tcp(Arc<Connection>, Pump),
+}
+
+impl<Pump> Carrier<Pump> {
+    /// Arranges a wake-up for an end that is blocked, and says whether the link has ended. The
+    /// caller must look at the ring again afterwards.
+    #[cold]
+    fn watch(&self, watch: &mut Watch, asleep: &AtomicU32, tcp: PollFlags) -> Option<LinkError> {
+        match self {
+            Self::Local => {
+                watch.wait_blindly();
+                None
+            }
+            Self::Shared(connection) => {
+                asleep.store(1, Ordering::Relaxed);
+                fence(Ordering::SeqCst);
+                watch.add(connection, PollFlags::IN);
+                connection.ended()
+            }
+            Self::Tcp(connection, _) => {
+                watch.add(connection, tcp);
+                connection.ended()
+            }
+        }
+    }
+
+    /// There is no fence between the caller's store and this load, since it would cost as much as
+    /// the message. A wake-up can thus be missed, and every sleep has a limit.
+    #[inline]
+    fn wake_peer(&self, asleep: &AtomicU32) {
+        if asleep.load(Ordering::Relaxed) != 0
+            && let Self::Shared(connection) = self
+        {
+            connection.wake_peer(asleep);
+        }
+    }
+}
+
+/// The writing end of a link.
+#[derive(Debug)]
+pub struct Sender {
+    ring: Ring,
+    producer: Producer,
+    carrier: Carrier<Outbound>,
+}
+
+impl Sender {
+    fn new(ring: Ring, carrier: Carrier<Outbound>) -> Self {
+        Self { ring, producer: Producer::starting_at(COUNTER_START), carrier }
+    }
+
+    /// Where to write the next message's `len` bytes, at most [`SLOT_BYTES`], if there is room. It
+    /// gives the same place until the message is published.
+    #[inline]
+    pub fn reserve(&mut self, len: usize, watch: &mut Watch) -> Result<Option<*mut u8>, LinkError> {
+        let slot = match self.producer.reserve(&self.ring) {
+            None => self.reserve_when_full(watch)?,
+            slot => slot,
+        };
+        Ok(slot.map(|slot| self.ring.payload(slot, len)))
+    }
+
+    fn reserve_when_full(&mut self, watch: &mut Watch) -> Result<Option<usize>, LinkError> {
+        self.pump(watch)?;
+        let ended = if watch.is_armed() { self.watch(watch) } else { None };
+        match (self.producer.reserve(&self.ring), ended) {
+            (None, Some(error)) => Err(error),
+            (slot, _) => Ok(slot),
+        }
+    }
+
+    /// Sends the message.
+    ///
+    /// # Safety
+    ///
+    /// [`reserve`](Self::reserve) has given a place for `len` bytes, at most [`SLOT_BYTES`], since
+    /// the last message.
+    #[inline]
+    pub unsafe fn publish(
+        &mut self,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<(), LinkError> {
+        // SAFETY: the caller has reserved the slot.
+        unsafe { self.ring.write_header(self.producer.slot::<Ring>(), len, fingerprint) };
+        self.producer.publish(&self.ring);
+        self.carrier.wake_peer(&self.ring.flags().reader_asleep);
+        self.pump(watch).map(drop)
+    }
+
+    /// Whether published messages can linger in this process until they are flushed.
+    #[inline]
+    pub fn needs_flushing(&self) -> bool {
+        matches!(self.carrier, Carrier::Tcp(..))
+    }
+
+    /// Pushes published messages on, and says whether all will now arrive with no more help.
+    pub fn flush(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
+        if self.pump(watch)? {
+            return Ok(true);
+        }
+        let ended = if watch.is_armed() { self.watch(watch) } else { None };
+        ended.map_or(Ok(false), Err)
+    }
+
+    #[inline]
+    fn pump(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
+        match &mut self.carrier {
+            Carrier::Tcp(connection, outbound) => outbound.pump(&self.ring, connection, watch),
+            _ => Ok(true),
+        }
+    }
+
+    fn watch(&self, watch: &mut Watch) -> Option<LinkError> {
+        self.carrier.watch(watch, &self.ring.flags().writer_asleep, PollFlags::OUT)
+    }
+}
+
+/// The reading end of a link.
+#[derive(Debug)]
+pub struct Receiver {
+    ring: Ring,
+    consumer: Consumer,
+    carrier: Carrier<Inbound>,
+}
+
+impl Receiver {
+    fn new(ring: Ring, carrier: Carrier<Inbound>) -> Self {
+        Self { ring, consumer: Consumer::starting_at(COUNTER_START), carrier }
+    }
+
+    /// The next message, if it has arrived. It gives the same one until that is released.
+    #[inline]
+    pub fn peek(&mut self, watch: &mut Watch) -> Result<Option<Message>, LinkError> {
+        let mut slot = self.consumer.peek(&self.ring);
+        if slot.is_none() && (watch.is_armed() || matches!(self.carrier, Carrier::Tcp(..))) {
+            slot = self.peek_when_empty(watch)?;
+        }
+        let Some(slot) = slot else { return Ok(None) };
+        // SAFETY: the slot is published and not yet released.
+        let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
+        if len > SLOT_BYTES {
+            return Err(LinkError::Garbled);
+        }
+        Ok(Some(Message { fingerprint, len, payload: self.ring.payload(slot, len) }))
+    }
+
+    fn peek_when_empty(&mut self, watch: &mut Watch) -> Result<Option<usize>, LinkError> {
+        let asleep = &self.ring.flags().reader_asleep;
+        let ended = watch.is_armed().then(|| self.carrier.watch(watch, asleep, PollFlags::IN));
+        if let Carrier::Tcp(connection, inbound) = &mut self.carrier {
+            inbound.pump(&self.ring, connection, watch)?;
+        }
+        match (self.consumer.peek(&self.ring), ended.flatten()) {
+            (None, Some(error)) => Err(error),
+            (slot, _) => Ok(slot),
+        }
+    }
+
+    /// Gives the message's slot back.
+    ///
+    /// # Safety
+    ///
+    /// [`peek`](Self::peek) has given a message since the last release, and nothing reads it after.
+    #[inline]
+    pub unsafe fn release(&mut self) {
+        self.consumer.release(&self.ring);
+        self.carrier.wake_peer(&self.ring.flags().writer_asleep);
+    }
+}
+
+/// A link within this process, whose receiver gets what its sender sends.
+pub fn local_link() -> io::Result<(Sender, Receiver)> {
+    let ring = Segment::private()?.ring(0);
+    Ok((Sender::new(ring.clone(), Carrier::Local), Receiver::new(ring, Carrier::Local)))
+}
+
+/// One rank's end of a link with another.
+#[derive(Debug)]
+pub(crate) struct Ends {
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub connection: Arc<Connection>,
+}
+
+impl Ends {
+    /// The two ranks differ in `created`, which decides who writes which ring.
+    pub fn over_shared_memory(socket: OwnedFd, segment: &Arc<Segment>, created: bool) -> Self {
+        let (out, back) = (segment.ring(created.into()), segment.ring((!created).into()));
+        let connection = Arc::new(Connection::new(socket, Some([out.clone(), back.clone()])));
+        Self {
+            sender: Sender::new(out, Carrier::Shared(connection.clone())),
+            receiver: Receiver::new(back, Carrier::Shared(connection.clone())),
+            connection,
+        }
+    }
+
+    /// `segment` is a private one.
+    pub fn over_tcp(socket: OwnedFd, segment: &Arc<Segment>) -> Self {
+        let connection = Arc::new(Connection::new(socket, None));
+        Self {
+            sender: Sender::new(segment.ring(0), Carrier::Tcp(connection.clone(), Outbound::new())),
+            receiver: Receiver::new(
+                segment.ring(1),
+                Carrier::Tcp(connection.clone(), Inbound::new()),
+            ),
+            connection,
+        }
+    }
+}

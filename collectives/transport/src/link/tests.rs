@@ -1,0 +1,196 @@
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::header::Head;
+use super::*;
+
+fn shared_pair() -> (Ends, Ends) {
+    let (a, b) = UnixStream::pair().unwrap();
+    let (segment, file) = Segment::shared().unwrap();
+    let attached = Segment::attach(file.as_fd()).unwrap();
+    (
+        Ends::over_shared_memory(a.into(), &segment, true),
+        Ends::over_shared_memory(b.into(), &attached, false),
+    )
+}
+
+/// The pumps work on any stream socket. This one lets a test be the peer.
+fn framed() -> (Ends, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    (Ends::over_tcp(ours.into(), &Segment::private().unwrap()), theirs)
+}
+
+fn framed_pair() -> (Ends, Ends) {
+    let (a, b) = framed();
+    (a, Ends::over_tcp(b.into(), &Segment::private().unwrap()))
+}
+
+fn try_send(sender: &mut Sender, fingerprint: Fingerprint, bytes: &[u8]) -> bool {
+    let watch = &mut Watch::default();
+    let Some(place) = sender.reserve(bytes.len(), watch).unwrap() else { return false };
+    // SAFETY: the place was just reserved for this many bytes.
+    unsafe {
+        place.copy_from(bytes.as_ptr(), bytes.len());
+        sender.publish(bytes.len(), &fingerprint, watch).unwrap();
+    }
+    true
+}
+
+/// Polls as a thread that is about to sleep does.
+fn try_receive(receiver: &mut Receiver) -> Result<Option<(Fingerprint, Vec<u8>)>, LinkError> {
+    let mut watch = Watch::default();
+    for _ in 0..2 {
+        watch.arm();
+        if let Some(message) = receiver.peek(&mut watch)? {
+            // SAFETY: the message is valid until it is released, after the copy.
+            unsafe {
+                let bytes = std::slice::from_raw_parts(message.payload, message.len).to_vec();
+                receiver.release();
+                return Ok(Some((message.fingerprint, bytes)));
+            }
+        }
+        watch.sleep(Duration::ZERO, None);
+    }
+    Ok(None)
+}
+
+fn message(rng: &mut fastrand::Rng) -> (Fingerprint, Vec<u8>) {
+    let lengths = [0, 1, 31, 32, 33, 64, rng.usize(..5000), rng.usize(..5000), SLOT_BYTES];
+    let mut bytes = vec![0; rng.choice(lengths).unwrap()];
+    rng.fill(&mut bytes);
+    (bytemuck::cast([rng.u64(..), rng.u64(..), rng.u64(..)]), bytes)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 12,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn messages_arrive_whole_and_in_order_across_the_wrap(seed: u64, over_tcp: bool) {
+        let (mut a, mut b) = if over_tcp { framed_pair() } else { shared_pair() };
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let past_the_wrap = 2 * COUNTER_START.wrapping_neg();
+        let messages: Vec<_> = (0..past_the_wrap).map(|_| message(&mut rng)).collect();
+        let (mut sent, mut received) = (0, Vec::new());
+        while received.len() < messages.len() {
+            for _ in 0..rng.usize(..12) {
+                if let Some((fingerprint, bytes)) = messages.get(sent) {
+                    sent += usize::from(try_send(&mut a.sender, *fingerprint, bytes));
+                }
+            }
+            a.sender.flush(&mut Watch::default()).unwrap();
+            for _ in 0..rng.usize(..12) {
+                received.extend(try_receive(&mut b.receiver).unwrap());
+            }
+        }
+        prop_assert!(received == messages);
+    }
+
+    #[test]
+    fn a_frame_may_be_cut_anywhere(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let ((mut a, mut from_a), (mut b, mut to_b)) = (framed(), framed());
+        for _ in 0..8 {
+            let (fingerprint, mut bytes) = message(&mut rng);
+            bytes.truncate(300);
+            prop_assert!(try_send(&mut a.sender, fingerprint, &bytes));
+            let mut frame = [0; 1024];
+            let len = from_a.read(&mut frame).unwrap();
+            for piece in frame[..len].chunks(rng.usize(1..70)) {
+                prop_assert_eq!(try_receive(&mut b.receiver), Ok(None));
+                to_b.write_all(piece).unwrap();
+            }
+            prop_assert_eq!(try_receive(&mut b.receiver), Ok(Some((fingerprint, bytes))));
+        }
+    }
+
+    #[test]
+    fn a_bad_length_or_stamp_is_an_error(len in SLOT_BYTES as u32 + 1.., skew in 1u32..) {
+        let good = Head { stamp: COUNTER_START + 1, ..bytemuck::Zeroable::zeroed() };
+        for head in [Head { len, ..good }, Head { stamp: good.stamp.wrapping_add(skew), ..good }] {
+            let (mut ends, mut peer) = framed();
+            peer.write_all(bytemuck::bytes_of(&head)).unwrap();
+            prop_assert_eq!(try_receive(&mut ends.receiver), Err(LinkError::Garbled));
+        }
+    }
+}
+
+#[test]
+fn the_frame_layout_is_fixed() {
+    let (mut ends, mut peer) = framed();
+    let fingerprint = Fingerprint {
+        count: 1,
+        sequence: 2,
+        parts: 3,
+        root: 4,
+        operation: 5,
+        data_type: 6,
+        operator: 7,
+        algorithm: 8,
+    };
+    assert!(try_send(&mut ends.sender, fingerprint, b"hi"));
+    let mut frame = [0; 128];
+    assert_eq!(peer.read(&mut frame).unwrap(), 64);
+    let header = b"\xc1\xff\xff\xff\x02\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\x03\0\0\0\x04\0\0\0\x05\x06\x07\x08";
+    assert_eq!((&frame[..32], &frame[32..34]), (&header[..], &b"hi"[..]));
+}
+
+#[test]
+fn a_sender_gets_exactly_the_depth_ahead() {
+    let (mut a, mut b) = shared_pair();
+    let mut fill =
+        || (0..99).take_while(|_| try_send(&mut a.sender, Fingerprint::default(), b"")).count();
+    assert_eq!(fill(), RING_DEPTH);
+    try_receive(&mut b.receiver).unwrap().unwrap();
+    assert_eq!(fill(), 1);
+}
+
+#[test]
+fn what_was_sent_outlives_its_sender() {
+    for (mut a, mut b) in [shared_pair(), framed_pair()] {
+        assert!(try_send(&mut a.sender, Fingerprint::default(), b"last words"));
+        drop(a);
+        assert_eq!(try_receive(&mut b.receiver).unwrap().unwrap().1, b"last words");
+        assert_eq!(try_receive(&mut b.receiver), Err(LinkError::Closed));
+    }
+}
+
+#[test]
+fn the_abort_word_ends_both_kinds_of_wait() {
+    let (a, mut b) = shared_pair();
+    while try_send(&mut b.sender, Fingerprint::default(), b"") {}
+    a.connection.abort();
+    assert_eq!(try_receive(&mut b.receiver), Err(LinkError::Aborted));
+    let mut watch = Watch::default();
+    watch.arm();
+    assert_eq!(b.sender.reserve(0, &mut watch), Err(LinkError::Aborted));
+}
+
+#[test]
+fn only_a_sleeping_receiver_is_sent_a_wake_up() {
+    let (mut a, mut b) = shared_pair();
+    let wake_ups = |ends: &Ends| rustix::io::ioctl_fionread(&*ends.connection).unwrap();
+    try_send(&mut a.sender, Fingerprint::default(), b"");
+    assert_eq!(wake_ups(&b), 0);
+    while try_receive(&mut b.receiver).unwrap().is_some() {}
+    try_send(&mut a.sender, Fingerprint::default(), b"");
+    try_send(&mut a.sender, Fingerprint::default(), b"");
+    assert_eq!(wake_ups(&b), 1);
+}
+
+#[test]
+fn a_segment_that_could_shrink_is_refused() {
+    let (_, sealed) = Segment::shared().unwrap();
+    let loose = rustix::fs::memfd_create("loose", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
+    rustix::fs::ftruncate(&loose, rustix::fs::fstat(sealed).unwrap().st_size as u64).unwrap();
+    assert!(Segment::attach(loose.as_fd()).is_err());
+}

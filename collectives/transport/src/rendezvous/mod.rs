@@ -1,0 +1,280 @@
+//! Bringing ranks together.
+//!
+//! There is one mechanism: every rank attends a meeting, whose host collects their cards. The
+//! venues differ only in who hosts it and how the others learn where.
+
+mod board;
+mod host;
+mod invitation;
+
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use board::Board;
+pub use board::{Store, StoreError};
+use host::{INTRODUCTION_TIMEOUT, Join, Reply};
+pub use invitation::Invitation;
+
+use crate::control::address::{Address, Listener, connect_any};
+use crate::control::handshake::{self, HandshakeError, Key};
+use crate::control::socket::Socket;
+use crate::control::thread::ControlThread;
+use crate::{Candidate, Card, Endpoint, Failure, FailureKind};
+
+const FIRST_RETRY: Duration = Duration::from_millis(1);
+const SLOWEST_RETRY: Duration = Duration::from_millis(200);
+/// The host's timeout should pass first, since it knows who is missing.
+const HOST_GRACE: Duration = Duration::from_secs(2);
+
+/// Where a meeting is.
+pub enum Venue {
+    /// With whoever made the invitation.
+    Invitation(Invitation),
+    /// With rank 0, at this address.
+    Tcp {
+        /// A name or an address.
+        host: String,
+        /// The port.
+        port: u16,
+    },
+    /// With rank 0, which posts an invitation in this file.
+    File(PathBuf),
+    /// With rank 0, which posts an invitation in this store.
+    Store {
+        /// The store.
+        store: Arc<dyn Store>,
+        /// The key.
+        key: String,
+    },
+}
+
+impl Venue {
+    /// Whether only ranks on one host can come.
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Invitation(invitation) => {
+                invitation.address.tcp.iter().all(|address| address.ip().is_loopback())
+            }
+            Self::Tcp { host, .. } => loopback_address(host).is_some(),
+            Self::File(_) | Self::Store { .. } => false,
+        }
+    }
+}
+
+/// A host's own name often resolves to loopback there, though not elsewhere, so names do not count.
+fn loopback_address(host: &str) -> Option<IpAddr> {
+    if host.eq_ignore_ascii_case("localhost") {
+        return Some(Ipv4Addr::LOCALHOST.into());
+    }
+    host.parse().ok().filter(IpAddr::is_loopback)
+}
+
+/// A meeting in progress, as a future for any executor. Dropping it withdraws the rank.
+pub struct Meeting {
+    task: tokio::task::JoinHandle<Result<Endpoint, Failure>>,
+    _thread: Arc<ControlThread>,
+}
+
+impl Future for Meeting {
+    type Output = Result<Endpoint, Failure>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.task).poll(context).map(|joined| {
+            joined.map_err(|error| {
+                FailureKind::System.because(format!("start-up ended early: {error}"))
+            })?
+        })
+    }
+}
+
+impl Drop for Meeting {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Candidate {
+    /// Goes to meet the others, as `rank` of `size`. An invitation has a secret of its own, and
+    /// does not use `secret`.
+    pub fn meet(self, venue: Venue, secret: &[u8], rank: u32, size: u32) -> Meeting {
+        let (thread, secret) = (self.thread.clone(), secret.to_owned());
+        let task = thread.spawn(async move {
+            let join =
+                Join { rank, size, timeout: self.profile.timeout, card: self.card().clone() };
+            let guest = Guest { join, secret, interfaces: self.profile.interfaces.clone() };
+            let (cards, key) = match venue {
+                Venue::Invitation(invitation) => guest.invited(&invitation).await,
+                Venue::Tcp { host, port } => guest.at_address(&host, port).await,
+                Venue::File(path) => guest.at_board(Board::File(path)).await,
+                Venue::Store { store, key } => guest.at_board(Board::Store(store, key)).await,
+            }?;
+            self.join(cards, key)
+        });
+        Meeting { task, _thread: thread }
+    }
+}
+
+/// Every rank's card, and the key to their listeners.
+type Outcome = Result<(Vec<Card>, Key), Failure>;
+
+/// Why an attempt to get into a meeting failed.
+enum Miss {
+    NotYet(String),
+    Never(Failure),
+}
+
+struct Guest {
+    join: Join,
+    secret: Vec<u8>,
+    interfaces: Option<String>,
+}
+
+impl Guest {
+    async fn invited(&self, invitation: &Invitation) -> Outcome {
+        let key = invitation.key();
+        let entered = timeout(self.join.timeout, enter(invitation.address.connect(), &key)).await;
+        let socket = entered.unwrap_or_else(|elapsed| Err(HandshakeError::Io(elapsed.into())));
+        let socket = socket.map_err(|error| {
+            FailureKind::Remote.because(format!(
+                "cannot reach the process that made the unique id ({error}); it must still be \
+                 running, and an id serves one communicator"
+            ))
+        })?;
+        self.attend(socket, &key).await
+    }
+
+    async fn at_address(&self, host: &str, port: u16) -> Outcome {
+        let (place, key) = (format!("tcp://{host}:{port}"), Key::new(&self.secret));
+        if self.join.rank == 0 {
+            let mut listener = Listener::unix()?;
+            let listening = match loopback_address(host) {
+                Some(address) => listener.add_tcp((address, port).into()),
+                None => (listener.add_tcp((Ipv6Addr::UNSPECIFIED, port).into()))
+                    .or_else(|_| listener.add_tcp((Ipv4Addr::UNSPECIFIED, port).into())),
+            };
+            listening.map_err(|error| {
+                FailureKind::System.because(format!("rank 0 cannot listen at {place}: {error}"))
+            })?;
+            return self.host(listener, key, || ()).await;
+        }
+        let connect = || async {
+            let addresses: Vec<SocketAddr> = match loopback_address(host) {
+                Some(address) => vec![(address, port).into()],
+                None => tokio::net::lookup_host((host, port)).await?.collect(),
+            };
+            connect_any(&addresses).await
+        };
+        let attempt =
+            || async { enter(connect(), &key).await.map_err(|error| miss(error, &place, true)) };
+        self.attend(self.persist(&place, attempt).await?, &key).await
+    }
+
+    async fn at_board(&self, board: Board) -> Outcome {
+        let key_of = |invitation: &Invitation| invitation.key().derive(&self.secret);
+        if self.join.rank == 0 {
+            let listener = Listener::on_interfaces(self.interfaces.as_deref())?;
+            let invitation = Invitation::to(&listener)?;
+            let posting =
+                timeout(self.join.timeout, board.post(&invitation)).await.map_err(|_| {
+                    FailureKind::Timeout
+                        .because(format!("{board} was not set within {:?}", self.join.timeout))
+                })??;
+            return self.host(listener, key_of(&invitation), || drop(posting)).await;
+        }
+        let attempt = || async {
+            let invitation = board.read().await.map_err(Miss::Never)?.map_err(Miss::NotYet)?;
+            let (address, key) = (&invitation.address, key_of(&invitation));
+            match enter(address.connect(), &key).await {
+                Ok(socket) => Ok((socket, key)),
+                // An old invitation's port may have a new owner, but its Unix socket cannot.
+                Err(error) => Err(miss(error, &board, address.is_local())),
+            }
+        };
+        let (socket, key) = self.persist(&board, attempt).await?;
+        self.attend(socket, &key).await
+    }
+
+    /// Hosts the meeting, and attends it too.
+    async fn host(&self, listener: Listener, key: Key, close: impl FnOnce()) -> Outcome {
+        let address: Address = listener.address().clone();
+        let attend = async {
+            let socket = enter(address.connect_unix(), &key).await.map_err(|error| {
+                FailureKind::System
+                    .because(format!("rank 0 cannot reach its own rendezvous: {error}"))
+            })?;
+            self.attend(socket, &key).await
+        };
+        tokio::try_join!(host::run(listener, key.clone(), close), attend).map(|((), met)| met)
+    }
+
+    /// Tries until rank 0 is there.
+    async fn persist<T, F: Future<Output = Result<T, Miss>>>(
+        &self,
+        place: &impl Display,
+        attempt: impl Fn() -> F,
+    ) -> Result<T, Failure> {
+        let mut last_problem = "no answer".to_owned();
+        let keep_trying = async {
+            let mut pause = FIRST_RETRY;
+            loop {
+                match timeout(3 * INTRODUCTION_TIMEOUT, attempt()).await {
+                    Ok(Ok(found)) => return Ok(found),
+                    Ok(Err(Miss::Never(failure))) => return Err(failure),
+                    Ok(Err(Miss::NotYet(problem))) => last_problem = problem,
+                    Err(_) => {}
+                }
+                sleep(pause).await;
+                pause = (pause + pause / 2).min(SLOWEST_RETRY);
+            }
+        };
+        let patience = self.join.timeout;
+        timeout(patience, keep_trying).await.unwrap_or_else(|_| {
+            let problem =
+                format!("rank 0 did not appear at {place} within {patience:?}: {last_problem}");
+            Err(FailureKind::Timeout.because(problem))
+        })
+    }
+
+    async fn attend(&self, mut socket: Socket, key: &Key) -> Outcome {
+        let lost = |error| {
+            FailureKind::Remote
+                .because(format!("the host of the rendezvous was lost during start-up: {error}"))
+        };
+        socket.send(&self.join, None).await.map_err(lost)?;
+        let limit = (self.join.size as usize + 1) * Card::MAX_BYTES;
+        loop {
+            let reply = timeout(self.join.timeout + HOST_GRACE, socket.receive(limit)).await;
+            let silent =
+                |_| FailureKind::Timeout.because("the host of the rendezvous stopped answering");
+            match reply.map_err(silent)?.map_err(lost)? {
+                Reply::Waiting => {}
+                Reply::Met { cards, salt } => return Ok((cards, key.derive(&salt))),
+                Reply::Failed(failure) => return Err(failure),
+            }
+        }
+    }
+}
+
+async fn enter(
+    connect: impl Future<Output = std::io::Result<Socket>>,
+    key: &Key,
+) -> Result<Socket, HandshakeError> {
+    let mut socket = connect.await?;
+    handshake::as_dialer(&mut socket, key).await?;
+    Ok(socket)
+}
+
+/// `certain` says that whatever answered is what was meant, so a refusal is final.
+fn miss(error: HandshakeError, place: &impl Display, certain: bool) -> Miss {
+    if !certain || matches!(error, HandshakeError::Io(_)) {
+        return Miss::NotYet(error.to_string());
+    }
+    Miss::Never(FailureKind::Config.because(format!("cannot join rank 0 through {place}: {error}")))
+}
