@@ -1,0 +1,185 @@
+//! The arithmetic contract, one element at a time. An element is its bits, zero-extended.
+
+pub mod data;
+pub mod float;
+
+use anyccl::hal::{Finish, Operator, Reduction, Scalar};
+use anyccl::{DataType, Factor, Keyword, ReduceOp};
+
+anyccl::hal::keywords! {
+    /// A collective's operator, without the factor that each rank gives it.
+    pub enum Op ("operator") {
+        Sum = "sum",
+        Prod = "prod",
+        Max = "max",
+        Min = "min",
+        Avg = "avg",
+        And = "and",
+        Or = "or",
+        Xor = "xor",
+        PreMulSum = "premul_sum",
+    }
+}
+
+impl Op {
+    /// Every operator with every type that it is defined on.
+    pub fn with_types() -> Vec<(DataType, Self)> {
+        let pairs = DataType::ALL.iter().flat_map(|&ty| Self::ALL.iter().map(move |&op| (ty, op)));
+        pairs.filter(|&(ty, op)| op.operator().supports(ty)).collect()
+    }
+
+    pub fn operator(self) -> Operator {
+        match self {
+            Self::Sum | Self::Avg | Self::PreMulSum => Operator::Sum,
+            Self::Prod => Operator::Prod,
+            Self::Max => Operator::Max,
+            Self::Min => Operator::Min,
+            Self::And => Operator::And,
+            Self::Or => Operator::Or,
+            Self::Xor => Operator::Xor,
+        }
+    }
+
+    /// What a rank whose factor is `factor` passes to the library.
+    pub fn argument(self, data_type: DataType, factor: u64) -> ReduceOp {
+        match self {
+            Self::Sum => ReduceOp::Sum,
+            Self::Prod => ReduceOp::Prod,
+            Self::Max => ReduceOp::Max,
+            Self::Min => ReduceOp::Min,
+            Self::Avg => ReduceOp::Avg,
+            Self::And => ReduceOp::And,
+            Self::Or => ReduceOp::Or,
+            Self::Xor => ReduceOp::Xor,
+            Self::PreMulSum => ReduceOp::PreMulSum(
+                Factor::from_bytes(data_type, &factor.to_le_bytes())
+                    .expect("8 bytes hold any type"),
+            ),
+        }
+    }
+
+    /// The last fold over `ranks` ranks.
+    pub fn reduction(self, data_type: DataType, ranks: usize) -> Reduction {
+        let finish = match (self, (ranks as u32).try_into()) {
+            (Self::Avg, Ok(ranks)) => Finish::Divide(ranks),
+            _ => Finish::Keep,
+        };
+        Reduction { data_type, operator: self.operator(), finish }
+    }
+
+    /// What a rank's input adds to the fold. Multiplying it is a fold of its own, so it narrows.
+    pub fn term(self, data_type: DataType, input: u64, factor: u64) -> u64 {
+        if self != Self::PreMulSum {
+            return input;
+        }
+        let finish = Finish::Multiply(Scalar(factor));
+        fold(&Reduction { data_type, operator: Operator::Sum, finish }, [input])
+    }
+}
+
+/// One fold over one or more sources, in order.
+pub fn fold(reduction: &Reduction, sources: impl IntoIterator<Item = u64>) -> u64 {
+    match reduction.data_type.is_float() {
+        true => fold_floats(reduction, sources.into_iter()),
+        false => fold_integers(reduction, sources.into_iter()),
+    }
+}
+
+fn fold_integers(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u64 {
+    let widen = |bits| integer(reduction.data_type, bits);
+    let folded = sources.reduce(|a, b| match reduction.operator {
+        Operator::Sum => a.wrapping_add(b),
+        Operator::Prod => a.wrapping_mul(b),
+        Operator::Max => std::cmp::max_by_key(a, b, |&bits| widen(bits)),
+        Operator::Min => std::cmp::min_by_key(a, b, |&bits| widen(bits)),
+        Operator::And => a & b,
+        Operator::Or => a | b,
+        Operator::Xor => a ^ b,
+    });
+    let folded = folded.expect("a fold has a source");
+    let finished = match reduction.finish {
+        Finish::Keep => folded,
+        Finish::Divide(divisor) => (widen(folded) / i128::from(divisor.get())) as u64,
+        Finish::Multiply(Scalar(factor)) => folded.wrapping_mul(factor),
+    };
+    finished & mask(reduction.data_type)
+}
+
+fn fold_floats(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u64 {
+    let data_type = reduction.data_type;
+    // An f64 has over twice the digits of an f32, so rounding its results again gives the f32's.
+    let round = |value: f64| if data_type == DataType::F64 { value } else { (value as f32).into() };
+    let folded = sources.map(|bits| float::decode(data_type, bits)).reduce(|a, b| match reduction
+        .operator
+    {
+        _ if a.is_nan() || b.is_nan() => f64::NAN,
+        Operator::Sum => round(a + b),
+        Operator::Prod => round(a * b),
+        Operator::Max => std::cmp::max_by(a, b, f64::total_cmp),
+        Operator::Min => std::cmp::min_by(a, b, f64::total_cmp),
+        bitwise => unreachable!("{bitwise} is not defined on floats"),
+    });
+    let folded = folded.expect("a fold has a source");
+    let finished = match reduction.finish {
+        Finish::Keep => folded,
+        Finish::Divide(divisor) => round(folded / f64::from(divisor.get())),
+        Finish::Multiply(Scalar(factor)) => round(folded * float::decode(data_type, factor)),
+    };
+    float::encode(data_type, finished)
+}
+
+/// The bits that an element has.
+pub fn mask(data_type: DataType) -> u64 {
+    u64::MAX >> (64 - 8 * data_type.size())
+}
+
+fn integer(data_type: DataType, bits: u64) -> i128 {
+    use DataType::*;
+    let unused = 64 - 8 * data_type.size();
+    match data_type {
+        I8 | I16 | I32 | I64 => ((bits << unused) as i64 >> unused).into(),
+        _ => (bits & mask(data_type)).into(),
+    }
+}
+
+/// An element's value and its bits, for a message.
+pub fn show(data_type: DataType, bits: u64) -> String {
+    let width = 2 + 2 * data_type.size();
+    match data_type.is_float() {
+        true => format!("{:?} ({bits:#0width$x})", float::decode(data_type, bits)),
+        false => format!("{} ({bits:#0width$x})", integer(data_type, bits)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use DataType::*;
+
+    fn reduce(data_type: DataType, op: Op, sources: &[u64]) -> u64 {
+        fold(&op.reduction(data_type, sources.len()), sources.iter().copied())
+    }
+
+    #[test]
+    fn integers_wrap_before_they_divide_toward_zero() {
+        assert_eq!(reduce(I8, Op::Avg, &[100, 101]), -27i8 as u8 as u64);
+        assert_eq!(reduce(U8, Op::Avg, &[200, 201]), 72);
+        assert_eq!(reduce(I16, Op::Max, &[0xffff, 1]), 1);
+        assert_eq!(reduce(U16, Op::Max, &[0xffff, 1]), 0xffff);
+    }
+
+    #[test]
+    fn narrow_floats_round_once() {
+        // 2048 + 1 + 1: each step alone would round back to 2048.
+        assert_eq!(reduce(F16, Op::Sum, &[0x6800, 0x3c00, 0x3c00]), 0x6801);
+        assert_eq!(reduce(F32, Op::Sum, &[0x4b80_0000, 0x3f80_0000, 0x3f80_0000]), 0x4b80_0000);
+    }
+
+    #[test]
+    fn extremes_order_zeros_and_keep_nan() {
+        assert_eq!(reduce(F16, Op::Max, &[0x8000, 0]), 0);
+        assert_eq!(reduce(F16, Op::Min, &[0, 0x8000]), 0x8000);
+        assert_eq!(reduce(F16, Op::Max, &[0xfc01, 0x7c00]), 0x7e00);
+        assert_eq!(reduce(F8E4M3, Op::Sum, &[0xff]), 0x7f);
+    }
+}
