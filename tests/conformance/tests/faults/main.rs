@@ -41,13 +41,15 @@ fn assert_caught(fault: Fault, filter: &str, signs: &[&str]) -> Vec<String> {
 #[test]
 fn a_dropped_tail_is_caught() {
     let signs = ["rank 1: ", "(never written): got ", ", expected "];
-    for filter in
-        ["hal/copy/device_to_device", "hal/reduce/f32", "all_reduce/shm/one_shot"]
-    {
+    for filter in ["hal/copy/device_to_device", "hal/reduce/f32", "all_reduce/shm/one_shot"] {
         assert_caught(Fault::DroppedTail, filter, &signs);
     }
     // What the faulty rank sends is short too, so the sound one also gets wrong data.
-    assert_caught(Fault::DroppedTail, "all_gather/", &["rank 0: ", " element ", "(2 ranks failed)"]);
+    assert_caught(
+        Fault::DroppedTail,
+        "all_gather/",
+        &["rank 0: ", " element ", "(2 ranks failed)"],
+    );
 }
 
 #[test]
