@@ -1,0 +1,126 @@
+/* The one timing loop for every library.
+ *
+ *     loop COLLECTIVE BYTES [COLLECTIVE BYTES...]
+ *
+ * BYTES is the size of the larger buffer. Rank 0 prints "COLLECTIVE BYTES MICROSECONDS" for each. */
+#include <stdio.h>
+#include <string.h>
+
+#include "library.h"
+#include "timing.h"
+
+enum { BATCH_MICROSECONDS = 20000, PAGE = 4096, POISON = -1 };
+
+typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, COLLECTIVES } Collective;
+static const char *const NAMES[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
+                                    "broadcast"};
+
+typedef struct {
+    Collective collective;
+    size_t count, send_count, recv_count;
+    float *send, *recv;
+} Cell;
+
+static int rank, ranks;
+
+static void fail(const char *problem, const char *name) {
+    fprintf(stderr, "rank %d: %s: %s\n", rank, name, problem);
+    exit(1);
+}
+
+/* Small whole numbers, so that a sum is exact in any order. */
+static float input(int owner, size_t index) { return (float)((index * 7 + (size_t)owner * 13) % 251); }
+
+static float sum(size_t index) {
+    float total = 0;
+    for (int owner = 0; owner < ranks; owner++) total += input(owner, index);
+    return total;
+}
+
+static float expected(const Cell *cell, size_t index, int root) {
+    size_t own_part = (size_t)rank * cell->count;
+    int owner = (int)(index / cell->count);
+    switch (cell->collective) {
+    case ALL_REDUCE: return sum(index);
+    case ALL_GATHER: return input(owner, index % cell->count);
+    case REDUCE_SCATTER: return sum(own_part + index);
+    case ALL_TO_ALL: return input(owner, own_part + index % cell->count);
+    default: return input(root, index);
+    }
+}
+
+static inline void call(const Cell *cell, int root) {
+    switch (cell->collective) {
+    case ALL_REDUCE: library_all_reduce(cell->send, cell->recv, cell->count); break;
+    case ALL_GATHER: library_all_gather(cell->send, cell->recv, cell->count); break;
+    case REDUCE_SCATTER: library_reduce_scatter(cell->send, cell->recv, cell->count); break;
+    case ALL_TO_ALL: library_all_to_all(cell->send, cell->recv, cell->count); break;
+    default: library_broadcast(cell->recv, cell->count, root);
+    }
+}
+
+static void check(const Cell *cell, int root) {
+    int holds_input = cell->collective == BROADCAST && rank == root;
+    for (size_t i = 0; i < cell->recv_count; i++) cell->recv[i] = holds_input ? input(rank, i) : POISON;
+    call(cell, root);
+    for (size_t i = 0; i < cell->recv_count; i++)
+        if (cell->recv[i] != expected(cell, i, root)) fail("wrong result", NAMES[cell->collective]);
+}
+
+/* The mean over the ranks, which all of them get, so that all choose the same number of calls. */
+static double time_of(const Cell *cell, long calls) {
+    library_barrier();
+    double start = microseconds();
+    /* A broadcast's root rotates, so that no rank can run ahead. */
+    int root = 0;
+    for (long i = 0; i < calls; i++) {
+        call(cell, root);
+        if (++root == ranks) root = 0;
+    }
+    float own = (float)(microseconds() - start), total;
+    library_all_reduce(&own, &total, 1);
+    return (double)total / ranks;
+}
+
+static float *allocate(size_t count) {
+    void *memory;
+    if (posix_memalign(&memory, PAGE, count * sizeof(float)) != 0) fail("out of memory", "loop");
+    return memory;
+}
+
+static double measure(Collective collective, size_t bytes) {
+    size_t whole = bytes / sizeof(float);
+    int has_parts = collective != ALL_REDUCE && collective != BROADCAST;
+    Cell cell = {.collective = collective, .count = has_parts ? whole / (size_t)ranks : whole};
+    if (cell.count == 0) cell.count = 1;
+    if (has_parts || whole == 0) whole = cell.count * (has_parts ? (size_t)ranks : 1);
+    cell.send_count = collective == ALL_GATHER ? cell.count : whole;
+    cell.recv_count = collective == REDUCE_SCATTER ? cell.count : whole;
+    cell.send = allocate(cell.send_count);
+    cell.recv = allocate(cell.recv_count);
+    for (size_t i = 0; i < cell.send_count; i++) cell.send[i] = input(rank, i);
+
+    check(&cell, 0);
+    long calls = ranks;
+    while (time_of(&cell, calls) < BATCH_MICROSECONDS) calls *= 2;
+    double times[BATCHES];
+    for (int batch = 0; batch < BATCHES; batch++) times[batch] = time_of(&cell, calls) / (double)calls;
+    check(&cell, ranks - 1);
+
+    free(cell.send);
+    free(cell.recv);
+    return median(times);
+}
+
+int main(int argc, char **argv) {
+    library_start(&rank, &ranks);
+    for (int arg = 1; arg + 1 < argc; arg += 2) {
+        Collective collective = 0;
+        while (collective < COLLECTIVES && strcmp(argv[arg], NAMES[collective]) != 0) collective++;
+        if (collective == COLLECTIVES) fail("unknown collective", argv[arg]);
+        double time = measure(collective, strtoull(argv[arg + 1], NULL, 10));
+        if (rank == 0) printf("%s %s %.4f\n", argv[arg], argv[arg + 1], time);
+    }
+    library_stop();
+    return 0;
+}
