@@ -55,6 +55,12 @@ impl Collective {
         matches!(self, Broadcast | Reduce | Gather | Scatter | GatherV | ScatterV)
     }
 
+    /// Whether its parts may differ in size.
+    #[inline]
+    pub const fn is_uneven(self) -> bool {
+        matches!(self, Self::AllGatherV | Self::ReduceScatterV) || self.has_private_sizes()
+    }
+
     /// Whether only two ranks take part.
     #[inline]
     pub const fn is_point_to_point(self) -> bool {

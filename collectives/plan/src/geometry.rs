@@ -137,6 +137,9 @@ impl Geometry {
     /// The length of each message that `instruction` sends or receives in `pass`.
     #[inline]
     pub fn message_bytes(&self, instruction: &Move, pass: usize) -> usize {
+        if instruction.chunks == 1 {
+            return self.slice_bytes(instruction, 0, pass);
+        }
         (0..instruction.chunks).map(|nth| self.slice_bytes(instruction, nth, pass)).sum()
     }
 }

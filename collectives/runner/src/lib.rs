@@ -3,6 +3,7 @@
 //! The [`Runner`] knows no algorithm and never blocks: whoever polls it decides how to wait. A
 //! blocking call, the progress thread and the [simulator](simulate) all drive the same code.
 
+mod mover;
 mod runner;
 mod simulator;
 

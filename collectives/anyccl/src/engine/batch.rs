@@ -8,7 +8,7 @@ use std::task::Poll;
 use anyccl_transport::Watch;
 
 use super::gate::Gate;
-use super::wait::drive;
+use super::wait::{Spin, drive};
 use super::{Core, Task};
 use crate::raw::Member;
 use crate::{Result, Stream};
@@ -35,8 +35,8 @@ impl<'a> Batch<'a, &'a Core> {
 
     /// Polls it to its end on this thread.
     pub fn finish(mut self) -> Result<()> {
-        let spins = self.tasks.iter().map(Task::spins).min().unwrap_or(0);
-        drive(spins, None, |watch| self.poll(watch));
+        let spin = self.tasks.iter().map(Task::spin).fold(Spin::OnMany, Spin::min);
+        drive(spin, None, |watch| self.poll(watch));
         self.release()
     }
 }

@@ -9,13 +9,11 @@ use anyccl_transport::{Endpoint, Failure};
 
 use super::station::Station;
 use super::track::Track;
+use super::wait::Spin;
 use crate::config::Settings;
 use crate::raw::Call;
 use crate::raw::check::{Checked, check, refusal};
 use crate::{Algorithm, Collective, Device, Error, Result, Transport};
-
-/// A few microseconds: several times what a peer that is running takes to answer.
-const SPINS: u32 = 256;
 
 type PeerTracks = Box<[OnceLock<Box<Track<Station>>>]>;
 
@@ -26,8 +24,8 @@ pub struct Core {
     pub rank: usize,
     pub size: usize,
     pub timeout: Duration,
-    /// How long a wait spins before it yields.
-    pub spins: u32,
+    /// How a blocking call begins to wait.
+    pub(super) spin: Spin,
     /// This rank's share of the last-level cache.
     pub cache_bytes: usize,
     device_is_cpu: bool,
@@ -51,7 +49,7 @@ impl Core {
             rank: endpoint.rank() as usize,
             size: ranks as usize,
             timeout: settings.timeout,
-            spins: if endpoint.is_crowded() { 0 } else { SPINS },
+            spin: if endpoint.is_crowded() { Spin::Never } else { Spin::OnOne },
             cache_bytes: anyccl_host::last_level_cache_bytes() / endpoint.neighbours(),
             device_is_cpu: device.hal().host_kernels().is_some(),
             table: DecisionTable::new(topology, policy),
@@ -64,19 +62,20 @@ impl Core {
     }
 
     /// Refuses a call that is wrong, or that comes after a failure.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, call: &Call<'_>) -> Result<Checked> {
         self.status()?;
         let checked = check(call, self.rank, self.size)?;
         if !self.device_is_cpu {
-            self.check_reach(call, &checked)?;
+            self.check_reach(call, checked)?;
         }
         Ok(checked)
     }
 
-    fn check_reach(&self, call: &Call<'_>, checked: &Checked) -> Result<()> {
-        let buffers = [("send", call.send, checked.send), ("receive", call.recv, checked.recv)];
-        for (name, start, _) in buffers.into_iter().filter(|(.., extent)| extent.bytes > 0) {
+    fn check_reach(&self, call: &Call<'_>, checked: Checked) -> Result<()> {
+        let buffers =
+            [("send", call.send, checked.send_bytes), ("receive", call.recv, checked.recv_bytes)];
+        for (name, start, _) in buffers.into_iter().filter(|&(.., bytes)| bytes > 0) {
             match self.device.hal().locate(start)? {
                 Location::Host | Location::Shared => {}
                 Location::Device => {

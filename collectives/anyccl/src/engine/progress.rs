@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use anyccl_transport::{Bell, Watch};
 
-use super::wait::drive;
+use super::wait::{Spin, drive};
 use super::{Batch, Core};
 use crate::raw::Member;
 use crate::{Error, Result, lock};
@@ -103,10 +103,9 @@ impl Shared {
 
     fn run(&self) {
         let (mut lines, mut closed) = (Lines::default(), false);
-        // It shares its cores with the caller, so it yields from the start.
-        let spins = 0;
         loop {
-            drive(spins, Some(&self.bell), |watch| {
+            // It shares its cores with the caller.
+            drive(Spin::Never, Some(&self.bell), |watch| {
                 if watch.is_armed() || self.has_news.load(Ordering::Relaxed) {
                     let mut inbox = lock(&self.inbox);
                     self.has_news.store(false, Ordering::Relaxed);

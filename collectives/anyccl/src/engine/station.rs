@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyccl_hal::{Reduction, Scalar};
-use anyccl_plan::{Inputs, Layout, Plan, Region, Shape, lower};
+use anyccl_plan::{Inputs, Plan, Region, Shape, lower};
 use anyccl_runner::{Direction, Fault, Job, Links, Runner, Status};
 use anyccl_transport::{
     Endpoint, Fingerprint, LinkError, LinkKey, Receiver, SLOT_BYTES, Sender, Watch,
@@ -13,9 +13,9 @@ use super::Core;
 use super::programs::{Entry, Key, Programs};
 use crate::log::{self, Level};
 use crate::raw::Call;
-use crate::raw::check::{Checked, Extent};
+use crate::raw::check::Checked;
 use crate::raw::sides::{Side, sides};
-use crate::{Collective, Parts};
+use crate::{Algorithm, Collective, DataType, Parts, ReduceOp};
 
 /// Point-to-point traffic has links of its own, apart from any Plan's channels.
 const POINT_TO_POINT_CHANNEL: u16 = u16::MAX;
@@ -26,6 +26,17 @@ struct Link {
     receiver: Option<Receiver>,
 }
 
+/// All that the setting up of a call with even parts depends on, besides its buffers and number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Form {
+    count: usize,
+    root: usize,
+    collective: Collective,
+    data_type: DataType,
+    op: ReduceOp,
+    algorithm: Option<Algorithm>,
+}
+
 #[derive(Default)]
 pub struct Station {
     links: Vec<Link>,
@@ -34,12 +45,33 @@ pub struct Station {
     buffered: bool,
     programs: Programs,
     runner: Runner,
+    job: Job,
+    /// What the three above are set up for. Jobs repeat their calls, and for a tiny message setting
+    /// up takes as long as sending.
+    form: Option<Form>,
 }
 
 impl Station {
     /// Gets ready for a call.
-    #[inline]
-    pub fn start(&mut self, core: &Core, call: &Call<'_>, checked: &Checked, number: u64) -> Job {
+    #[inline(always)]
+    pub fn start(&mut self, core: &Core, call: &Call<'_>, checked: Checked, number: u64) {
+        let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
+        let form = Form { count, root, collective, data_type, op, algorithm };
+        if self.form == Some(form) {
+            self.runner.rewind();
+        } else {
+            self.set_up(core, call, checked);
+            self.form = (!collective.is_uneven()).then_some(form);
+        }
+        (self.job.input, self.job.output) = (call.send, call.recv);
+        self.job.fingerprint.sequence = number as u32;
+        // In place, the output has just been read, and so is in the cache already.
+        self.job.bypass_cache = checked.send_bytes + checked.recv_bytes > core.cache_bytes
+            && !(call.send == call.recv && checked.send_bytes > 0);
+    }
+
+    #[inline(never)]
+    fn set_up(&mut self, core: &Core, call: &Call<'_>, checked: Checked) {
         let collective = call.collective;
         let factor = call.op.factor().filter(|_| collective.reduces());
         let (mut fingerprint, bytes) = shared_facts(call, core.size);
@@ -50,48 +82,45 @@ impl Station {
             inputs: if factor.is_some() { Inputs::Scaled } else { Inputs::Plain },
         };
         fingerprint.algorithm = key.algorithm as u8;
-        fingerprint.sequence = number as u32;
 
         let (links, positions) = (&mut self.links, &mut self.link_positions);
         let program =
             &self.programs.select(key, || build(core, key, call.root, links, positions)).program;
-        let geometry = &mut self.runner.geometry;
-        lay_out(&mut geometry.input, call, checked.send, &call.send_parts, program.split);
-        lay_out(&mut geometry.output, call, checked.recv, &call.recv_parts, program.split);
+        let (send, recv) = sides(collective, call.root == core.rank);
+        let (geometry, size) = (&mut self.runner.geometry, call.data_type.size());
+        for (layout, side, bytes, parts) in [
+            (&mut geometry.input, send, checked.send_bytes, &call.send_parts),
+            (&mut geometry.output, recv, checked.recv_bytes, &call.recv_parts),
+        ] {
+            let region = |(start, count)| Region { offset: start * size, len: count * size };
+            match side {
+                Side::Uneven => layout.set_uneven(parts.iter().map(region)),
+                Side::Even => layout.set_even(call.count * size, bytes),
+                Side::Single | Side::Unused => layout.set_split(bytes, program.split),
+            }
+        }
         self.runner.start(program, SLOT_BYTES);
 
         let (operator, finish) = (call.op.operator(), call.op.finish(core.size as u32));
-        Job {
-            input: call.send,
-            output: call.recv,
-            fingerprint,
-            private_sizes: collective.has_private_sizes(),
-            reduction: Reduction { data_type: call.data_type, operator, finish },
-            factor: factor.unwrap_or(Scalar(0)),
-            // In place, the output has just been read, and so is in the cache already.
-            bypass_cache: checked.send.bytes + checked.recv.bytes > core.cache_bytes
-                && !(call.send == call.recv && checked.send.bytes > 0),
-        }
+        self.job.fingerprint = fingerprint;
+        self.job.private_sizes = collective.has_private_sizes();
+        self.job.reduction = Reduction { data_type: call.data_type, operator, finish };
+        self.job.factor = factor.unwrap_or(Scalar(0));
     }
 
     /// Advances the call. It is done once its messages no longer need this process.
     ///
     /// # Safety
     ///
-    /// `job` is what [`start`](Self::start) last gave, and the call's buffers are valid.
-    #[inline]
-    pub unsafe fn poll(
-        &mut self,
-        core: &Core,
-        job: &Job,
-        watch: &mut Watch,
-    ) -> Result<Status, Fault> {
+    /// It has been [started](Self::start), and its buffers are valid.
+    #[inline(always)]
+    pub unsafe fn poll(&mut self, core: &Core, watch: &mut Watch) -> Result<Status, Fault> {
         let Entry { program, links: positions } = self.programs.current();
         let (all, buffered) = (&mut self.links[..], &mut self.buffered);
         let mut links = ProgramLinks { all, positions, buffered, endpoint: &core.endpoint };
         // SAFETY: the caller's promise. The call was checked, and built-in Programs are verified.
         let mut status =
-            unsafe { self.runner.poll(program, job, core.kernels(), &mut links, watch) }?;
+            unsafe { self.runner.poll(program, &self.job, core.kernels(), &mut links, watch) }?;
         if self.buffered {
             for (link, &position) in (0..).zip(positions) {
                 let Some(sender) = &mut self.links[position as usize].sender else { continue };
@@ -146,18 +175,6 @@ fn summarise(parts: &Parts<'_>) -> (usize, u32, usize) {
     (total, (digest >> 32) as u32, total)
 }
 
-#[inline]
-fn lay_out(layout: &mut Layout, call: &Call<'_>, extent: Extent, parts: &Parts<'_>, split: u32) {
-    let size = call.data_type.size();
-    match extent.side {
-        Side::Uneven => layout.set_uneven(
-            parts.iter().map(|(start, count)| Region { offset: start * size, len: count * size }),
-        ),
-        Side::Even => layout.set_even(call.count * size, extent.bytes),
-        Side::Single | Side::Unused => layout.set_split(extent.bytes, split),
-    }
-}
-
 #[cold]
 fn build(
     core: &Core,
@@ -199,22 +216,36 @@ struct ProgramLinks<'a> {
 }
 
 impl Links for ProgramLinks<'_> {
-    #[inline]
+    #[inline(always)]
     fn sender(&mut self, link: u32) -> Result<Option<&mut Sender>, LinkError> {
         let link = &mut self.all[self.positions[link as usize] as usize];
         if link.sender.is_none() {
-            link.sender = self.endpoint.take_sender(link.key)?;
-            *self.buffered |= link.sender.as_ref().is_some_and(Sender::needs_flushing);
+            *self.buffered |= link.fetch_sender(self.endpoint)?;
         }
         Ok(link.sender.as_mut())
     }
 
-    #[inline]
+    #[inline(always)]
     fn receiver(&mut self, link: u32) -> Result<Option<&mut Receiver>, LinkError> {
         let link = &mut self.all[self.positions[link as usize] as usize];
         if link.receiver.is_none() {
-            link.receiver = self.endpoint.take_receiver(link.key)?;
+            link.fetch_receiver(self.endpoint)?;
         }
         Ok(link.receiver.as_mut())
+    }
+}
+
+impl Link {
+    /// Says whether it now has a sender that needs flushing.
+    #[cold]
+    fn fetch_sender(&mut self, endpoint: &Endpoint) -> Result<bool, LinkError> {
+        self.sender = endpoint.take_sender(self.key)?;
+        Ok(self.sender.as_ref().is_some_and(Sender::needs_flushing))
+    }
+
+    #[cold]
+    fn fetch_receiver(&mut self, endpoint: &Endpoint) -> Result<(), LinkError> {
+        self.receiver = endpoint.take_receiver(self.key)?;
+        Ok(())
     }
 }

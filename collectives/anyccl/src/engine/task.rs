@@ -5,13 +5,13 @@ use std::ops::Deref;
 use std::task::Poll;
 use std::time::Instant;
 
-use anyccl_runner::{Job, Status};
+use anyccl_runner::Status;
 use anyccl_transport::Watch;
 
 use super::Core;
 use super::blame::Witness;
 use super::track::Ticket;
-use super::wait::drive;
+use super::wait::{Spin, drive};
 use crate::Result;
 use crate::raw::Call;
 use crate::raw::check::Checked;
@@ -23,8 +23,7 @@ pub struct Task<'a, C> {
     checked: Checked,
     /// Given back when the call has run.
     ticket: Option<Ticket>,
-    /// Set when its turn has come.
-    job: Option<Job>,
+    started: bool,
     stalled_since: Option<Instant>,
 }
 
@@ -38,11 +37,11 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
     #[inline]
     pub unsafe fn new(core: C, call: Cow<'a, Call<'a>>, checked: Checked) -> Self {
         let ticket = Some(core.track(&call).ticket());
-        Self { core, call, checked, ticket, job: None, stalled_since: None }
+        Self { core, call, checked, ticket, started: false, stalled_since: None }
     }
 
-    pub fn spins(&self) -> u32 {
-        self.core.spins
+    pub fn spin(&self) -> Spin {
+        self.core.spin
     }
 
     /// Equal for tasks of one track.
@@ -53,10 +52,10 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
     /// Polls it to its end on this thread.
     #[inline]
     pub fn finish(mut self) -> Result<()> {
-        drive(self.core.spins, None, |watch| self.poll(watch))
+        drive(self.core.spin, None, |watch| self.poll(watch))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
         let (core, call) = (&*self.core, &*self.call);
         let Some(ticket) = &mut self.ticket else { return Poll::Ready(Ok(())) };
@@ -68,10 +67,12 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
             watch.wait_blindly();
             return Poll::Pending;
         };
-        let job = self.job.get_or_insert_with(|| station.start(core, call, &self.checked, number));
+        if !std::mem::replace(&mut self.started, true) {
+            station.start(core, call, self.checked, number);
+        }
         let before = watch.progress();
-        // SAFETY: the job is this station's last, and `new`'s caller vouches for the buffers.
-        let status = unsafe { station.poll(core, job, watch) };
+        // SAFETY: the call has been started, and `new`'s caller vouches for the buffers.
+        let status = unsafe { station.poll(core, watch) };
         if watch.progress() != before {
             self.stalled_since = None;
         }

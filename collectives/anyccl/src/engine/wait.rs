@@ -13,10 +13,26 @@ use anyccl_transport::{Bell, Watch};
 /// once in this many rounds.
 const PATROL_ROUNDS: u32 = 1024;
 
+/// How a wait begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Spin {
+    /// It yields at once, since what it waits for may need this core.
+    Never,
+    /// It polls all of its calls for some microseconds.
+    OnMany,
+    /// As long, but it has only one call, and so can linger on each link.
+    OnOne,
+}
+
 /// Polls until there is an outcome: spinning at first, then yielding, then sleeping.
-#[inline]
-pub fn drive<T>(spins: u32, bell: Option<&Bell>, mut poll: impl FnMut(&mut Watch) -> Poll<T>) -> T {
-    let (mut watch, mut backoff) = (Watch::default(), Backoff::new(spins));
+#[inline(always)]
+pub fn drive<T>(spin: Spin, bell: Option<&Bell>, mut poll: impl FnMut(&mut Watch) -> Poll<T>) -> T {
+    let (rounds, reads_per_round) = match spin {
+        Spin::Never => (0, 0),
+        Spin::OnMany => (256, 0),
+        Spin::OnOne => (32, 1024),
+    };
+    let (mut watch, mut backoff) = (Watch::with_patience(reads_per_round), Backoff::new(rounds));
     let (mut sleep, mut busy_rounds) = (Duration::ZERO, 0u32);
     loop {
         let before = watch.progress();

@@ -4,60 +4,84 @@ use super::sides::{Side, sides};
 use super::{Call, overlap};
 use crate::{Collective, Error, Parts, ReduceOp, Result};
 
-/// What checking learns about a good call.
+/// The bytes from the start of each of a good call's buffers to the end of its last part.
 #[derive(Clone, Copy, Debug)]
 pub struct Checked {
-    pub send: Extent,
-    pub recv: Extent,
+    pub send_bytes: usize,
+    pub recv_bytes: usize,
 }
 
-/// What a buffer holds, and the bytes from its start to the end of its last part.
-#[derive(Clone, Copy, Debug)]
-pub struct Extent {
-    pub side: Side,
-    pub bytes: usize,
-}
-
-#[inline]
+#[inline(always)]
 pub fn check(call: &Call<'_>, rank: usize, ranks: usize) -> Result<Checked> {
-    find_problem(call, rank, ranks).map_err(|problem| refusal(call.collective, &problem))
+    let refuse = |problem: String| refusal(call.collective, &problem);
+    check_root(call, ranks).map_err(refuse)?;
+    if call.collective.reduces() && !call.op.supports(call.data_type) {
+        return Err(refuse(unsupported_operator(call)));
+    }
+    if call.collective.is_uneven() {
+        return check_uneven(call, rank, ranks).map_err(refuse);
+    }
+    let (send, recv) = sides(call.collective, call.root == rank);
+    let checked =
+        measure(call, send.even_elements(call.count, ranks), recv.even_elements(call.count, ranks));
+    let checked = checked.map_err(|problem| refusal(call.collective, problem))?;
+    overlap::check_even(call, checked, (send, recv), rank)
+        .map_err(|problem| refusal(call.collective, problem))?;
+    Ok(checked)
+}
+
+fn check_uneven(
+    call: &Call<'_>,
+    rank: usize,
+    ranks: usize,
+) -> std::result::Result<Checked, String> {
+    let (send, recv) = sides(call.collective, call.root == rank);
+    let checked = measure(
+        call,
+        send.elements(call.count, &call.send_parts, ranks, "send")?,
+        recv.elements(call.count, &call.recv_parts, ranks, "receive")?,
+    )?;
+    let own = |side, parts: &Parts<'_>| {
+        if side == Side::Uneven { parts.counts[rank] } else { call.count }
+    };
+    let (sent, received) = (own(send, &call.send_parts), own(recv, &call.recv_parts));
+    if sent != received {
+        return Err(format!("rank {rank} sends itself {sent} elements, but receives {received}"));
+    }
+    if send == Side::Uneven || recv == Side::Uneven {
+        overlap::check_uneven(call, (send, recv), rank)?;
+    }
+    Ok(checked)
+}
+
+#[inline(always)]
+fn measure(
+    call: &Call<'_>,
+    sent: usize,
+    received: usize,
+) -> std::result::Result<Checked, &'static str> {
+    let bytes = |start: *const u8, elements: usize, [null, overflow]: [&'static str; 2]| {
+        let bytes = elements.saturating_mul(call.data_type.size());
+        if bytes > isize::MAX as usize || start.addr().checked_add(bytes).is_none() {
+            return Err(overflow);
+        }
+        if start.is_null() && bytes > 0 { Err(null) } else { Ok(bytes) }
+    };
+    let send =
+        ["the send buffer is null", "the size of the send buffer overflows the address space"];
+    let recv = [
+        "the receive buffer is null",
+        "the size of the receive buffer overflows the address space",
+    ];
+    Ok(Checked {
+        send_bytes: bytes(call.send, sent, send)?,
+        recv_bytes: bytes(call.recv, received, recv)?,
+    })
 }
 
 #[cold]
 pub fn refusal(collective: Collective, problem: &str) -> Error {
     Error::InvalidArgument(format!("{collective}: {problem}"))
-}
-
-#[inline]
-fn find_problem(
-    call: &Call<'_>,
-    rank: usize,
-    ranks: usize,
-) -> std::result::Result<Checked, String> {
-    check_root(call, ranks)?;
-    if call.collective.reduces() && !call.op.supports(call.data_type) {
-        return Err(unsupported_operator(call));
-    }
-    let (send, recv) = sides(call.collective, call.root == rank);
-    let checked = Checked {
-        send: extent(call, send, "send", call.send, &call.send_parts, ranks)?,
-        recv: extent(call, recv, "receive", call.recv, &call.recv_parts, ranks)?,
-    };
-    if send == Side::Uneven || recv == Side::Uneven {
-        let own = |side, parts: &Parts<'_>| {
-            if side == Side::Uneven { parts.counts[rank] } else { call.count }
-        };
-        let (sent, received) = (own(send, &call.send_parts), own(recv, &call.recv_parts));
-        if sent != received {
-            return Err(format!(
-                "rank {rank} sends itself {sent} elements, but receives {received}"
-            ));
-        }
-        overlap::check_uneven(call, &checked, rank)?;
-    } else {
-        overlap::check_even(call, &checked, rank)?;
-    }
-    Ok(checked)
 }
 
 #[inline]
@@ -78,29 +102,4 @@ fn unsupported_operator(call: &Call<'_>) -> String {
         }
         op => format!("operator {op} needs an integer type, not {}", call.data_type),
     }
-}
-
-#[inline(always)]
-fn extent(
-    call: &Call<'_>,
-    side: Side,
-    name: &str,
-    start: *const u8,
-    parts: &Parts<'_>,
-    ranks: usize,
-) -> std::result::Result<Extent, String> {
-    let elements = match side {
-        Side::Unused => 0,
-        Side::Single => call.count,
-        Side::Even => call.count.saturating_mul(ranks),
-        Side::Uneven => parts.extent(ranks, name)?,
-    };
-    let bytes = elements.saturating_mul(call.data_type.size());
-    if bytes > isize::MAX as usize || start.addr().checked_add(bytes).is_none() {
-        return Err(format!("the size of the {name} buffer overflows the address space"));
-    }
-    if start.is_null() && bytes > 0 {
-        return Err(format!("the {name} buffer is null"));
-    }
-    Ok(Extent { side, bytes })
 }

@@ -9,20 +9,25 @@ use crate::Parts;
 
 const COLLISION: &str = "the send and receive buffers overlap, but not as an in-place call's do";
 
-#[inline]
-pub fn check_even(call: &Call<'_>, checked: &Checked, rank: usize) -> Result<(), String> {
+#[inline(always)]
+pub fn check_even(
+    call: &Call<'_>,
+    checked: Checked,
+    sides: (Side, Side),
+    rank: usize,
+) -> Result<(), &'static str> {
     let (send, recv) = (call.send.addr(), call.recv.addr());
-    let (send_bytes, recv_bytes) = (checked.send.bytes, checked.recv.bytes);
+    let Checked { send_bytes, recv_bytes } = checked;
     let apart = send + send_bytes <= recv || recv + recv_bytes <= send;
     if apart || send_bytes == 0 || recv_bytes == 0 {
         return Ok(());
     }
-    let in_place = match (checked.send.side, checked.recv.side) {
+    let in_place = match sides {
         (Side::Single, Side::Even) => send == recv + rank * send_bytes,
         (Side::Even, Side::Single) => recv == send + rank * recv_bytes,
         _ => send == recv,
     };
-    if in_place { Ok(()) } else { Err(COLLISION.into()) }
+    if in_place { Ok(()) } else { Err(COLLISION) }
 }
 
 /// The addresses of one rank's part. A part that is sent and received in place sorts as two
@@ -40,7 +45,11 @@ thread_local! {
     static SPANS: Cell<Vec<Span>> = const { Cell::new(Vec::new()) };
 }
 
-pub fn check_uneven(call: &Call<'_>, checked: &Checked, rank: usize) -> Result<(), String> {
+pub fn check_uneven(
+    call: &Call<'_>,
+    (send, recv): (Side, Side),
+    rank: usize,
+) -> Result<(), String> {
     let mut spans = SPANS.try_with(Cell::take).unwrap_or_default();
     spans.clear();
     let mut add_side = |side, base: usize, parts: &Parts<'_>, written| {
@@ -56,8 +65,8 @@ pub fn check_uneven(call: &Call<'_>, checked: &Checked, rank: usize) -> Result<(
             _ => add((rank, (0, call.count))),
         }
     };
-    add_side(checked.send.side, call.send.addr(), &call.send_parts, false);
-    add_side(checked.recv.side, call.recv.addr(), &call.recv_parts, true);
+    add_side(send, call.send.addr(), &call.send_parts, false);
+    add_side(recv, call.recv.addr(), &call.recv_parts, true);
     let outcome = find_collision(&mut spans);
     let _ = SPANS.try_with(|kept| kept.set(spans));
     outcome

@@ -1,6 +1,6 @@
 //! What each operation expects of its two buffers.
 
-use crate::Collective;
+use crate::{Collective, Parts};
 
 /// What a buffer holds on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +14,34 @@ pub enum Side {
     Uneven,
 }
 
+impl Side {
+    /// How many elements the buffer spans, or `usize::MAX` if that overflows.
+    pub fn elements(
+        self,
+        count: usize,
+        parts: &Parts<'_>,
+        ranks: usize,
+        buffer: &str,
+    ) -> Result<usize, String> {
+        match self {
+            Self::Uneven => parts.extent(ranks, buffer),
+            _ => Ok(self.even_elements(count, ranks)),
+        }
+    }
+
+    /// The same, for a side that is not uneven.
+    #[inline(always)]
+    pub fn even_elements(self, count: usize, ranks: usize) -> usize {
+        match self {
+            Self::Unused | Self::Uneven => 0,
+            Self::Single => count,
+            Self::Even => count.saturating_mul(ranks),
+        }
+    }
+}
+
 /// The send and receive sides.
-#[inline]
+#[inline(always)]
 pub fn sides(collective: Collective, is_root: bool) -> (Side, Side) {
     use Collective::*;
     use Side::*;

@@ -76,13 +76,8 @@ fn check_len(
     parts: &Parts<'_>,
     ranks: usize,
 ) -> Outcome<()> {
-    let needed = match side {
-        Side::Unused => return Ok(()),
-        Side::Single => count,
-        Side::Even => count.saturating_mul(ranks),
-        Side::Uneven => parts.extent(ranks, name)?,
-    };
-    if len == needed || (side == Side::Uneven && len > needed) {
+    let needed = side.elements(count, parts, ranks, name)?;
+    if side == Side::Unused || len == needed || (side == Side::Uneven && len > needed) {
         return Ok(());
     }
     Err(format!("the {name} has {len} elements, but needs {needed}"))

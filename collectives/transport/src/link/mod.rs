@@ -151,6 +151,7 @@ impl Sender {
         unsafe { self.ring.write_header(self.producer.slot::<Ring>(), len, fingerprint) };
         self.producer.publish(&self.ring);
         self.carrier.wake_peer(&self.ring.flags().reader_asleep);
+        self.ring.prefetch_head(self.producer.slot::<Ring>());
         self.pump(watch).map(drop)
     }
 
@@ -198,10 +199,11 @@ impl Receiver {
     /// The next message, if it has arrived. It gives the same one until that is released.
     #[inline]
     pub fn peek(&mut self, watch: &mut Watch) -> Result<Option<Message>, LinkError> {
-        let mut slot = self.consumer.peek(&self.ring);
-        if slot.is_none() && (watch.is_armed() || matches!(self.carrier, Carrier::Tcp(..))) {
-            slot = self.peek_when_empty(watch)?;
-        }
+        let slot = if watch.is_armed() || matches!(self.carrier, Carrier::Tcp(..)) {
+            self.peek_slowly(watch)?
+        } else {
+            (0..watch.patience + 1).find_map(|_| self.consumer.peek(&self.ring))
+        };
         let Some(slot) = slot else { return Ok(None) };
         // SAFETY: the slot is published and not yet released.
         let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
@@ -211,7 +213,11 @@ impl Receiver {
         Ok(Some(Message { fingerprint, len, payload: self.ring.payload(slot, len) }))
     }
 
-    fn peek_when_empty(&mut self, watch: &mut Watch) -> Result<Option<usize>, LinkError> {
+    #[inline(never)]
+    fn peek_slowly(&mut self, watch: &mut Watch) -> Result<Option<usize>, LinkError> {
+        if let Some(slot) = self.consumer.peek(&self.ring) {
+            return Ok(Some(slot));
+        }
         let asleep = &self.ring.flags().reader_asleep;
         let ended = watch.is_armed().then(|| self.carrier.watch(watch, asleep, PollFlags::IN));
         if let Carrier::Tcp(connection, inbound) = &mut self.carrier {

@@ -145,6 +145,21 @@ impl Ring {
         self.layout().slots[slot].head.0.get()
     }
 
+    /// Starts to take a slot's first line from the reader's cache, so that the next message's
+    /// stores need not wait for that.
+    #[inline]
+    pub fn prefetch_head(&self, slot: usize) {
+        let head = self.head(slot);
+        // SAFETY: a prefetch has no effect that a program can see. Processors without `prefetchw`
+        // that can run 64-bit Linux take it as a no-op.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) head, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) head, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Where a payload of `len` bytes lies.
     #[inline]
     pub fn payload(&self, slot: usize, len: usize) -> *mut u8 {

@@ -24,10 +24,18 @@ pub struct Watch {
     armed: bool,
     blind: bool,
     progress: u64,
+    pub(super) patience: u32,
     sockets: Vec<(Arc<Connection>, PollFlags)>,
 }
 
 impl Watch {
+    /// A watch under which an empty ring is read up to `patience` times more before the round moves
+    /// on. That sees a message sooner than another round would, but holds up any other work.
+    #[inline]
+    pub fn with_patience(patience: u32) -> Self {
+        Self { patience, ..Self::default() }
+    }
+
     /// Makes the next round an armed one.
     pub fn arm(&mut self) {
         self.armed = true;
