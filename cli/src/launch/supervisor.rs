@@ -58,7 +58,9 @@ pub struct Supervisor {
 impl Supervisor {
     pub fn new() -> io::Result<Self> {
         let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-        let signals = Signals::new([SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup))?;
+        let watched = [SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup);
+        let signals = Signals::new(watched.clone())?;
+        watched.for_each(unblock);
         // A rank is often a wrapper script. This makes its orphans our children, so that they can
         // be ended too; where that is refused, the ranks themselves still are.
         let _ = process::set_child_subreaper(Some(process::getpid()));
@@ -146,6 +148,17 @@ fn children() -> impl Iterator<Item = Pid> {
         let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
         (Pid::from_raw(parent) == Some(own)).then_some(pid)
     })
+}
+
+/// A process inherits its parent's mask, and a blocked signal would never end a wait.
+fn unblock(signal: c_int) {
+    // SAFETY: all zeroes is a valid set, and the calls change only it and this thread's mask.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+    }
 }
 
 /// Whether the launcher was started with `signal` ignored, as `nohup` does.

@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
-use std::fs;
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
+use std::{fs, mem, ptr};
 
 use rustix::process::{Signal, kill_process};
 use rustix::thread::sched_getaffinity;
@@ -111,6 +111,23 @@ fn an_interrupted_launcher_ends_its_ranks_and_cleans_up() {
         assert_eq!((finished.stderr.as_str(), finished.temporary_files), ("", 0));
         assert!(pids.iter().all(has_ended));
     }
+}
+
+#[test]
+fn a_launcher_that_inherits_blocked_signals_still_sees_its_ranks_end() {
+    let block_all = || {
+        // SAFETY: all zeroes is a valid set, and both calls are safe after a fork.
+        unsafe {
+            let mut all = mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::sigprocmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+        }
+        Ok(())
+    };
+    let mut invocation = anyccl("run -n 2").script("exit $((RANK * 7))");
+    // SAFETY: the closure neither allocates nor locks.
+    unsafe { invocation.command.pre_exec(block_all) };
+    assert_eq!(invocation.finish().exits(1).stderr, "anyccl: rank 1 exited with status 7\n");
 }
 
 #[test]
