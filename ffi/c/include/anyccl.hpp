@@ -87,17 +87,18 @@ inline int exceptions_in_flight() noexcept {
 #endif
 }
 
-/// The number of Groups that are open on this thread.
-inline int &open_groups() noexcept {
-  static thread_local int count = 0;
-  return count;
+/// Checks the handle from a join or split that has succeeded. Null means that a group is open, and
+/// would store the handle when its place is gone, so that group must make none of its calls.
+inline anycclComm_t refuse_if_deferred(anycclComm_t handle) {
+  if (handle) return handle;
+  anycclGroupStart();
+  anycclGroupCancel();
+  throw Error(anycclInvalidUsage, "a Communicator cannot be made inside a group; use the C call");
 }
 
-/// Inside a group the library stores a handle later, when a returned object's place is gone.
-inline void refuse_inside_group() {
-  if (open_groups() > 0) {
-    throw Error(anycclInvalidUsage, "a Communicator cannot be made inside a Group; use the C call");
-  }
+template <typename Constructor, typename... Arguments>
+anycclComm_t join(Constructor constructor, Arguments... arguments) {
+  return refuse_if_deferred(create(constructor, arguments...));
 }
 
 /// Keeps a parameter out of deduction, so that it may be `nullptr`.
@@ -125,8 +126,7 @@ class Communicator : public detail::Owner<anycclComm> {
   explicit Communicator(anycclComm_t handle = nullptr) noexcept : Owner(handle) {}
 
   static Communicator from_env(const anycclConfig_t *config = nullptr) {
-    detail::refuse_inside_group();
-    return Communicator(detail::create(anycclCommInitFromEnvConfig, config));
+    return Communicator(detail::join(anycclCommInitFromEnvConfig, config));
   }
 
   static anycclUniqueId unique_id(const anycclConfig_t *config = nullptr) {
@@ -137,14 +137,12 @@ class Communicator : public detail::Owner<anycclComm> {
 
   static Communicator join(int size, const anycclUniqueId &id, int rank,
                            const anycclConfig_t *config = nullptr) {
-    detail::refuse_inside_group();
-    return Communicator(detail::create(anycclCommInitRankConfig, size, id, rank, config));
+    return Communicator(detail::join(anycclCommInitRankConfig, size, id, rank, config));
   }
 
   static Communicator join(int size, const std::string &url, int rank,
                            const anycclConfig_t *config = nullptr) {
-    detail::refuse_inside_group();
-    return Communicator(detail::create(anycclCommInitRankUrl, size, url.c_str(), rank, config));
+    return Communicator(detail::join(anycclCommInitRankUrl, size, url.c_str(), rank, config));
   }
 
   /// All `size` ranks of a communicator, in this process.
@@ -156,10 +154,9 @@ class Communicator : public detail::Owner<anycclComm> {
 
   /// With ANYCCL_SPLIT_NOCOLOR the result is empty, and tests as false.
   Communicator split(int color, int key = 0) const {
-    detail::refuse_inside_group();
     anycclComm_t part = nullptr;
     check(anycclCommSplit(get(), color, key, &part, nullptr));
-    return Communicator(part);
+    return Communicator(color == ANYCCL_SPLIT_NOCOLOR ? part : detail::refuse_if_deferred(part));
   }
 
   int rank() const { return number(anycclCommUserRank); }
@@ -306,10 +303,7 @@ class Stream : public detail::Owner<anycclStream> {
 /// If an exception leaves the scope, none of the calls is made. Declare buffers before it.
 class Group {
  public:
-  Group() : exceptions_(detail::exceptions_in_flight()) {
-    check(anycclGroupStart());
-    ++detail::open_groups();
-  }
+  Group() : exceptions_(detail::exceptions_in_flight()) { check(anycclGroupStart()); }
   Group(const Group &) = delete;
   Group &operator=(const Group &) = delete;
 
@@ -329,7 +323,6 @@ class Group {
   bool close() noexcept {
     if (!is_open_) return false;
     is_open_ = false;
-    --detail::open_groups();
     return true;
   }
 

@@ -148,10 +148,13 @@ static void ownership_and_errors() {
     anyccl::Group group;
     CHECK(throws(anycclInvalidArgument, "peer 4", [&] { comm.send(&in, 1, 4); }));
   }));
-  CHECK(throws(anycclInvalidUsage, "inside a Group", [&] {
+  CHECK(throws(anycclInvalidUsage, "inside a group", [&] {
     anyccl::Group group;
     comm.split(0);
   }));
+  anyccl::check(anycclGroupStart());
+  CHECK(throws(anycclInvalidUsage, "inside a group", [] { Communicator::from_env(); }));
+  CHECK(anycclGroupEnd() == anycclInvalidUsage);
   CHECK(throws(anycclInvalidArgument, "tcp://", [] { Communicator::join(1, "nowhere", 0); }));
   CHECK(throws(anycclInvalidArgument, "ndev is -1", [] { Communicator::all(-1); }));
   {
