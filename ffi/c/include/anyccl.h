@@ -485,8 +485,8 @@ anycclResult_t anycclRedOpDestroy(anycclRedOp_t op, anycclComm_t comm);
 anycclResult_t anycclMemAlloc(void **ptr, size_t bytes, anycclComm_t comm);
 
 /**
- * Frees what anycclMemAlloc gave, once no call uses it. A NULL `ptr` is ignored. The allocation
- * knows its device, so `comm` may be any communicator or NULL.
+ * Frees what anycclMemAlloc gave, at once: first synchronise any stream whose work uses it. A NULL
+ * `ptr` is ignored. The allocation knows its device, so `comm` may be any communicator or NULL.
  */
 anycclResult_t anycclMemFree(void *ptr, anycclComm_t comm);
 

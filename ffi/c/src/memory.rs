@@ -69,8 +69,8 @@ pub unsafe extern "C" fn anycclMemAlloc(
     })
 }
 
-/// Frees what anycclMemAlloc gave, once no call uses it. A NULL `ptr` is ignored. The allocation
-/// knows its device, so `comm` may be any communicator or NULL.
+/// Frees what anycclMemAlloc gave, at once: first synchronise any stream whose work uses it. A NULL
+/// `ptr` is ignored. The allocation knows its device, so `comm` may be any communicator or NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn anycclMemFree(ptr: *mut c_void, comm: anycclComm_t) -> anycclResult_t {
     let _ = comm;
