@@ -66,10 +66,12 @@ impl anycclConfig_t {
     };
 
     /// Copies the fields that both the caller's release and this one know.
+    /// Empty strings become null.
     ///
     /// # Safety
     ///
-    /// `config` is null, or starts with a size and a magic; if those are good, it has that size.
+    /// `config` is null, or starts with a size and a magic. If those are good it has that size, and
+    /// each of its strings is null or valid.
     unsafe fn fetch(config: *const Self) -> Result<Self> {
         let mut fields = Self::UNSET;
         if config.is_null() {
@@ -84,6 +86,17 @@ impl anycclConfig_t {
         let known = size.min(size_of::<Self>());
         // SAFETY: both have that many bytes, and any bits are good for every field.
         unsafe { ptr::copy_nonoverlapping(config.cast::<u8>(), (&raw mut fields).cast(), known) };
+        // SAFETY: the caller's promise.
+        let bytes = |text: *const c_char| unsafe { CStr::from_ptr(text) }.to_bytes();
+        let Self { backend, transport, interfaces, hostId, algorithm, secret, .. } = &mut fields;
+        for word in [backend, transport, interfaces, hostId, algorithm] {
+            if !word.is_null() && bytes(*word).trim_ascii().is_empty() {
+                *word = ptr::null();
+            }
+        }
+        if !secret.is_null() && bytes(*secret).is_empty() {
+            *secret = ptr::null();
+        }
         Ok(Self { size: 0, magic: 0, version: 0, ..fields })
     }
 }
@@ -92,7 +105,7 @@ impl anycclConfig_t {
 ///
 /// # Safety
 ///
-/// `config` is null or valid.
+/// As for [`read`].
 pub unsafe fn sets_nothing(config: *const anycclConfig_t) -> Result<bool> {
     // SAFETY: the caller's promise.
     Ok(unsafe { anycclConfig_t::fetch(config) }? == anycclConfig_t::UNSET)
@@ -106,8 +119,7 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     let fields = unsafe { anycclConfig_t::fetch(config) }?;
     let word = |text: *const c_char, name| -> Result<Option<&str>> {
         // SAFETY: the caller's promise.
-        let text = if text.is_null() { "" } else { unsafe { pointers::text(text, name) }? };
-        Ok(Some(text.trim()).filter(|text| !text.is_empty()))
+        (!text.is_null()).then(|| unsafe { pointers::text(text, name) }.map(str::trim)).transpose()
     };
 
     let mut config = Config::new();
@@ -132,10 +144,9 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     if let Some(label) = word(fields.hostId, "config.hostId")? {
         config = config.host_id(label);
     }
-    // SAFETY: the caller's promise.
-    let secret = (!fields.secret.is_null()).then(|| unsafe { CStr::from_ptr(fields.secret) });
-    if let Some(secret) = secret.filter(|secret| !secret.is_empty()) {
-        config = config.secret(secret.to_bytes());
+    if !fields.secret.is_null() {
+        // SAFETY: the caller's promise.
+        config = config.secret(unsafe { CStr::from_ptr(fields.secret) }.to_bytes());
     }
     if let Some(name) = word(fields.algorithm, "config.algorithm")? {
         config = config.algorithm(algorithm(name)?);

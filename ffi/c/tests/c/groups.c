@@ -102,6 +102,10 @@ static void splits(anycclComm_t *comms) {
 
   REFUSED(anycclCommSplit(comms[0], -2, 0, ends, NULL), "color -2");
   CHECK(ends[0] == NULL);
+  /* An empty string is unset, so the call gets as far as its colour. */
+  config.backend = config.secret = "";
+  config.transport = " ";
+  REFUSED(anycclCommSplit(comms[0], -2, 0, ends, &config), "color -2");
   config.deterministic = 1;
   FAILS(anycclCommSplit(comms[0], 0, 0, ends, &config), anycclUnsupported, "parent's settings");
 }
