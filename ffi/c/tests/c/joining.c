@@ -208,6 +208,40 @@ static void settings_reach_the_library(void) {
   FAILS(anycclCommInitRankConfig(&comm, 2, id, 0, WITH(timeoutSeconds, 0.2)), anycclTimeout, "");
 }
 
+/* Two ranks that meet by address, each with its own config. The group's end has any failure. */
+static anycclResult_t join_pair(anycclConfig_t first, anycclConfig_t second) {
+  anycclComm_t comms[2];
+  char url[64];
+  snprintf(url, sizeof url, "tcp://127.0.0.1:%d", free_port());
+  OK(anycclGroupStart());
+  anycclCommInitRankUrl(&comms[0], 2, url, 0, &first);
+  anycclCommInitRankUrl(&comms[1], 2, url, 1, &second);
+  anycclResult_t result = anycclGroupEnd();
+  if (result == anycclSuccess) use_and_destroy(comms, 2);
+  return result;
+}
+
+static void only_the_same_secret_joins(void) {
+  anycclConfig_t first = unset, second = unset;
+  first.secret = "open sesame";
+  REFUSED(join_pair(first, second), "different secret");
+  second.secret = "open sesame ";
+  REFUSED(join_pair(first, second), "different secret");
+  second.secret = "open sesame";
+  OK(join_pair(first, second));
+}
+
+static void host_ids_part_the_ranks(void) {
+  anycclConfig_t first = unset, second = unset;
+  first.transport = second.transport = "shm";
+  first.hostId = second.hostId = "east";
+  OK(join_pair(first, second));
+  second.hostId = "west";
+  REFUSED(join_pair(first, second), "rank 1 is not on the same host");
+  first.transport = second.transport = "auto";
+  OK(join_pair(first, second));
+}
+
 static void a_config_from_a_later_release_is_accepted(void) {
   struct {
     anycclConfig_t known;
@@ -226,5 +260,7 @@ void test_joining(void) {
   all_at_once();
   every_setting();
   settings_reach_the_library();
+  only_the_same_secret_joins();
+  host_ids_part_the_ranks();
   a_config_from_a_later_release_is_accepted();
 }
