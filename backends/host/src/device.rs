@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use anyccl_hal::{
     Backend, Device, DeviceInfo, Error, EventHandle, ExportedMemory, HostKernels, Location,
@@ -24,31 +24,28 @@ impl Backend for HostBackend {
     }
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(vec![describe_cpu()])
+        Ok(vec![CPU.clone()])
     }
 
     fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
         match index {
-            0 => Ok(Arc::new(HostDevice { info: describe_cpu() })),
+            0 => Ok(Arc::new(HostDevice)),
             _ => Err(Error::NotFound(format!("backend {NAME} has no device {index}; expected 0"))),
         }
     }
 }
 
-fn describe_cpu() -> DeviceInfo {
-    DeviceInfo {
-        backend: NAME.into(),
-        index: 0,
-        name: machine::cpu_model(),
-        uuid: machine::uuid(),
-        memory_bytes: machine::memory_bytes(),
-    }
-}
+/// Read once: that is slow, and callers tell devices apart by it, though memory may be hot-plugged.
+static CPU: LazyLock<DeviceInfo> = LazyLock::new(|| DeviceInfo {
+    backend: NAME.into(),
+    index: 0,
+    name: machine::cpu_model(),
+    uuid: machine::uuid(),
+    memory_bytes: machine::memory_bytes(),
+});
 
 /// A stream's handle is an `Arc<Stream>`, and an event's a `Box<Event>`, as addresses.
-struct HostDevice {
-    info: DeviceInfo,
-}
+struct HostDevice;
 
 /// Where it was last recorded.
 type Event = Mutex<Option<Point>>;
@@ -83,7 +80,7 @@ fn sink(ptr: *mut u8, bytes: usize) -> Sink {
 
 impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
-        &self.info
+        &CPU
     }
 
     fn host_kernels(&self) -> Option<&dyn HostKernels> {
@@ -112,7 +109,7 @@ impl Device for HostDevice {
     }
 
     fn can_access_peer(&self, peer: &DeviceInfo) -> Result<bool> {
-        Ok(peer.backend == NAME && peer.uuid == self.info.uuid)
+        Ok(peer.backend == NAME && peer.uuid == CPU.uuid)
     }
 
     unsafe fn export(&self, ptr: NonNull<u8>) -> Result<ExportedMemory> {

@@ -265,3 +265,12 @@ fn an_abort_ends_a_wait_for_another_stream_and_skips_signals() {
     assert_eq!(done.load(Acquire), 0);
     eventually(|| workers().is_empty());
 }
+
+#[test]
+fn opening_the_device_again_reads_no_files() {
+    let (_turn, first) = open();
+    in_child_process(|| {
+        limit(Resource::Nofile, 0);
+        assert_eq!(HostBackend.open(0).unwrap().info(), first.info());
+    });
+}
