@@ -195,7 +195,8 @@ pub trait Device: Send + Sync {
     }
 
     /// Fails `stream` for good with [`Error::Aborted`](crate::Error::Aborted), and releases its
-    /// waits, present and future. Its other work may or may not run, but its events complete.
+    /// waits, present and future. Its other work, present and future, may or may not run, but its
+    /// events complete. Aborting a borrowed stream aborts the application's.
     ///
     /// # Safety
     ///
@@ -240,7 +241,8 @@ pub trait Device: Send + Sync {
     /// See [the trait](Self).
     unsafe fn synchronize_event(&self, event: EventHandle) -> Result<()>;
 
-    /// Copies `bytes` bytes. Either side may also be [`Location::Host`] memory.
+    /// Copies `bytes` bytes. Either side may also be [`Location::Host`] memory, and a driver may then
+    /// wait for the stream's earlier work.
     ///
     /// # Safety
     ///

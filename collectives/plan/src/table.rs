@@ -12,6 +12,9 @@ const FEW_RANKS: u32 = 8;
 const FEW_RANKS_OVERSUBSCRIBED: u32 = 16;
 /// A one-shot all-reduce is used while a rank sends no more than this to all its peers together.
 const ONE_SHOT_BYTES: usize = 16 * KIB;
+/// The same for two ranks, where it sends no more than any other algorithm, and where ranks
+/// outnumber cores, so that the round it saves is a turn on the scheduler.
+const ONE_SHOT_BYTES_FAVOURED: usize = 64 * KIB;
 /// The largest all-reduce whose whole buffer is exchanged in every round.
 const RECURSIVE_DOUBLING_BYTES: usize = 16 * KIB;
 /// Above this size for each rank, a ring's many steps cost less than a logarithmic plan's links.
@@ -108,7 +111,9 @@ fn fewest_steps(collective: Collective, topology: Topology) -> Rule {
     let peers = topology.ranks.max(2) as usize - 1;
     match collective {
         Collective::AllReduce => {
-            Rule::either(Algorithm::OneShot, ONE_SHOT_BYTES / peers, Algorithm::Direct)
+            let favoured = peers == 1 || topology.oversubscribed;
+            let limit = if favoured { ONE_SHOT_BYTES_FAVOURED } else { ONE_SHOT_BYTES };
+            Rule::either(Algorithm::OneShot, limit / peers, Algorithm::Direct)
         }
         _ => Rule::always(Algorithm::Direct),
     }

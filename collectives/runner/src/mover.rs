@@ -2,7 +2,7 @@
 
 use anyccl_hal::{Finish, HostKernels, Reduction, Sink};
 use anyccl_plan::{Action, Buffer, Chunk, Geometry, Move, Operand, Program};
-use anyccl_transport::{LinkError, Watch};
+use anyccl_transport::{Fingerprint, LinkError, Watch};
 
 use crate::{Direction, Fault, Job, Links, Status};
 
@@ -37,10 +37,14 @@ impl Mover<'_> {
         if len == 0 && pass > 0 {
             return Ok(None);
         }
-        let mut fingerprint = job.fingerprint;
-        if job.private_sizes {
-            fingerprint.count = self.elements(self.geometry.chunk_bytes(instruction, 0)) as u64;
-        }
+        let of_this_part;
+        let fingerprint = if job.private_sizes {
+            let count = self.elements(self.geometry.chunk_bytes(instruction, 0)) as u64;
+            of_this_part = Fingerprint { count, ..job.fingerprint };
+            &of_this_part
+        } else {
+            &job.fingerprint
+        };
         let sources = self.program.sources(instruction);
         let destinations = self.program.destinations(instruction);
 
@@ -70,9 +74,9 @@ impl Mover<'_> {
                     let Some(message) = arrived.map_err(|error| Fault::Link(link, error))? else {
                         return Ok(Some(Status::Blocked(link, Direction::Receive)));
                     };
-                    if message.len != len || !message.fingerprint.matches(&fingerprint) {
+                    if message.len != len || !message.fingerprint.matches(fingerprint) {
                         let theirs = (message.fingerprint, message.len);
-                        return Err(Fault::Mismatch { link, ours: (fingerprint, len), theirs });
+                        return Err(Fault::Mismatch { link, ours: (*fingerprint, len), theirs });
                     }
                     message.payload
                 }
@@ -90,7 +94,7 @@ impl Mover<'_> {
         for link in destinations.iter().filter_map(link_of) {
             if let Ok(Some(sender)) = links.sender(link) {
                 // SAFETY: its slot was reserved above.
-                let published = unsafe { sender.publish(len, &fingerprint, watch) };
+                let published = unsafe { sender.publish(len, fingerprint, watch) };
                 published.map_err(|error| Fault::Link(link, error))?;
             }
         }

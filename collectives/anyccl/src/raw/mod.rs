@@ -100,6 +100,11 @@ impl Call<'_> {
 }
 
 impl Communicator {
+    /// Gives the error with which [`submit`](Self::submit) would refuse a call, without making it.
+    pub fn check(&self, call: &Call<'_>) -> Result<()> {
+        self.core.check(call).map(drop)
+    }
+
     /// Makes a call. With no stream it blocks until the call is done. With one it returns at once,
     /// and the call runs in the stream's order; [`Stream::synchronize`] and
     /// [`status`](Self::status) then report its failure.

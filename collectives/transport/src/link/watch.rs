@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec};
+use smallvec::SmallVec;
 
 use super::Connection;
 
@@ -14,6 +15,8 @@ use super::Connection;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The same for a wait that nothing will signal at all.
 const LONGEST_BLIND_SLEEP: Duration = Duration::from_millis(1);
+/// A sleep on no more sockets than this allocates nothing.
+const USUAL_SOCKETS: usize = 8;
 
 /// Goes along with a round of polling, and learns whether anything moved and what is blocked.
 ///
@@ -25,7 +28,7 @@ pub struct Watch {
     blind: bool,
     progress: u64,
     pub(super) patience: u32,
-    sockets: Vec<(Arc<Connection>, PollFlags)>,
+    sockets: SmallVec<[(Arc<Connection>, PollFlags); USUAL_SOCKETS]>,
 }
 
 impl Watch {
@@ -74,7 +77,7 @@ impl Watch {
     pub fn sleep(&mut self, limit: Duration, bell: Option<&Bell>) {
         let limit = limit.min(if self.blind { LONGEST_BLIND_SLEEP } else { LONGEST_SLEEP });
         let sockets = self.sockets.iter().map(|(socket, events)| PollFd::new(socket, *events));
-        let mut polled: Vec<_> =
+        let mut polled: SmallVec<[_; USUAL_SOCKETS]> =
             sockets.chain(bell.map(|bell| PollFd::new(&bell.0, PollFlags::IN))).collect();
         let timeout = Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
         // An interrupted sleep is only a shorter one.
@@ -83,6 +86,7 @@ impl Watch {
             socket.notice(polled.revents());
         }
         bell.inspect(|bell| bell.silence());
+        drop(polled);
         self.sockets.clear();
         (self.armed, self.blind) = (false, false);
     }

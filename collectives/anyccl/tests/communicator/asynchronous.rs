@@ -1,0 +1,100 @@
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyccl::{Call, Event, ReduceOp, Stream};
+
+use crate::{HUGE, TRANSPORTS, config, on_ranks};
+
+/// Every rank shares one thread here, so a call that blocked it would hang.
+#[tokio::test(flavor = "current_thread")]
+async fn ranks_can_be_tasks_of_one_thread() {
+    let id = config().unique_id().unwrap();
+    let rank = |rank| {
+        let joining = config().rank(rank, 3).rendezvous(id.clone()).connect_async();
+        tokio::spawn(async move {
+            let comm = joining.await?;
+            let sums =
+                comm.start(Call::all_reduce(vec![rank as f64; 100_000], ReduceOp::Sum)).await?;
+            comm.start(Call::barrier()).await?;
+            anyccl::Result::Ok(sums)
+        })
+    };
+    for task in [0, 1, 2].map(rank) {
+        assert_eq!(task.await.unwrap().unwrap(), [3.0; 100_000]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn sends_and_receives_progress_together() {
+    for transport in TRANSPORTS {
+        let comms = config().transport(transport).connect_all(2).unwrap();
+        let sends =
+            [0, 1].map(|rank| comms[rank].start(Call::send(vec![rank as u8; HUGE], 1 - rank)));
+        let receives = [0, 1].map(|rank| comms[rank].start(Call::recv(vec![9u8; HUGE], 1 - rank)));
+        for (rank, (send, receive)) in sends.into_iter().zip(receives).enumerate() {
+            assert!(send.await.unwrap() == vec![rank as u8; HUGE]);
+            assert!(receive.await.unwrap() == vec![1 - rank as u8; HUGE]);
+        }
+    }
+}
+
+#[test]
+fn order_is_fixed_at_the_call_however_it_is_run() {
+    on_ranks(&config(), 3, |comm| {
+        let stream = Stream::new(comm.device()).unwrap();
+        let mut pending = Vec::new();
+        for round in 0..300u32 {
+            let call = Call::all_reduce(vec![round; 1 + round as usize], ReduceOp::Sum);
+            match (round as usize / 2 + comm.rank()) % 4 {
+                0 => assert_eq!(comm.run(call).unwrap()[0], 3 * round),
+                1 => pending.push((round, comm.start(call))),
+                2 => pending.push((round, comm.enqueue(call, &stream))),
+                _ => drop(comm.start(call)),
+            }
+        }
+        for (round, call) in pending.into_iter().rev() {
+            assert_eq!(call.wait().unwrap()[0], 3 * round);
+        }
+    });
+}
+
+#[test]
+fn an_enqueued_call_waits_for_its_stream_and_holds_it() {
+    static OPEN: AtomicU32 = AtomicU32::new(0);
+    let comms = config().connect_all(2).unwrap();
+    let device = comms[0].device();
+    let (stream, after) = (Stream::new(device).unwrap(), Event::new(device).unwrap());
+    // SAFETY: the stream is alive, and the counter is static.
+    unsafe { device.hal().wait(OPEN.as_ptr(), 1, stream.handle()) }.unwrap();
+    let sent = comms[0].enqueue(Call::send(vec![7u8], 1), &stream);
+    let received = comms[1].start(Call::recv(vec![0u8], 0));
+    let answer = comms[0].enqueue(Call::recv(vec![0u8], 1), &stream);
+    stream.record(&after).unwrap();
+
+    // Both progress threads get through other calls meanwhile.
+    let barriers = || {
+        for _ in 0..50 {
+            let pending: Vec<_> = comms.iter().map(|comm| comm.start(Call::barrier())).collect();
+            pending.into_iter().for_each(|barrier| barrier.wait().unwrap());
+        }
+    };
+    barriers();
+    assert!(!sent.is_done() && !received.is_done());
+    OPEN.store(1, Ordering::Release);
+    assert_eq!(received.wait().unwrap(), [7]);
+    barriers();
+    assert_eq!((after.is_complete(), stream.is_idle()), (Ok(false), Ok(false)));
+    comms[1].send(&[8u8], 0).unwrap();
+    stream.synchronize().unwrap();
+    assert_eq!((answer.wait().unwrap(), after.is_complete()), (vec![8], Ok(true)));
+}
+
+#[test]
+fn calls_outlive_their_communicator_and_stream() {
+    let mut comms = config().connect_all(2).unwrap();
+    let (late, early) = (comms.pop().unwrap(), comms.pop().unwrap());
+    let stream = Stream::new(early.device()).unwrap();
+    let pending = early.enqueue(Call::all_reduce(vec![1i64], ReduceOp::Sum), &stream);
+    drop((early, stream));
+    assert_eq!(late.run(Call::all_reduce(vec![2i64], ReduceOp::Sum)).unwrap(), [3]);
+    assert_eq!(pending.wait().unwrap(), [3]);
+}

@@ -1,0 +1,174 @@
+use std::collections::HashMap;
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyccl::{Config, Error, Rendezvous, Store, StoreError, Transport, UniqueId, async_trait};
+
+use crate::{assert_works, config, in_parallel};
+
+#[derive(Default)]
+struct Map(Mutex<HashMap<String, Vec<u8>>>);
+
+#[async_trait]
+impl Store for Map {
+    async fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+        self.0.lock().unwrap().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        if key == "broken" {
+            return Err("the disk is on fire".into());
+        }
+        Ok(self.0.lock().unwrap().get(key).cloned())
+    }
+}
+
+fn store(key: &str) -> Rendezvous {
+    Rendezvous::Store { store: Arc::new(Map::default()), key: key.into() }
+}
+
+/// A port that nothing else is given for as long as the result lives: a closed listener's
+/// connection keeps it, yet lets a new listener have it.
+fn reserved_port() -> (u16, [TcpStream; 2]) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    (address.port(), [TcpStream::connect(address).unwrap(), listener.accept().unwrap().0])
+}
+
+fn tcp(port: u16) -> Rendezvous {
+    format!("tcp://127.0.0.1:{port}").parse().unwrap()
+}
+
+/// The errors of ranks that join through one id, each with its own configuration.
+fn errors(configs: impl IntoIterator<Item = Config>) -> Vec<Error> {
+    let id = config().unique_id().unwrap();
+    in_parallel(configs, |config| config.rendezvous(id.clone()).connect().unwrap_err())
+}
+
+#[test]
+fn an_address_a_file_and_a_store_each_serve_again_and_again() {
+    let (folder, (port, _reserved)) = (tempfile::tempdir().unwrap(), reserved_port());
+    for rendezvous in [tcp(port), Rendezvous::File(folder.path().join("meet")), store("job")] {
+        in_parallel((0..4).rev(), |rank| {
+            let config = config().rank(rank, 4).rendezvous(rendezvous.clone()).secret("s3cret");
+            for _ in 0..10 {
+                assert_works(&config.connect().unwrap());
+            }
+        });
+    }
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn an_id_travels_as_bytes_and_serves_once() {
+    let bytes = config().unique_id().unwrap().to_bytes();
+    let join =
+        |rank| config().rank(rank, 3).rendezvous(UniqueId::from_bytes(&bytes).unwrap()).connect();
+    in_parallel(0..3, |rank| assert_works(&join(rank).unwrap()));
+    assert!(join(0).unwrap_err().to_string().contains("an id serves one communicator"));
+}
+
+#[test]
+fn hosts_get_shared_memory_within_and_tcp_between() {
+    let id = config().unique_id().unwrap();
+    in_parallel(0..4, |rank| {
+        let host = ["a", "a", "b", "b"][rank];
+        let comm = config().rank(rank, 4).rendezvous(id.clone()).host_id(host).connect().unwrap();
+        assert_eq!(comm.transport_to(rank ^ 1), Some(Transport::Shm));
+        assert_eq!(comm.transport_to(rank ^ 2), Some(Transport::Tcp));
+        assert_eq!((comm.transport_to(4), comm.backend_of(3)), (None, Some("host")));
+        assert_works(&comm);
+    });
+}
+
+#[test]
+fn ranks_that_disagree_at_start_up_all_hear_why() {
+    let rank = |rank| config().rank(rank, 2);
+    let on_host = |number, host: &str| rank(number).transport(Transport::Shm).host_id(host);
+    for (configs, expected) in [
+        (
+            [rank(0), rank(1).deterministic(true)],
+            "ANYCCL_DETERMINISTIC is 1 on rank 1, but 0 on rank 0",
+        ),
+        (
+            [rank(0), rank(1).transport(Transport::Tcp)],
+            "ANYCCL_TRANSPORT is tcp on rank 1, but auto on rank 0",
+        ),
+        ([rank(1), rank(1)], "rank 1 joined twice"),
+        ([rank(0), config().rank(1, 3)], "3 on rank 1"),
+        (
+            [on_host(0, "a"), on_host(1, "b")],
+            "the transport is shm, but rank 1 is not on the same host",
+        ),
+    ] {
+        for error in errors(configs) {
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+}
+
+#[test]
+fn ranks_that_never_come_are_named() {
+    let impatient = |rank| config().rank(rank, 4).timeout(Duration::from_secs(2));
+    let expected = Error::Timeout("rank 1, rank 3 did not join within 2s".into());
+    assert_eq!(errors([impatient(0), impatient(2)]), [expected.clone(), expected]);
+
+    let error = impatient(1).rendezvous(store("job")).connect().unwrap_err().to_string();
+    assert!(
+        error.starts_with("rank 0 did not appear at the store's key \"job\" within 2s"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_wrong_secret_or_a_silent_stranger_keeps_nobody_else_out() {
+    let (port, _reserved) = reserved_port();
+    let rank = |rank, secret: &str| config().rank(rank, 2).rendezvous(tcp(port)).secret(secret);
+    let first = rank(0, "right").connect_async();
+    let error = rank(1, "wrong").connect().unwrap_err().to_string();
+    assert!(error.ends_with("it has a different secret"), "{error}");
+    let _silent = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    in_parallel([first, rank(1, "right").connect_async()], |rank| {
+        assert_works(&rank.wait().unwrap())
+    });
+}
+
+#[test]
+fn a_file_left_by_an_earlier_job_is_replaced_but_a_users_file_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("meet");
+    let rank = |rank| config().rank(rank, 2).rendezvous(Rendezvous::File(path.clone()));
+
+    std::fs::write(&path, "my thesis").unwrap();
+    assert!(
+        rank(0).connect().unwrap_err().to_string().ends_with("it already holds something else")
+    );
+    assert_eq!(std::fs::read(&path).unwrap(), b"my thesis");
+
+    let spent = config().unique_id().unwrap();
+    config().rank(0, 1).rendezvous(spent.clone()).connect().unwrap();
+    std::fs::write(&path, spent.to_bytes()).unwrap();
+    in_parallel([rank(1).connect_async(), rank(0).connect_async()], |rank| {
+        assert_works(&rank.wait().unwrap())
+    });
+}
+
+#[test]
+fn what_cannot_start_says_why() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    for (config, expected) in [
+        (config().rank(2, 2), "rank 2 is out of range for 2 ranks"),
+        (config().rank(0, 0), "the number of ranks is 0; expected 1 to 16384"),
+        (config().backend("tpu"), "unknown backend \"tpu\"; expected one of auto, host"),
+        (config().device(1), "backend host has no device 1"),
+        (config().interfaces("nonesuch0"), "no interface \"nonesuch0\" has an address"),
+        (config().rank(0, 2).rendezvous(tcp(port)), "rank 0 cannot listen at tcp://127.0.0.1:"),
+        (config().rank(1, 2).rendezvous(store("broken")), "the disk is on fire"),
+    ] {
+        let error = config.connect().unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}

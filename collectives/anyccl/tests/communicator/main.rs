@@ -1,0 +1,46 @@
+//! The crate as its users see it. The conformance suite covers the arithmetic.
+
+mod arguments;
+mod asynchronous;
+mod failures;
+mod joining;
+mod operations;
+
+use std::time::Duration;
+
+use anyccl::{Communicator, Config, Transport};
+
+const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
+/// More elements than a link's rings and sockets hold, so that a send has to wait.
+const HUGE: usize = 8 << 20;
+
+/// Stays on loopback, and turns a hang into an error.
+fn config() -> Config {
+    Config::new().interfaces("lo").timeout(Duration::from_secs(60))
+}
+
+/// Runs `body` on a thread for each item, and gives the results in order.
+fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    body: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn on_ranks<T: Send>(
+    config: &Config,
+    ranks: usize,
+    body: impl Fn(Communicator) -> T + Sync,
+) -> Vec<T> {
+    in_parallel(config.connect_all(ranks).unwrap(), body)
+}
+
+/// Checks that every rank takes part.
+fn assert_works(comm: &Communicator) {
+    let mut ranks = vec![u32::MAX; comm.size()];
+    comm.all_gather((&[comm.rank() as u32], &mut ranks)).unwrap();
+    assert_eq!(ranks, (0..comm.size() as u32).collect::<Vec<_>>());
+}

@@ -1,0 +1,188 @@
+//! What the library costs its process. These measure the whole process, so they take turns.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::fs;
+use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::{Barrier, Mutex};
+use std::time::{Duration, Instant};
+
+use anyccl::{
+    Algorithm, Call, Collective, Communicator, Config, Group, Keyword, ReduceOp, Stream, Transport,
+};
+
+const MIB: usize = 1 << 20;
+
+struct Counting;
+
+static HEAP_BYTES: AtomicIsize = AtomicIsize::new(0);
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: it only forwards to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP_BYTES.fetch_add(layout.size() as isize, Ordering::Relaxed);
+        // SAFETY: the contracts are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        HEAP_BYTES.fetch_sub(layout.size() as isize, Ordering::Relaxed);
+        // SAFETY: the contracts are the same.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn alone() -> impl Drop {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    eventually("the last test's threads end", || library_threads().is_empty());
+    turn
+}
+
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out before {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn connect(transport: Transport, ranks: usize) -> Vec<Communicator> {
+    Config::new().transport(transport).timeout(Duration::from_secs(120)).connect_all(ranks).unwrap()
+}
+
+fn on_each(comms: &[Communicator], body: impl Fn(&Communicator) + Sync) {
+    std::thread::scope(|scope| comms.iter().for_each(|comm| drop(scope.spawn(|| body(comm)))));
+}
+
+/// The `status` of each of the library's threads.
+fn library_threads() -> Vec<String> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let statuses = tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+    statuses.filter(|status| status.starts_with("Name:\tanyccl-")).collect()
+}
+
+/// The size of every shared link, whether its pages have been touched or not.
+fn link_bytes() -> usize {
+    let size = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains("anyccl-link")).map(|line| size(line).unwrap()).sum()
+}
+
+/// Starts every kind of thread, and opens every link.
+fn use_everything(comm: &Communicator, stream: &Stream) {
+    comm.enqueue(Call::all_to_all(vec![0u8; comm.size()]), stream).wait().unwrap();
+    let mut group = Group::new();
+    for peer in 0..comm.size() {
+        group.add(comm, Call::send(vec![0u8], peer)).unwrap();
+        group.add(comm, Call::recv(vec![0u8], peer)).unwrap();
+    }
+    group.run().unwrap();
+}
+
+#[test]
+fn memory_does_not_grow_with_the_message() {
+    const RANKS: usize = 8;
+    let _alone = alone();
+    let heap_before = HEAP_BYTES.load(Ordering::Relaxed);
+    let comms = connect(Transport::Shm, RANKS);
+    on_each(&comms, |comm| use_everything(comm, &Stream::new(comm.device()).unwrap()));
+    let after_messages_of = |bytes: usize| {
+        on_each(&comms, |comm| {
+            let mut data = vec![0f32; bytes / 4];
+            for &algorithm in Algorithm::ALL {
+                let op = ReduceOp::pre_mul_sum(0.5f32);
+                let calls = [
+                    (Collective::AllReduce, Call::all_reduce as fn(_, _) -> _),
+                    (Collective::ReduceScatter, Call::reduce_scatter),
+                    (Collective::AllToAll, |data, _| Call::all_to_all(data)),
+                ];
+                for (_, call) in
+                    calls.iter().filter(|(collective, _)| algorithm.serves(*collective))
+                {
+                    data = comm.run(call(data, op).algorithm(algorithm)).unwrap();
+                }
+            }
+        });
+        let heap = (HEAP_BYTES.load(Ordering::Relaxed) - heap_before) as usize;
+        (heap + link_bytes()) / RANKS
+    };
+    let (small, large) = (after_messages_of(2 * MIB), after_messages_of(20 * MIB));
+    assert!((28 * MIB..=32 * MIB).contains(&large), "{large} bytes a rank");
+    assert!(large.abs_diff(small) < 4096, "{small} bytes a rank, then {large}");
+}
+
+#[test]
+fn blocking_calls_allocate_nothing_once_warm() {
+    let _alone = alone();
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let comms = connect(transport, 2);
+        let warm = Barrier::new(2);
+        on_each(&comms, |comm| {
+            let (mut large, mut small) = (vec![0f32; MIB], [0f32; 3]);
+            let mut round = |pause| {
+                comm.all_reduce(&mut large, ReduceOp::Avg).unwrap();
+                comm.all_gather_v(&mut small, &[1, 2]).unwrap();
+                comm.broadcast(&mut small, 1).unwrap();
+                if comm.rank() == 0 {
+                    // The peer goes to sleep meanwhile.
+                    std::thread::sleep(pause);
+                    comm.send(&small, 1).unwrap();
+                } else {
+                    comm.recv(&mut small, 0).unwrap();
+                }
+                comm.barrier().unwrap();
+            };
+            round(Duration::ZERO);
+            warm.wait();
+            let before = ALLOCATIONS.get();
+            (0..10).for_each(|milliseconds| round(Duration::from_millis(milliseconds)));
+            assert_eq!(ALLOCATIONS.get() - before, 0);
+        });
+    }
+}
+
+#[test]
+fn an_idle_communicator_never_wakes_and_a_dropped_one_leaves_nothing() {
+    let _alone = alone();
+    let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    // The host backend keeps the descriptor of its memory pool.
+    drop(Stream::new(connect(Transport::Shm, 1)[0].device()));
+    eventually("the first communicator's threads end", || library_threads().is_empty());
+    let before = descriptors();
+
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let comms = connect(transport, 3);
+        let streams: Vec<_> =
+            comms.iter().map(|comm| Stream::new(comm.device()).unwrap()).collect();
+        on_each(&comms, |comm| use_everything(comm, &streams[comm.rank()]));
+        let switches = || {
+            let threads = library_threads();
+            assert!(threads.len() > comms.len());
+            let lines = threads.iter().flat_map(|status| status.lines());
+            let asleep = threads.iter().all(|status| status.contains("State:\tS"));
+            asleep.then(|| lines.filter(|line| line.contains("ctxt_switches")).collect::<String>())
+        };
+        eventually("every thread sleeps for a whole second", || {
+            switches().is_some_and(|first| {
+                std::thread::sleep(Duration::from_secs(1));
+                switches() == Some(first)
+            })
+        });
+
+        drop((comms, streams));
+        eventually("all is given back", || {
+            (library_threads().len(), link_bytes(), descriptors()) == (0, 0, before)
+        });
+    }
+}
