@@ -49,6 +49,11 @@ fn start(backend: &Arc<dyn Backend>) -> Result<Selected> {
 }
 
 impl Selected {
+    /// How many devices it has: at least one.
+    pub fn device_count(&self) -> usize {
+        self.device_count
+    }
+
     /// Opens device `index`; with none, the application's current device, or else the one that
     /// `local_rank` is dealt.
     pub fn open(&self, index: Option<usize>, local_rank: usize) -> Result<Arc<dyn Device>> {

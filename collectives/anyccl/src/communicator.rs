@@ -90,7 +90,8 @@ impl Communicator {
         self.core.choose(collective, bytes, requested)
     }
 
-    /// The error that has failed the communicator, if one has.
+    /// The error that has failed the communicator, if one has. Just after a failure it may wait
+    /// for up to half a second, while the peers are told.
     pub fn status(&self) -> Result<()> {
         self.core.status()
     }

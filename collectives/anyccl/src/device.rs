@@ -14,6 +14,10 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
     vec![Arc::new(anyccl_host::HostBackend)]
 }
 
+fn select(settings: &Settings) -> Result<hal::Selected> {
+    Ok(hal::select(&[settings.extra_backends.clone(), backends()].concat(), &settings.backend)?)
+}
+
 /// An open device. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Device(Arc<dyn hal::Device>);
@@ -26,10 +30,14 @@ impl Device {
 
     /// `rank` stands in for the local rank where no launcher gives one.
     pub(crate) fn for_rank(settings: &Settings, rank: usize) -> Result<Self> {
-        let mut candidates = settings.extra_backends.clone();
-        candidates.extend(backends());
-        let selected = hal::select(&candidates, &settings.backend)?;
-        Ok(Self(selected.open(settings.device, settings.local_rank.unwrap_or(rank))?))
+        Ok(Self(select(settings)?.open(settings.device, settings.local_rank.unwrap_or(rank))?))
+    }
+
+    /// Devices for ranks that one thread creates, whose current device says nothing about them.
+    pub(crate) fn for_all(settings: &Settings, ranks: usize) -> Result<Vec<Self>> {
+        let selected = select(settings)?;
+        let index = |rank| settings.device.unwrap_or(rank % selected.device_count());
+        (0..ranks).map(|rank| Ok(Self(selected.open(Some(index(rank)), rank)?))).collect()
     }
 
     /// Describes the device.

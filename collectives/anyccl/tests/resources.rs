@@ -181,6 +181,8 @@ fn an_idle_communicator_never_wakes_and_a_dropped_one_leaves_nothing() {
         });
 
         drop((comms, streams));
+        let _unused =
+            Config::new().interfaces("lo").timeout(Duration::from_millis(100)).unique_id().unwrap();
         eventually("all is given back", || {
             (library_threads().len(), link_bytes(), descriptors()) == (0, 0, before)
         });

@@ -41,10 +41,7 @@ impl Failure {
     /// How this failure of `rank` looks to its peers.
     pub(crate) fn seen_by_peers_of(&self, rank: u32) -> Self {
         match self.kind {
-            FailureKind::Aborted => {
-                FailureKind::Remote.because(format!("rank {rank} aborted the communicator"))
-            }
-            FailureKind::Config | FailureKind::System => {
+            FailureKind::Aborted | FailureKind::Config | FailureKind::System => {
                 FailureKind::Remote.because(format!("rank {rank} failed: {self}"))
             }
             FailureKind::Mismatch | FailureKind::Remote | FailureKind::Timeout => self.clone(),

@@ -126,11 +126,29 @@ impl Config {
         self.resolve_in(&environment)
     }
 
+    /// Takes what is unset from a parent communicator, and not from the environment.
+    pub(crate) fn resolve_under(&self, parent: &Settings) -> Result<Settings> {
+        let (own, parent) = (self.clone(), parent.clone());
+        Ok(Settings {
+            backend: own.backend.unwrap_or(parent.backend),
+            extra_backends: [own.extra_backends, parent.extra_backends].concat(),
+            device: own.device.or(parent.device),
+            transport: own.transport.unwrap_or(parent.transport),
+            interfaces: own.interfaces.or(parent.interfaces),
+            host_id: own.host_id.unwrap_or(parent.host_id),
+            timeout: checked_timeout(own.timeout.unwrap_or(parent.timeout))?,
+            deterministic: own.deterministic.unwrap_or(parent.deterministic),
+            algorithm: own.algorithm.unwrap_or(parent.algorithm),
+            ..parent
+        })
+    }
+
+    pub(crate) fn chooses_device(&self) -> bool {
+        self.backend.is_some() || self.device.is_some()
+    }
+
     fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
         let timeout = or_read(&self.timeout, || environment.seconds("ANYCCL_TIMEOUT"))?;
-        if timeout == Some(Duration::ZERO) {
-            return Err(Error::Config("the timeout must be above zero".into()));
-        }
         let text = |name| move || environment.text(name);
         Ok(Settings {
             backend: or_read(&self.backend, text("ANYCCL_BACKEND"))?
@@ -145,7 +163,7 @@ impl Config {
             secret: (self.secret.clone())
                 .or_else(|| Some(environment.verbatim("ANYCCL_SECRET")?.as_encoded_bytes().into()))
                 .unwrap_or_default(),
-            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT),
+            timeout: checked_timeout(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             deterministic: or_read(&self.deterministic, || {
                 environment.flag("ANYCCL_DETERMINISTIC")
             })?
@@ -156,6 +174,13 @@ impl Config {
             },
         })
     }
+}
+
+fn checked_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        return Err(Error::Config("the timeout must be above zero".into()));
+    }
+    Ok(timeout.min(LONGEST_TIMEOUT))
 }
 
 /// Reads the environment only for what code left unset, so that code also beats a bad value.

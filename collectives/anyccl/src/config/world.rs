@@ -5,12 +5,12 @@ use crate::{Error, MAX_RANKS, Result};
 
 /// Each launcher's variables for rank, size and local rank. Inner launchers come first, since one
 /// often runs inside another's job.
-const LAUNCHERS: [[&str; 3]; 4] = [
+const LAUNCHERS: [[&str; 3]; 5] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks are ranks.
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
 ];
 
 /// A rank's place among the ranks.
@@ -31,7 +31,16 @@ impl World {
     }
 
     fn read(environment: &Environment) -> Result<Self> {
+        // Slurm also gives its variables to a batch script, which is not one of the job's tasks.
+        let is_set = |name| environment.verbatim(name).is_some();
+        let is_batch_script = is_set("SLURM_JOB_ID")
+            && !is_set("SLURM_STEP_ID")
+            && environment.number("SLURM_PROCID")?.unwrap_or(0) == 0;
         for [rank_name, size_name, _] in LAUNCHERS {
+            let is_slurm = rank_name == "SLURM_PROCID";
+            if is_slurm && (is_batch_script || !is_set(rank_name) || !is_set(size_name)) {
+                continue;
+            }
             let half = |set, unset| Err(Error::Config(format!("{set} is set, but {unset} is not")));
             match (environment.number(rank_name)?, environment.number(size_name)?) {
                 (Some(rank), Some(size)) => {
@@ -39,7 +48,7 @@ impl World {
                         Error::Config(format!("{rank_name} and {size_name}: {error}"))
                     });
                 }
-                (Some(_), None) if rank_name != "SLURM_PROCID" => {
+                (Some(_), None) => {
                     return half(rank_name, size_name);
                 }
                 (None, Some(_)) => return half(size_name, rank_name),
@@ -87,7 +96,14 @@ mod tests {
     #[test]
     fn no_launcher_or_a_batch_script_is_a_world_of_one() {
         assert_eq!(read(&[]), Ok((0, 1)));
-        assert_eq!(read(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")]), Ok((0, 1)));
+        let job = [
+            ("SLURM_PROCID", "0"),
+            ("SLURM_NTASKS", "8"),
+            ("SLURM_JOB_ID", "77"),
+            ("SLURM_STEP_ID", "0"),
+        ];
+        assert_eq!(read(&job[..3]), Ok((0, 1)));
+        assert_eq!([read(&job[..2]), read(&job)], [Ok((0, 8)), Ok((0, 8))]);
     }
 
     #[test]

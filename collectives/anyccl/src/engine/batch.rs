@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use anyccl_transport::Watch;
@@ -11,9 +12,9 @@ use super::gate::Gate;
 use super::wait::{Spin, drive};
 use super::{Core, Task};
 use crate::raw::Member;
-use crate::{Result, Stream};
+use crate::{Result, Stream, lock};
 
-pub struct Batch<'a, C> {
+pub struct Batch<'a, C: Deref<Target = Core>> {
     tasks: Vec<Task<'a, C>>,
     gates: Vec<Gate>,
     /// The first error.
@@ -59,6 +60,9 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
     /// If a stream refuses its gate, no call is made, but the batch must still be polled in order
     /// to release the other streams.
     fn new<'m>(members: Vec<Member<'m>>, task: impl FnMut(Member<'m>) -> Task<'a, C>) -> Self {
+        // Streams and tracks must all see two batches in one order, or each waits for the other.
+        static ORDER: Mutex<()> = Mutex::new(());
+        let _in_order = members.iter().any(|member| member.stream.is_some()).then(|| lock(&ORDER));
         let mut gated: Vec<&Stream> = Vec::new();
         let mut gates = Vec::new();
         let outcome = members.iter().filter_map(|member| member.stream).try_for_each(|stream| {
@@ -92,7 +96,10 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
             return Poll::Pending;
         }
         self.tasks.retain_mut(|task| {
-            let Poll::Ready(outcome) = task.poll(watch) else { return true };
+            // A backend's kernel or a log subscriber may panic. The other calls must still end.
+            let polled = catch_unwind(AssertUnwindSafe(|| task.poll(watch)));
+            let polled = polled.unwrap_or_else(|_| Poll::Ready(Err(task.abandon())));
+            let Poll::Ready(outcome) = polled else { return true };
             watch.note_progress();
             if self.outcome.is_ok() {
                 self.outcome = outcome;

@@ -1,6 +1,7 @@
 //! The thread that polls a communicator's asynchronous and stream-ordered calls.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
@@ -152,8 +153,11 @@ impl Lines {
                 watch.note_progress();
                 // First, so that whoever sees the end and drops the communicator joins this thread.
                 unfinished.fetch_sub(1, Ordering::Relaxed);
-                let outcome = batch.release();
-                on_end.into_iter().for_each(|on_end| on_end(outcome.clone()));
+                if let Some(on_end) = on_end {
+                    // It runs the caller's waker, whose panic is no reason to strand other calls.
+                    let _ = catch_unwind(AssertUnwindSafe(|| on_end(batch.outcome())));
+                }
+                let _ = batch.release();
             }
             !line.is_empty()
         });

@@ -6,18 +6,18 @@ use std::task::Poll;
 use std::time::Instant;
 
 use anyccl_runner::Status;
-use anyccl_transport::Watch;
+use anyccl_transport::{FailureKind, Watch};
 
 use super::Core;
 use super::blame::Witness;
 use super::track::Ticket;
 use super::wait::{Spin, drive};
-use crate::Result;
 use crate::raw::Call;
 use crate::raw::check::Checked;
+use crate::{Error, Result};
 
 /// `C` borrows the communicator for a blocking call, and shares it otherwise.
-pub struct Task<'a, C> {
+pub struct Task<'a, C: Deref<Target = Core>> {
     core: C,
     call: Cow<'a, Call<'a>>,
     checked: Checked,
@@ -47,6 +47,13 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
     /// Equal for tasks of one track.
     pub fn track_id(&self) -> usize {
         std::ptr::from_ref(self.core.track(&self.call)).addr()
+    }
+
+    /// Fails the communicator, since its later calls would wait for this one for good.
+    #[cold]
+    pub fn abandon(&self) -> Error {
+        let problem = format!("a call ({}) was cut short by a panic", self.call.collective);
+        self.core.fail(FailureKind::System.because(problem))
     }
 
     /// Polls it to its end on this thread.
@@ -97,6 +104,15 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
             Err(fault) => witness().fault(&fault, |link| station.peer(link)),
         };
         Poll::Ready(Err(core.fail(failure)))
+    }
+}
+
+impl<C: Deref<Target = Core>> Drop for Task<'_, C> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.ticket.is_some() && !self.core.endpoint.has_failed() {
+            self.abandon();
+        }
     }
 }
 

@@ -30,9 +30,7 @@ impl Config {
         World { rank: 0, size: ranks }.checked()?;
         let mut settings = self.resolve()?;
         settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
-        settings.local_rank = None;
-        let devices: Vec<_> =
-            (0..ranks).map(|rank| Device::for_rank(&settings, rank)).collect::<Result<_>>()?;
+        let devices = Device::for_all(&settings, ranks)?;
         let candidates =
             devices.iter().map(|device| candidate(&settings, device)).collect::<Result<_>>()?;
         let endpoints = Endpoint::all_local(candidates).map_err(Error::from_failure)?;

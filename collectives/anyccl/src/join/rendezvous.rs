@@ -114,7 +114,7 @@ impl fmt::Debug for Rendezvous {
 /// An address and a secret, with which the ranks of one communicator meet.
 ///
 /// One process makes it, and hands its bytes to every rank by any means. That process need not be
-/// a rank, but must live until all have joined.
+/// a rank, but must live until all have joined. An id that no rank uses within the timeout expires.
 #[derive(Clone)]
 pub struct UniqueId(Invitation);
 
@@ -141,8 +141,9 @@ impl UniqueId {
 impl Config {
     /// Makes a [`UniqueId`] that listens on this configuration's interfaces.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        let interfaces = self.resolve()?.interfaces;
-        Invitation::open(interfaces.as_deref()).map(UniqueId).map_err(Error::from_failure)
+        let settings = self.resolve()?;
+        let invitation = Invitation::open(settings.interfaces.as_deref(), settings.timeout);
+        invitation.map(UniqueId).map_err(Error::from_failure)
     }
 }
 

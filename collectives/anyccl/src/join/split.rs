@@ -3,7 +3,8 @@
 use anyccl_transport::{Candidate, Card, Profile};
 
 use super::profile;
-use crate::{Communicator, Error, Parts, Result};
+use crate::config::Settings;
+use crate::{Communicator, Config, Device, Error, Parts, Result};
 
 /// What a rank says in place of its card's length when it could not get ready.
 const UNREADY: i64 = -1;
@@ -21,22 +22,29 @@ impl Communicator {
     /// # Ok::<(), anyccl::Error>(())
     /// ```
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Communicator>> {
-        let (settings, endpoint) = (&self.settings, &self.core.endpoint);
-        // The ranks that this split leaves out still compete for the same cores.
-        let profile =
-            Profile { crowded: endpoint.is_crowded(), ..profile(settings, self.device()) };
-        let candidate = color.map(|_| Candidate::new(profile)).transpose();
-        let card = match &candidate {
-            Ok(Some(candidate)) => candidate.card().to_bytes(),
+        self.split_with(color, key, &Config::new())
+    }
+
+    /// As [`split`](Self::split), with the settings that `config` has in place of this
+    /// communicator's. Its rank, rendezvous and secret play no part.
+    pub fn split_with(
+        &self,
+        color: Option<u32>,
+        key: i32,
+        config: &Config,
+    ) -> Result<Option<Communicator>> {
+        let ready = color.map(|_| self.get_ready(config)).transpose();
+        let card = match &ready {
+            Ok(Some((candidate, ..))) => candidate.card().to_bytes(),
             _ => Vec::new(),
         };
 
         // A rank that cannot get ready still takes part, so that the others do not wait for it.
-        let card_len = if candidate.is_ok() { card.len() as i64 } else { UNREADY };
+        let card_len = if ready.is_ok() { card.len() as i64 } else { UNREADY };
         let claim = [color.map_or(-1, i64::from), i64::from(key), card_len];
         let mut claims = vec![[0; 3]; self.size()];
         self.all_gather((&claim, claims.as_flattened_mut()))?;
-        let candidate = candidate.map_err(Error::from_failure)?;
+        let ready = ready?;
         let unready =
             |rank| Error::Remote(format!("rank {rank} could not get ready for the split"));
         let lengths: Vec<usize> = (claims.iter().enumerate())
@@ -50,7 +58,7 @@ impl Communicator {
 
         let mut all_cards = vec![0u8; lengths.iter().sum()];
         self.all_gather_v((&card, &mut all_cards), Parts::packed(&lengths))?;
-        let Some(candidate) = candidate else { return Ok(None) };
+        let Some((candidate, device, settings)) = ready else { return Ok(None) };
 
         let mut rest = all_cards.as_slice();
         let mut members = Vec::new();
@@ -63,7 +71,20 @@ impl Communicator {
         }
         members.sort_by_key(|&(key, rank, _)| (key, rank));
         let cards = members.into_iter().map(|(.., card)| card).collect();
-        let endpoint = endpoint.offshoot(candidate, cards).map_err(Error::from_failure)?;
-        Ok(Some(Communicator::new(endpoint, self.device().clone(), settings)))
+        let endpoint =
+            self.core.endpoint.offshoot(candidate, cards).map_err(Error::from_failure)?;
+        Ok(Some(Communicator::new(endpoint, device, &settings)))
+    }
+
+    fn get_ready(&self, config: &Config) -> Result<(Candidate, Device, Settings)> {
+        let settings = config.resolve_under(&self.settings)?;
+        let device = match config.chooses_device() {
+            true => Device::for_rank(&settings, self.rank())?,
+            false => self.device().clone(),
+        };
+        // The ranks that this split leaves out still compete for the same cores.
+        let profile =
+            Profile { crowded: self.core.endpoint.is_crowded(), ..profile(&settings, &device) };
+        Ok((Candidate::new(profile).map_err(Error::from_failure)?, device, settings))
     }
 }

@@ -1,8 +1,12 @@
+use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
 
-use anyccl::{Call, Event, ReduceOp, Stream};
+use anyccl::{Call, Collective, DataType, Event, ReduceOp, Stream, raw};
 
-use crate::{HUGE, TRANSPORTS, config, on_ranks};
+use crate::{HUGE, TRANSPORTS, config, in_parallel, on_ranks};
 
 /// Every rank shares one thread here, so a call that blocked it would hang.
 #[tokio::test(flavor = "current_thread")]
@@ -97,4 +101,48 @@ fn calls_outlive_their_communicator_and_stream() {
     drop((early, stream));
     assert_eq!(late.run(Call::all_reduce(vec![2i64], ReduceOp::Sum)).unwrap(), [3]);
     assert_eq!(pending.wait().unwrap(), [3]);
+}
+
+#[test]
+fn groups_from_two_threads_on_the_same_two_streams_do_not_cross() {
+    let comms = [(); 2].map(|()| config().connect_all(1).unwrap().remove(0));
+    let streams = [(); 2].map(|()| Stream::new(comms[0].device()).unwrap());
+    in_parallel(comms.iter().enumerate(), |(first, comm)| {
+        for _ in 0..5000 {
+            let mut group = raw::Group::new();
+            for stream in [&streams[first], &streams[1 - first]] {
+                group
+                    .add(comm, raw::Call::new(Collective::Barrier, DataType::U8, 0), Some(stream))
+                    .unwrap();
+            }
+            // SAFETY: a barrier has no buffers.
+            unsafe { group.submit() }.unwrap();
+        }
+    });
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !streams.iter().all(|stream| stream.is_idle().unwrap()) {
+        assert!(Instant::now() < deadline, "the streams wait for each other");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn a_waker_that_panics_strands_no_other_call() {
+    struct Panicking;
+
+    impl Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            panic!("a broken executor");
+        }
+    }
+
+    let comm = config().connect_all(1).unwrap().remove(0);
+    let mut first = comm.start(Call::recv(vec![0u8], 0));
+    let second = comm.start(Call::recv(vec![0u8], 0));
+    let waker = Waker::from(Arc::new(Panicking));
+    assert!(Pin::new(&mut first).poll(&mut Context::from_waker(&waker)).is_pending());
+    for value in [1u8, 2] {
+        comm.send(&[value], 0).unwrap();
+    }
+    assert_eq!((second.wait().unwrap(), first.wait().unwrap()), (vec![2], vec![1]));
 }

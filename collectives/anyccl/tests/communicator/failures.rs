@@ -173,3 +173,11 @@ fn an_abort_after_the_last_call_does_not_fail_a_slower_peer() {
         assert_eq!(comms[1].run(Call::broadcast(vec![0u8], 0)).unwrap(), [5]);
     }
 }
+
+#[test]
+fn a_call_that_dials_an_aborted_rank_names_it() {
+    let comms = config().connect_all(2).unwrap();
+    comms[0].abort();
+    let expected = "rank 0 aborted the communicator; rank 1 needed it in call 1 (barrier)";
+    assert_eq!(comms[1].barrier(), Err(Error::Remote(expected.into())));
+}

@@ -172,3 +172,17 @@ fn what_cannot_start_says_why() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn a_rank_that_withdraws_may_come_back() {
+    let id = config().unique_id().unwrap();
+    let rank = |rank| config().rank(rank, 3).rendezvous(id.clone());
+    let (first, withdrawn) = (rank(0).connect_async(), rank(1).connect_async());
+    // One thread runs every meeting, so by the end of some others those two have arrived.
+    for _ in 0..20 {
+        config().rank(0, 1).rendezvous(config().unique_id().unwrap()).connect().unwrap();
+    }
+    drop(withdrawn);
+    let ranks = [first, rank(2).connect_async(), rank(1).connect_async()];
+    in_parallel(ranks, |rank| assert_works(&rank.wait().unwrap()));
+}

@@ -1,4 +1,4 @@
-use anyccl::{Call, Group, Parts, ReduceOp, Transport, bf16};
+use anyccl::{Call, Config, Group, Parts, ReduceOp, Transport, bf16};
 
 use crate::{HUGE, TRANSPORTS, assert_works, config, on_ranks};
 
@@ -143,4 +143,21 @@ fn ranks_may_leave_the_moment_that_their_last_call_ends() {
             });
         }
     }
+}
+
+#[test]
+fn a_split_may_have_its_own_settings_and_a_bad_one_spares_the_parent() {
+    on_ranks(&config().deterministic(true), 3, |comm| {
+        let child =
+            comm.split_with(Some(0), 0, &Config::new().transport(Transport::Tcp)).unwrap().unwrap();
+        assert_eq!((child.transport_to(0), child.is_deterministic()), (Some(Transport::Tcp), true));
+        assert_works(&child);
+
+        let config = if comm.rank() == 1 { Config::new().device(9) } else { Config::new() };
+        let error = comm.split_with(Some(0), 0, &config).unwrap_err().to_string();
+        let expected =
+            if comm.rank() == 1 { "has no device 9" } else { "rank 1 could not get ready" };
+        assert!(error.contains(expected), "{error}");
+        assert_works(&comm);
+    });
 }

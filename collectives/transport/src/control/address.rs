@@ -2,17 +2,15 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::task::{Poll, ready};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use socket2::{SockAddr, Type};
-use tokio::io::unix::AsyncFd;
 
 use super::random;
-use super::socket::{Socket, register};
+use super::socket::Socket;
 use crate::{Failure, FailureKind};
 
 /// The interface that reaches only this host.
@@ -155,9 +153,8 @@ impl Listener {
         &self.address
     }
 
-    /// Must be called on the control thread.
-    pub fn start(self) -> io::Result<Acceptor> {
-        self.sockets.into_iter().map(register).collect::<io::Result<_>>().map(Acceptor)
+    pub fn into_sockets(self) -> impl Iterator<Item = socket2::Socket> {
+        self.sockets.into_iter()
     }
 }
 
@@ -205,39 +202,4 @@ fn interface_addresses(names: Option<&str>) -> Result<Vec<SocketAddr>, Failure> 
         chosen.extend(&interfaces);
     }
     Ok(chosen.iter().take(MOST_ADDRESSES).map(|interface| (interface.ip(), 0).into()).collect())
-}
-
-#[derive(Debug)]
-pub struct Acceptor(Vec<AsyncFd<socket2::Socket>>);
-
-impl Acceptor {
-    /// The next connection. An error is the listener's own, such as a lack of descriptors.
-    pub async fn accept(&self) -> io::Result<Socket> {
-        std::future::poll_fn(|context| {
-            let mut outcomes = self.0.iter().map(|listener| poll_accept(listener, context));
-            outcomes.find(Poll::is_ready).unwrap_or(Poll::Pending)
-        })
-        .await
-    }
-}
-
-fn poll_accept(
-    listener: &AsyncFd<socket2::Socket>,
-    context: &mut std::task::Context<'_>,
-) -> Poll<io::Result<Socket>> {
-    loop {
-        let mut readiness = ready!(listener.poll_read_ready(context))?;
-        match readiness.try_io(|listener| listener.get_ref().accept()) {
-            Ok(Ok((socket, _))) => return Poll::Ready(Socket::new(socket)),
-            Ok(Err(error))
-                if !matches!(
-                    error.kind(),
-                    ErrorKind::ConnectionAborted | ErrorKind::Interrupted
-                ) =>
-            {
-                return Poll::Ready(Err(error));
-            }
-            _ => {}
-        }
-    }
 }

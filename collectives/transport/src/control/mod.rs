@@ -1,6 +1,7 @@
 //! The control plane's plumbing: its thread, its sockets, and who may use them.
 
 pub mod address;
+pub mod door;
 pub mod handshake;
 pub mod socket;
 pub mod thread;

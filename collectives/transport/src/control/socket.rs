@@ -65,6 +65,12 @@ impl Socket {
         self.fd.into_inner().into()
     }
 
+    /// Whether the other end has closed, for a socket on which it has nothing more to say.
+    pub fn is_closed(&self) -> bool {
+        let peeked = net::recv(&self.fd, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        matches!(peeked, Ok((0, _)) | Err(Errno::CONNRESET | Errno::TIMEDOUT))
+    }
+
     pub fn take_descriptor(&mut self) -> Option<OwnedFd> {
         self.descriptor.take()
     }

@@ -15,6 +15,7 @@ use super::status::{ANNOUNCE_FOR, Status};
 use super::table::{Halves, LinkTable};
 use super::{LinkKey, Transport};
 use crate::control::address::{Listener, is_local_shortage};
+use crate::control::door::Door;
 use crate::control::handshake::{self, HandshakeError, Key};
 use crate::control::socket::Socket;
 use crate::link::{Ends, Segment};
@@ -35,6 +36,8 @@ enum Answer {
     Accepted,
     /// The acceptor's own call for this link wins.
     Crossed,
+    /// The acceptor has aborted, which matters only to a call that still needs it.
+    Aborted,
     Failed(Failure),
 }
 
@@ -111,7 +114,7 @@ impl Switchboard {
         let cannot_accept = |error| {
             self.fail(FailureKind::System.because(format!("cannot accept a connection: {error}")));
         };
-        let mut acceptor = listener.start().map_err(cannot_accept).ok();
+        let mut door = Door::new(listener, self.key_of(self.rank)).map_err(cannot_accept).ok();
         let mut tasks = JoinSet::new();
         loop {
             tokio::select! {
@@ -120,15 +123,15 @@ impl Switchboard {
                     Some(Job::Announce(news, peers)) => drop(tasks.spawn(self.clone().announce(news, peers))),
                     Some(Job::Stop) | None => return,
                 },
-                Some(accepted) = async { Some(acceptor.as_ref()?.accept().await) } => match accepted {
+                Some(accepted) = async { Some(door.as_mut()?.admit().await) } => match accepted {
                     Ok(socket) => {
                         let this = self.clone();
-                        // A caller that goes wrong finds out for itself, if it is a peer at all.
+                        // A caller that goes wrong finds out for itself.
                         tasks.spawn(async move { drop(timeout(this.timeout, this.answer(socket)).await) });
                     }
                     Err(error) => {
                         cannot_accept(error);
-                        acceptor = None;
+                        door = None;
                     }
                 },
                 Some(_) = tasks.join_next() => {}
@@ -173,6 +176,7 @@ impl Switchboard {
         match ask.await {
             Ok((Answer::Accepted, socket)) => self.install(link, socket, &segment, true),
             Ok((Answer::Crossed, _)) => {}
+            Ok((Answer::Aborted, _)) => self.links.settle(link, Err(LinkError::Aborted)),
             Ok((Answer::Failed(failure), _)) => self.hear(failure),
             Err(HandshakeError::Io(error)) if is_local_shortage(&error) => {
                 self.fail_for_lack(link, &error);
@@ -182,7 +186,6 @@ impl Switchboard {
     }
 
     async fn answer(&self, mut socket: Socket) -> Result<(), HandshakeError> {
-        handshake::as_acceptor(&mut socket, &self.key_of(self.rank)).await?;
         let link = match socket.receive(MESSAGE_LIMIT).await? {
             Request::Link(link) if (link.peer as usize) < self.roster.cards.len() => link,
             Request::Link(_) => return Err(HandshakeError::Foreign),
@@ -202,7 +205,11 @@ impl Switchboard {
         };
         let segment = segment.inspect_err(|error| self.fail_for_lack(link, error));
         if let Some(failure) = self.status.failure() {
-            return Ok(socket.send_now(&Answer::Failed(failure.seen_by_peers_of(self.rank)))?);
+            let answer = match failure.kind {
+                FailureKind::Aborted => Answer::Aborted,
+                _ => Answer::Failed(failure.seen_by_peers_of(self.rank)),
+            };
+            return Ok(socket.send_now(&answer)?);
         }
         if !self.links.claim_for_peer(link, self.rank) {
             return Ok(socket.send_now(&Answer::Crossed)?);

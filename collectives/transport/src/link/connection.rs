@@ -21,11 +21,12 @@ pub struct Connection {
     /// The rings that the peer shares, if it does.
     shared: Option<[Ring; 2]>,
     hung_up: AtomicBool,
+    process: u32,
 }
 
 impl Connection {
     pub(super) fn new(socket: OwnedFd, shared: Option<[Ring; 2]>) -> Self {
-        Self { socket, shared, hung_up: AtomicBool::new(false) }
+        Self { socket, shared, hung_up: AtomicBool::new(false), process: std::process::id() }
     }
 
     /// Raises the abort word and wakes the peer. What has been sent can still be received.
@@ -61,6 +62,15 @@ impl Connection {
         if self.shared.is_some() && events.contains(PollFlags::IN) {
             let mut wake_ups = [0; 256];
             while net::recv(&self.socket, &mut wake_ups, RecvFlags::DONTWAIT) == Err(Errno::INTR) {}
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // Closing tells the peer nothing while a forked child has a copy of the descriptor.
+        if self.process == std::process::id() {
+            let _ = net::shutdown(&self.socket, Shutdown::Write);
         }
     }
 }

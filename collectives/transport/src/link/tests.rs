@@ -158,6 +158,7 @@ fn a_sender_gets_exactly_the_depth_ahead() {
 fn what_was_sent_outlives_its_sender() {
     for (mut a, mut b) in [shared_pair(), framed_pair()] {
         assert!(try_send(&mut a.sender, Fingerprint::default(), b"last words"));
+        let _forked_childs_copy = a.connection.as_fd().try_clone_to_owned().unwrap();
         drop(a);
         assert_eq!(try_receive(&mut b.receiver).unwrap().unwrap().1, b"last words");
         assert_eq!(try_receive(&mut b.receiver), Err(LinkError::Closed));

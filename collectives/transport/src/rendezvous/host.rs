@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::control::address::{Acceptor, Listener};
-use crate::control::handshake::{self, Key};
+use crate::control::address::Listener;
+use crate::control::door::Door;
+use crate::control::handshake::Key;
 use crate::control::random;
 use crate::control::socket::{Socket, encode};
 use crate::{Card, Failure, FailureKind};
 
-/// How long a new connection has to say who it is.
-pub const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// An error names this many absent ranks, and counts the rest.
 const MOST_NAMED: usize = 8;
 
@@ -40,13 +39,19 @@ pub enum Reply {
 type Guests = BTreeMap<u32, (Join, Socket)>;
 
 /// Runs a meeting. `close` is called, and the listener closed, before any rank is let go, since
-/// that rank may at once look for the next meeting in the same place.
-pub async fn run(listener: Listener, key: Key, close: impl FnOnce()) -> Result<(), Failure> {
+/// that rank may at once look for the next meeting in the same place. `patience` is how long to
+/// wait for the first rank.
+pub async fn run(
+    listener: Listener,
+    key: Key,
+    patience: Duration,
+    close: impl FnOnce(),
+) -> Result<(), Failure> {
     let system = |error| FailureKind::System.because(format!("the rendezvous failed: {error}"));
     let salt = random().map_err(system)?;
-    let acceptor = listener.start().map_err(system)?;
+    let door = Door::new(listener, key).map_err(system)?;
     let (mut guests, mut turned_away) = (Guests::new(), None);
-    let gathered = gather(acceptor, key, &mut guests, &mut turned_away).await;
+    let gathered = gather(door, patience, &mut guests, &mut turned_away).await;
     close();
 
     let mut guests: Vec<_> = guests.into_values().chain(turned_away).collect();
@@ -67,51 +72,50 @@ pub async fn run(listener: Listener, key: Key, close: impl FnOnce()) -> Result<(
 }
 
 async fn gather(
-    acceptor: Acceptor,
-    key: Key,
+    mut door: Door,
+    mut patience: Duration,
     guests: &mut Guests,
     turned_away: &mut Option<(Join, Socket)>,
 ) -> Result<(), Failure> {
     let mut introductions = JoinSet::new();
-    // The first rank sets the size, and the most impatient one the timeout.
-    let (mut size, mut patience) = (0, Duration::MAX);
+    let mut size = 0;
     let (mut last_arrival, mut last_word) = (Instant::now(), Instant::now());
     while guests.is_empty() || guests.len() < size as usize {
-        let after = |start: Instant, wait| async move {
-            match start.checked_add(wait) {
-                Some(deadline) if wait < Duration::MAX / 2 => sleep_until(deadline).await,
-                _ => std::future::pending().await,
-            }
-        };
         tokio::select! {
-            accepted = acceptor.accept() => {
-                let socket = accepted.map_err(|error| {
+            admitted = door.admit() => {
+                introductions.spawn(introduce(admitted.map_err(|error| {
                     FailureKind::System.because(format!("the rendezvous cannot accept a rank: {error}"))
-                })?;
-                introductions.spawn(timeout(INTRODUCTION_TIMEOUT, introduce(socket, key.clone())));
+                })?));
             }
             Some(introduced) = introductions.join_next() => {
-                let Ok(Ok(Some((join, socket)))) = introduced else { continue };
+                let Ok(Some((join, socket))) = introduced else { continue };
+                // Before anything is final, forget the ranks that have left. They may come back.
+                if guests.len() + 1 == size as usize || objection(&join, guests).is_some() {
+                    guests.retain(|_, (_, socket)| !socket.is_closed());
+                }
                 if let Some(problem) = objection(&join, guests) {
                     *turned_away = Some((join, socket));
                     return Err(FailureKind::Mismatch.because(problem));
                 }
-                (size, patience, last_arrival) = (join.size, patience.min(join.timeout), Instant::now());
+                // The first rank sets the size, and the most impatient one the timeout.
+                patience = if guests.is_empty() { join.timeout } else { patience.min(join.timeout) };
+                (size, last_arrival) = (join.size, Instant::now());
                 guests.insert(join.rank, (join, socket));
             }
-            () = after(last_word, patience / 2) => {
+            () = sleep((patience / 2).saturating_sub(last_word.elapsed())) => {
                 guests.values().for_each(|(_, socket)| drop(socket.send_now(&Reply::Waiting)));
                 last_word = Instant::now();
             }
-            () = after(last_arrival, patience) => return Err(absence(guests, size, patience)),
+            () = sleep(patience.saturating_sub(last_arrival.elapsed())) => {
+                return Err(absence(guests, size, patience));
+            }
         }
     }
     Ok(())
 }
 
 /// A connection that is not a rank's is dropped, and changes nothing.
-async fn introduce(mut socket: Socket, key: Key) -> Option<(Join, Socket)> {
-    handshake::as_acceptor(&mut socket, &key).await.ok()?;
+async fn introduce(mut socket: Socket) -> Option<(Join, Socket)> {
     let join: Join = socket.receive(Card::MAX_BYTES).await.ok()?;
     (join.rank < join.size).then_some((join, socket))
 }

@@ -1,5 +1,7 @@
 //! A meeting's address and secret, in a fixed number of bytes.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::host;
@@ -23,15 +25,15 @@ impl Invitation {
     /// The size of its encoding.
     pub const BYTES: usize = 128;
 
-    /// Hosts a meeting in this process, until its ranks have met.
-    pub fn open(interfaces: Option<&str>) -> Result<Self, Failure> {
+    /// Hosts a meeting in this process, until its ranks have met, or none has come for `timeout`.
+    pub fn open(interfaces: Option<&str>, timeout: Duration) -> Result<Self, Failure> {
         let listener = Listener::on_interfaces(interfaces)?;
         let invitation = Self::to(&listener)?;
         let (thread, key) = (ControlThread::shared()?, invitation.key());
         let keep_alive = thread.clone();
         thread.spawn(async move {
             // The ranks are told how it ends.
-            let _ = host::run(listener, key, || ()).await;
+            let _ = host::run(listener, key, timeout, || ()).await;
             drop(keep_alive);
         });
         Ok(invitation)

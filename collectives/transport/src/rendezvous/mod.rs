@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use board::Board;
 pub use board::{Store, StoreError};
-use host::{INTRODUCTION_TIMEOUT, Join, Reply};
+use host::{Join, Reply};
 pub use invitation::Invitation;
 
 use crate::control::address::{Address, Listener, connect_any};
@@ -28,6 +28,8 @@ use crate::control::socket::Socket;
 use crate::control::thread::ControlThread;
 use crate::{Candidate, Card, Endpoint, Failure, FailureKind};
 
+/// Ends an attempt on an old address, at which something silent now listens.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 /// The host's timeout should pass first, since it knows who is missing.
@@ -144,7 +146,7 @@ impl Guest {
         let socket = socket.map_err(|error| {
             FailureKind::Remote.because(format!(
                 "cannot reach the process that made the unique id ({error}); it must still be \
-                 running, and an id serves one communicator"
+                 running, and an id serves one communicator, within the timeout"
             ))
         })?;
         self.attend(socket, &key).await
@@ -211,7 +213,8 @@ impl Guest {
             })?;
             self.attend(socket, &key).await
         };
-        tokio::try_join!(host::run(listener, key.clone(), close), attend).map(|((), met)| met)
+        tokio::try_join!(host::run(listener, key.clone(), self.join.timeout, close), attend)
+            .map(|((), met)| met)
     }
 
     /// Tries until rank 0 is there.
@@ -224,7 +227,7 @@ impl Guest {
         let keep_trying = async {
             let mut pause = FIRST_RETRY;
             loop {
-                match timeout(3 * INTRODUCTION_TIMEOUT, attempt()).await {
+                match timeout(ATTEMPT_TIMEOUT, attempt()).await {
                     Ok(Ok(found)) => return Ok(found),
                     Ok(Err(Miss::Never(failure))) => return Err(failure),
                     Ok(Err(Miss::NotYet(problem))) => last_problem = problem,
