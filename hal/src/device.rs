@@ -94,7 +94,13 @@ pub const fn counter_reached(counter: u32, target: u32) -> bool {
 ///
 /// Handles come from this device and have not been destroyed. Addresses are reachable by this
 /// device, and stay valid and free of conflicting access until the stream has passed the work.
-pub trait Device: Send + Sync {
+///
+/// # Safety
+///
+/// The library reads and writes memory on the strength of what these methods promise, so an
+/// implementation must keep every promise: above all what it allocates, who can reach an address,
+/// and the order of a stream's work.
+pub unsafe trait Device: Send + Sync {
     /// Describes the device.
     fn info(&self) -> &DeviceInfo;
 

@@ -21,9 +21,13 @@ impl Sink {
 
 /// Kernels for memory that the CPU can address.
 ///
-/// Pointers need no alignment. The kernels neither allocate nor block, and on return their stores
-/// are ordered as plain stores are, so a release store publishes them.
-pub trait HostKernels: Send + Sync {
+/// Pointers need no alignment, and the kernels neither allocate nor block.
+///
+/// # Safety
+///
+/// An implementation touches only the ranges that it is given. On return its stores are ordered as
+/// plain stores are, so that a release store publishes them.
+pub unsafe trait HostKernels: Send + Sync {
     /// Copies `bytes` bytes from `source` to every sink.
     ///
     /// # Safety

@@ -78,7 +78,8 @@ fn sink(ptr: *mut u8, bytes: usize) -> Sink {
     Sink { ptr, bypass_cache: bytes >= last_level_cache_bytes() }
 }
 
-impl Device for HostDevice {
+// SAFETY: all of its memory is the CPU's, and one thread runs each stream's work in order.
+unsafe impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
         &CPU
     }

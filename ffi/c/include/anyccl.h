@@ -285,8 +285,8 @@ anycclResult_t anycclCommInitAllConfig(anycclComm_t *comms, int ndev, const int 
  * Makes one communicator for each `color`, ordered by `key` and then by rank in `comm`. Every rank
  * must call it. One that passes ANYCCL_SPLIT_NOCOLOR gets NULL.
  *
- * The new communicator has the device and settings of `comm`, and is independent of it. A config
- * that sets anything is refused with anycclUnsupported.
+ * The new communicator is independent of `comm`, from which it takes whatever `config` leaves
+ * unset.
  */
 anycclResult_t anycclCommSplit(anycclComm_t comm, int color, int key, anycclComm_t *newcomm,
                                const anycclConfig_t *config);
@@ -300,7 +300,8 @@ anycclResult_t anycclCommCount(anycclComm_t comm, int *count);
 anycclResult_t anycclCommUserRank(anycclComm_t comm, int *rank);
 
 /**
- * Gives the error that has failed the communicator for good, or anycclSuccess. It does not wait.
+ * Gives the error that has failed the communicator for good, or anycclSuccess. It waits for no call,
+ * but just after a failure it may take half a second, while the peers are told.
  */
 anycclResult_t anycclCommGetAsyncError(anycclComm_t comm, anycclResult_t *asyncError);
 

@@ -23,7 +23,6 @@ const SMALLEST_SIZE: usize = offset_of!(anycclConfig_t, algorithm) + size_of::<*
 /// A field that is set beats the environment variable beside it. Strings are copied, and an empty
 /// one is unset. Later releases add fields only at the end.
 #[repr(C)]
-#[derive(PartialEq)]
 pub struct anycclConfig_t {
     /// This and the next two belong to the initialiser.
     pub size: usize,
@@ -97,18 +96,8 @@ impl anycclConfig_t {
         if !secret.is_null() && bytes(*secret).is_empty() {
             *secret = ptr::null();
         }
-        Ok(Self { size: 0, magic: 0, version: 0, ..fields })
+        Ok(fields)
     }
-}
-
-/// Whether the config leaves every setting alone.
-///
-/// # Safety
-///
-/// As for [`read`].
-pub unsafe fn sets_nothing(config: *const anycclConfig_t) -> Result<bool> {
-    // SAFETY: the caller's promise.
-    Ok(unsafe { anycclConfig_t::fetch(config) }? == anycclConfig_t::UNSET)
 }
 
 /// # Safety

@@ -156,8 +156,8 @@ pub unsafe extern "C" fn anycclCommInitAllConfig(
 /// Makes one communicator for each `color`, ordered by `key` and then by rank in `comm`. Every rank
 /// must call it. One that passes ANYCCL_SPLIT_NOCOLOR gets NULL.
 ///
-/// The new communicator has the device and settings of `comm`, and is independent of it. A config
-/// that sets anything is refused with anycclUnsupported.
+/// The new communicator is independent of `comm`, from which it takes whatever `config` leaves
+/// unset.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anycclCommSplit(
     comm: anycclComm_t,
@@ -170,15 +170,12 @@ pub unsafe extern "C" fn anycclCommSplit(
         // SAFETY: the header's contract.
         let (out, parent) = unsafe { (Out::cleared(newcomm, "newcomm")?, Lease::of(comm)?) };
         // SAFETY: the header's contract.
-        if !unsafe { config::sets_nothing(config) }? {
-            let reason = "a split keeps its parent's settings, so the config must set none";
-            return Err(Failure::new(anycclUnsupported, reason));
-        }
+        let config = unsafe { config::read(config) }?;
         let color = match color {
             ANYCCL_SPLIT_NOCOLOR => None,
             color => Some(non_negative(color, "color")? as u32),
         };
-        group::include(|batch| batch.splits.push(Split { parent, color, key, out }))
+        group::include(|batch| batch.splits.push(Split { parent, color, key, config, out }))
     })
 }
 

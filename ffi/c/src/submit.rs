@@ -79,8 +79,8 @@ impl Request<'_> {
 
     #[inline(never)]
     fn defer(&self) -> Result<()> {
-        // Listing a call is what checks it. The caller hears of a refusal now, not at the end.
-        raw::Group::new().add(self.communicator(), self.call.clone(), self.stream())?;
+        // The caller hears of a refusal now, not at the end.
+        self.communicator().check(&self.call)?;
         let Self { comm, stream, call, scalar } = self.clone();
         let owned = Request { comm, stream, call: call.into_owned(), scalar };
         group::include(|batch| batch.calls.push(owned))

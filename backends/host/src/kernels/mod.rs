@@ -66,7 +66,8 @@ pub fn kernels() -> &'static dyn HostKernels {
 /// Made only for a path that the CPU has.
 struct Kernels<P>(P);
 
-impl<P: Path> HostKernels for Kernels<P> {
+// SAFETY: the loops stay within their ranges, and a fence follows every store that bypasses the cache.
+unsafe impl<P: Path> HostKernels for Kernels<P> {
     unsafe fn copy(&self, source: *const u8, sinks: &[Sink], bytes: usize) {
         // SAFETY: the CPU has `P`, and the caller vouches for the ranges.
         unsafe { copy::copy::<P>(source, sinks, bytes) }

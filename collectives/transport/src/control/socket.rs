@@ -38,17 +38,12 @@ impl Socket {
 
     pub async fn connect(address: &SockAddr) -> io::Result<Self> {
         let socket = socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
-        loop {
-            match socket.connect(address) {
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::INPROGRESS) => break,
-                    // A Unix listener's backlog is full.
-                    Some(Errno::AGAIN) if address.is_unix() => {
-                        tokio::time::sleep(BACKLOG_RETRY).await
-                    }
-                    _ => return Err(error),
-                },
-                Ok(()) => break,
+        while let Err(error) = socket.connect(address) {
+            match Errno::from_io_error(&error) {
+                Some(Errno::INPROGRESS) => break,
+                // A Unix listener's backlog is full.
+                Some(Errno::AGAIN) if address.is_unix() => tokio::time::sleep(BACKLOG_RETRY).await,
+                _ => return Err(error),
             }
         }
         let this = Self::new(socket)?;

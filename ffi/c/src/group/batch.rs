@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use anyccl::{Communicator, raw};
+use anyccl::{Communicator, Config, raw};
 
 use super::joining::{self, Join};
 use crate::communicator::{anycclComm, anycclComm_t};
@@ -23,6 +23,7 @@ pub struct Split {
     pub parent: Lease<anycclComm>,
     pub color: Option<u32>,
     pub key: i32,
+    pub config: Config,
     pub out: Out<anycclComm_t>,
 }
 
@@ -88,6 +89,12 @@ fn splitter<'a>(
     siblings: &[&'a Split],
 ) -> impl FnOnce() -> anyccl::Result<Vec<Option<Communicator>>> + Send + use<'a> {
     let parent = &siblings[0].parent.inner;
-    let claims: Vec<_> = siblings.iter().map(|split| (split.color, split.key)).collect();
-    move || claims.into_iter().map(|(color, key)| parent.split(color, key)).collect()
+    let claims: Vec<_> =
+        siblings.iter().map(|split| (split.color, split.key, &split.config)).collect();
+    move || {
+        claims
+            .into_iter()
+            .map(|(color, key, config)| parent.split_with(color, key, config))
+            .collect()
+    }
 }

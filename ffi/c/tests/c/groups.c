@@ -106,8 +106,18 @@ static void splits(anycclComm_t *comms) {
   config.backend = config.secret = "";
   config.transport = " ";
   REFUSED(anycclCommSplit(comms[0], -2, 0, ends, &config), "color -2");
+}
+
+/* The child's ranks must agree on this setting, so they fail only if it has reached the child. */
+static void split_with_settings(anycclComm_t comm, int rank) {
+  anycclComm_t child;
+  anycclConfig_t config = ANYCCL_CONFIG_INITIALIZER;
+  config.deterministic = rank == 1;
+  FAILS(anycclCommSplit(comm, 0, 0, &child, &config), anycclMismatch, "DETERMINISTIC is 1 on rank 1");
   config.deterministic = 1;
-  FAILS(anycclCommSplit(comms[0], 0, 0, ends, &config), anycclUnsupported, "parent's settings");
+  OK(anycclCommSplit(comm, 0, 0, &child, &config));
+  OK(anycclBarrier(child, NULL));
+  OK(anycclCommDestroy(child));
 }
 
 static void split_alone(anycclComm_t comm, int rank) {
@@ -148,5 +158,6 @@ void test_groups(void) {
   splits(comms);
   use_and_destroy(comms, RANKS);
   on_each_rank(split_alone);
+  on_each_rank(split_with_settings);
   listed_handles_may_be_destroyed();
 }

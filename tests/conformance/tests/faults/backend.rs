@@ -86,7 +86,8 @@ impl FaultyDevice {
     }
 }
 
-impl HostKernels for FaultyDevice {
+// SAFETY: it forwards to the host's kernels. Its faults stay within the suite's canaries.
+unsafe impl HostKernels for FaultyDevice {
     unsafe fn copy(&self, source: *const u8, sinks: &[Sink], bytes: usize) {
         if self.fault != Fault::NoCopies {
             // SAFETY: the caller's promise, for no more bytes.
@@ -130,7 +131,8 @@ macro_rules! forward {
     )+};
 }
 
-impl Device for FaultyDevice {
+// SAFETY: it forwards to the host device, and only the suite, which expects faults, uses it.
+unsafe impl Device for FaultyDevice {
     forward! {
         fn info() -> &DeviceInfo;
         fn create_event() -> Result<EventHandle>;
