@@ -6,7 +6,7 @@ use anyccl::{Config, MAX_RANKS, Rendezvous, UniqueId};
 
 use crate::communicator::{anycclComm, anycclComm_t};
 use crate::config::{self, anycclConfig_t};
-use crate::enums::anycclResult_t::{self, anycclUnsupported};
+use crate::enums::anycclResult_t;
 use crate::failure::{Failure, Result, guard};
 use crate::group::{self, Join, Split, guard_member};
 use crate::handle::Lease;
