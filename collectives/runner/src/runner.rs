@@ -1,13 +1,13 @@
 //! The host runner: which move runs when.
 
-use anyccl_hal::{DataType, Finish, HostKernels, Operator, Reduction, Scalar, Sink};
-use anyccl_plan::{Geometry, Move, Program};
+use anyccl_hal::{DataType, Finish, HostKernels, Operator, Reduction, Scalar};
+use anyccl_plan::{Geometry, LinkId, Move, Program};
 use anyccl_transport::{Fingerprint, LinkError, Receiver, Sender, Watch};
 
-use crate::mover::Mover;
+use crate::step::{Context, Step};
 
-/// A Program's links, by their position in [`Program::links`]. An end is `None` until it is open;
-/// from then on it must be the same one.
+/// A rank's links, by the numbers that they were [loaded](Loaded::new) with. An end is `None` until
+/// it is open; from then on it must be the same one.
 pub trait Links {
     /// The end that writes to the peer.
     fn sender(&mut self, link: u32) -> Result<Option<&mut Sender>, LinkError>;
@@ -105,48 +105,84 @@ struct Cursor {
 #[repr(align(64))]
 struct CacheLine(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
 
-/// The state of one call at a time. Its tables are reused, so a steady state allocates nothing.
+/// A Program in the form that the runner works on.
+#[derive(Debug, Default)]
+pub struct Loaded {
+    program: Program,
+    links: Vec<u32>,
+    lanes: Vec<Lane>,
+}
+
+#[derive(Debug)]
+struct Lane {
+    steps: Box<[Step]>,
+    cursor: Cursor,
+}
+
+impl Loaded {
+    /// `number` says what [`Links`] will call each link.
+    pub fn new(program: Program, number: impl FnMut(&LinkId) -> u32) -> Self {
+        let links: Vec<_> = program.links.iter().map(number).collect();
+        let load = |lane| Lane {
+            steps: program
+                .lane(lane)
+                .iter()
+                .map(|instruction| Step::new(&program, instruction, &links))
+                .collect(),
+            cursor: Cursor::default(),
+        };
+        Self { lanes: (0..program.lanes.len()).map(load).collect(), program, links }
+    }
+
+    /// The Program.
+    #[inline]
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The numbers of its links.
+    #[inline]
+    pub fn links(&self) -> &[u32] {
+        &self.links
+    }
+
+    /// Gets ready to run again, with the geometry that it was last [started](Runner::start) with.
+    #[inline]
+    pub fn rewind(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.cursor = Cursor::default());
+    }
+
+    /// Whether the other lanes have come far enough for a move.
+    fn may_run(&self, instruction: &Move, pass: usize) -> bool {
+        let has_run = |lane: u32, index| self.lanes[lane as usize].cursor > Cursor { pass, index };
+        self.program.after(instruction).iter().all(|step| has_run(step.lane, step.index))
+            && !(self.program.lockstep && self.lanes.iter().any(|lane| lane.cursor.pass < pass))
+    }
+}
+
+/// Runs one call at a time. Its memory is reused, so a steady state allocates nothing.
 #[derive(Default)]
 pub struct Runner {
     /// Set its layouts before [`start`](Self::start).
     pub geometry: Geometry,
-    cursors: Vec<Cursor>,
     scratch: Vec<CacheLine>,
-    /// The present move's ends. Each is as long as all of the Program's together.
-    sources: Vec<*const u8>,
-    sinks: Vec<Sink>,
 }
 
-// SAFETY: the pointer tables mean nothing between one move and the next.
-unsafe impl Send for Runner {}
-
 impl Runner {
-    /// Gets ready to run `program`, in messages of at most `message_bytes`, which is no more than a
-    /// slot holds.
-    #[inline]
-    pub fn start(&mut self, program: &Program, message_bytes: usize) {
+    /// Gets ready to run `loaded`, in messages of at most `message_bytes`.
+    ///
+    /// # Panics
+    ///
+    /// If that is more than a slot holds.
+    pub fn start(&mut self, loaded: &mut Loaded, message_bytes: usize) {
         assert!(message_bytes <= anyccl_transport::SLOT_BYTES);
-        self.geometry.slice_for(program, message_bytes);
-        self.cursors.resize(program.lanes.len(), Cursor::default());
-        self.rewind();
-        if self.sources.len() < program.operands.len() {
-            self.sources.resize(program.operands.len(), std::ptr::null());
-            self.sinks.resize(program.operands.len(), Sink::cached(std::ptr::null_mut()));
-        }
-        let lines = self.geometry.scratch_bytes(program).div_ceil(size_of::<CacheLine>());
+        self.geometry.slice_for(&loaded.program, message_bytes);
+        let lines = self.geometry.scratch_bytes(&loaded.program).div_ceil(size_of::<CacheLine>());
         if self.scratch.len() < lines {
             self.scratch = vec![CacheLine([0; 64]); lines];
         }
-    }
-
-    /// Gets ready to run the same Program with the same geometry again.
-    #[inline]
-    pub fn rewind(&mut self) {
-        match &mut self.cursors[..] {
-            // The general case compiles to a call, which shows in the time of a tiny message.
-            [only] => *only = Cursor::default(),
-            all => all.fill(Cursor::default()),
-        }
+        loaded.lanes.iter_mut().flat_map(|lane| &mut lane.steps).for_each(Step::forget_sizes);
+        loaded.rewind();
     }
 
     /// Runs each lane until it is blocked or has ended a pass, so that the caller regularly gets to
@@ -154,54 +190,50 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// `program` is the one that was started, and passes the verifier. `job` is the same on every
+    /// `loaded` is what was last started, and passes the verifier. `job` is the same on every
     /// poll, and its reduction is valid if the Program folds. Its buffers hold the geometry's
     /// layouts, are in place or apart, and are the runner's alone until it is done.
     #[inline]
     pub unsafe fn poll(
         &mut self,
-        program: &Program,
+        loaded: &mut Loaded,
         job: &Job,
         kernels: &dyn HostKernels,
         links: &mut impl Links,
         watch: &mut Watch,
     ) -> Result<Status, Fault> {
-        let Self { geometry, cursors, scratch, sources, sinks } = self;
-        let buffers = [job.input.cast_mut(), job.output, scratch.as_mut_ptr().cast()];
-        let mut mover = Mover { program, geometry, job, kernels, buffers, sources, sinks };
-        let (mut status, passes) = (Status::Done, geometry.passes());
-        for lane in 0..cursors.len() {
-            let Cursor { pass, mut index } = cursors[lane];
+        let buffers = [job.input.cast_mut(), job.output, self.scratch.as_mut_ptr().cast()];
+        let context = Context { geometry: &self.geometry, job, kernels, buffers };
+        let (mut status, passes, lanes) =
+            (Status::Done, self.geometry.passes(), loaded.lanes.len());
+        for lane in 0..lanes {
+            let Cursor { pass, mut index } = loaded.lanes[lane].cursor;
             if pass == passes {
                 continue;
             }
-            let moves = program.lane(lane);
-            while let Some(instruction) = moves.get(index as usize) {
-                if cursors.len() > 1 && !may_run(program, instruction, pass, cursors) {
+            let end = loaded.lanes[lane].steps.len();
+            while (index as usize) < end {
+                if lanes > 1
+                    && !loaded.may_run(&loaded.lanes[lane].steps[index as usize].instruction, pass)
+                {
                     break;
                 }
+                let step = &mut loaded.lanes[lane].steps[index as usize];
                 // SAFETY: the caller's promise.
-                if let Some(blocked) = unsafe { mover.try_move(instruction, pass, links, watch) }? {
+                if let Some(blocked) = unsafe { step.attempt(pass, &context, links, watch) }? {
                     status = blocked;
                     break;
                 }
                 watch.note_progress();
                 index += 1;
             }
-            let ended = index as usize == moves.len();
-            cursors[lane] =
+            let (ended, cursor) = (index as usize == end, &mut loaded.lanes[lane].cursor);
+            *cursor =
                 if ended { Cursor { pass: pass + 1, index: 0 } } else { Cursor { pass, index } };
-            if status == Status::Done && !(ended && pass + 1 == passes) {
+            if status == Status::Done && cursor.pass < passes {
                 status = Status::Working;
             }
         }
         Ok(status)
     }
-}
-
-/// Whether the other lanes have come far enough for a move.
-fn may_run(program: &Program, instruction: &Move, pass: usize, cursors: &[Cursor]) -> bool {
-    let mut awaited = program.after(instruction).iter();
-    awaited.all(|step| cursors[step.lane as usize] > Cursor { pass, index: step.index })
-        && !(program.lockstep && cursors.iter().any(|other| other.pass < pass))
 }

@@ -7,7 +7,7 @@ use anyccl_plan::{Layout, LinkId, Program};
 use anyccl_transport::{LinkError, Receiver, Sender, Watch, local_link};
 use fastrand::Rng;
 
-use crate::{Fault, Job, Links, Runner, Status};
+use crate::{Fault, Job, Links, Loaded, Runner, Status};
 
 /// A rank that is held up sits out at most this many turns.
 const LONGEST_DELAY: u32 = 40;
@@ -87,7 +87,9 @@ pub unsafe fn simulate(
             if !std::mem::replace(&mut state.started, true) {
                 state.runner.geometry.input.clone_from(&call.input);
                 state.runner.geometry.output.clone_from(&call.output);
-                state.runner.start(&call.program, message_bytes);
+                let mut numbers = 0..;
+                state.loaded = Loaded::new(call.program.clone(), |_| numbers.next().unwrap_or(0));
+                state.runner.start(&mut state.loaded, message_bytes);
             }
             let late = |_: &LinkId| !punctual && rng.u8(..4) == 0;
             let late = call.program.links.iter().map(late).collect();
@@ -95,7 +97,7 @@ pub unsafe fn simulate(
                 View { network: &mut network, rank: rank as u32, program: &call.program, late };
             // SAFETY: the caller's promise.
             match unsafe {
-                state.runner.poll(&call.program, &call.job, kernels, &mut links, &mut watch)
+                state.runner.poll(&mut state.loaded, &call.job, kernels, &mut links, &mut watch)
             } {
                 Ok(Status::Done) => {
                     (state.call, state.started) = (state.call + 1, false);
@@ -124,6 +126,7 @@ pub unsafe fn simulate(
 #[derive(Default)]
 struct Rank {
     runner: Runner,
+    loaded: Loaded,
     call: usize,
     started: bool,
     delay: u32,

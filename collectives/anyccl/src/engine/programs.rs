@@ -1,6 +1,7 @@
 //! A bounded cache of Programs. They do not depend on a call's size, so a job needs only a few.
 
-use anyccl_plan::{Inputs, Program};
+use anyccl_plan::Inputs;
+use anyccl_runner::Loaded;
 
 use crate::{Algorithm, Collective};
 
@@ -15,16 +16,9 @@ pub struct Key {
 }
 
 #[derive(Debug, Default)]
-pub struct Entry {
-    pub program: Program,
-    /// Where each of its links is among the station's.
-    pub links: Vec<u32>,
-}
-
-#[derive(Debug, Default)]
 pub struct Programs {
     keys: Vec<Key>,
-    entries: Vec<Entry>,
+    entries: Vec<Loaded>,
     current: usize,
     oldest: usize,
 }
@@ -32,7 +26,7 @@ pub struct Programs {
 impl Programs {
     /// Makes the Program for `key` the current one.
     #[inline]
-    pub fn select(&mut self, key: Key, build: impl FnOnce() -> Entry) -> &Entry {
+    pub fn select(&mut self, key: Key, build: impl FnOnce() -> Loaded) -> &mut Loaded {
         if self.keys.get(self.current) != Some(&key) {
             let found = self.keys.iter().position(|known| *known == key);
             self.current = found.unwrap_or_else(|| self.insert(key, build()));
@@ -41,12 +35,12 @@ impl Programs {
     }
 
     #[inline]
-    pub fn current(&self) -> &Entry {
-        &self.entries[self.current]
+    pub fn current(&mut self) -> &mut Loaded {
+        &mut self.entries[self.current]
     }
 
     #[cold]
-    fn insert(&mut self, key: Key, entry: Entry) -> usize {
+    fn insert(&mut self, key: Key, entry: Loaded) -> usize {
         if self.keys.len() < CAPACITY {
             self.keys.push(key);
             self.entries.push(entry);
@@ -61,6 +55,8 @@ impl Programs {
 
 #[cfg(test)]
 mod tests {
+    use anyccl_plan::Program;
+
     use super::*;
 
     #[test]
@@ -72,9 +68,9 @@ mod tests {
             let entry =
                 programs.select(Key { root, collective, algorithm, inputs: Inputs::Plain }, || {
                     built = true;
-                    Entry { links: vec![root], ..Entry::default() }
+                    Loaded::new(Program { split: root, ..Program::default() }, |_| 0)
                 });
-            assert_eq!(entry.links, [root]);
+            assert_eq!(entry.program().split, root);
             built
         };
         let roots = 0..CAPACITY as u32;

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use anyccl_hal::{Reduction, Scalar};
 use anyccl_plan::{Inputs, Plan, Region, Shape, lower};
-use anyccl_runner::{Direction, Fault, Job, Links, Runner, Status};
+use anyccl_runner::{Direction, Fault, Job, Links, Loaded, Runner, Status};
 use anyccl_transport::{
     Endpoint, Fingerprint, LinkError, LinkKey, Receiver, SLOT_BYTES, Sender, Watch,
 };
 
 use super::Core;
-use super::programs::{Entry, Key, Programs};
+use super::programs::{Key, Programs};
 use crate::log::{self, Level};
 use crate::raw::Call;
 use crate::raw::check::Checked;
@@ -58,7 +58,7 @@ impl Station {
         let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
         let form = Form { count, root, collective, data_type, op, algorithm };
         if self.form == Some(form) {
-            self.runner.rewind();
+            self.programs.current().rewind();
         } else {
             self.set_up(core, call, checked);
             self.form = (!collective.is_uneven()).then_some(form);
@@ -84,8 +84,7 @@ impl Station {
         fingerprint.algorithm = key.algorithm as u8;
 
         let (links, positions) = (&mut self.links, &mut self.link_positions);
-        let program =
-            &self.programs.select(key, || build(core, key, call.root, links, positions)).program;
+        let loaded = self.programs.select(key, || build(core, key, call.root, links, positions));
         let (send, recv) = sides(collective, call.root == core.rank);
         let (geometry, size) = (&mut self.runner.geometry, call.data_type.size());
         for (layout, side, bytes, parts) in [
@@ -96,10 +95,10 @@ impl Station {
             match side {
                 Side::Uneven => layout.set_uneven(parts.iter().map(region)),
                 Side::Even => layout.set_even(call.count * size, bytes),
-                Side::Single | Side::Unused => layout.set_split(bytes, program.split),
+                Side::Single | Side::Unused => layout.set_split(bytes, loaded.program().split),
             }
         }
-        self.runner.start(program, SLOT_BYTES);
+        self.runner.start(loaded, SLOT_BYTES);
 
         let (operator, finish) = (call.op.operator(), call.op.finish(core.size as u32));
         self.job.fingerprint = fingerprint;
@@ -115,15 +114,15 @@ impl Station {
     /// It has been [started](Self::start), and its buffers are valid.
     #[inline(always)]
     pub unsafe fn poll(&mut self, core: &Core, watch: &mut Watch) -> Result<Status, Fault> {
-        let Entry { program, links: positions } = self.programs.current();
+        let loaded = self.programs.current();
         let (all, buffered) = (&mut self.links[..], &mut self.buffered);
-        let mut links = ProgramLinks { all, positions, buffered, endpoint: &core.endpoint };
+        let mut links = OpeningLinks { all, buffered, endpoint: &core.endpoint };
         // SAFETY: the caller's promise. The call was checked, and built-in Programs are verified.
         let mut status =
-            unsafe { self.runner.poll(program, &self.job, core.kernels(), &mut links, watch) }?;
+            unsafe { self.runner.poll(loaded, &self.job, core.kernels(), &mut links, watch) }?;
         if self.buffered {
-            for (link, &position) in (0..).zip(positions) {
-                let Some(sender) = &mut self.links[position as usize].sender else { continue };
+            for &link in loaded.links() {
+                let Some(sender) = &mut self.links[link as usize].sender else { continue };
                 let flushed = sender.flush(watch).map_err(|error| Fault::Link(link, error))?;
                 if !flushed && status == Status::Done {
                     status = Status::Blocked(link, Direction::Send);
@@ -133,9 +132,9 @@ impl Station {
         Ok(status)
     }
 
-    /// The rank at the other end of one of the current Program's links.
+    /// The rank at the other end of a link.
     pub fn peer(&self, link: u32) -> u32 {
-        self.programs.current().program.links[link as usize].peer
+        self.links[link as usize].key.peer
     }
 }
 
@@ -182,7 +181,7 @@ fn build(
     peer: usize,
     links: &mut Vec<Link>,
     positions: &mut HashMap<LinkKey, u32>,
-) -> Entry {
+) -> Loaded {
     log::emit(Level::Debug, format_args!("rank {} plans {key:?}", core.rank));
     let plan = match key.collective {
         Collective::Send => Plan::send(peer as u32),
@@ -205,20 +204,20 @@ fn build(
             links.len() as u32 - 1
         })
     };
-    Entry { links: program.links.iter().map(position).collect(), program }
+    Loaded::new(program, position)
 }
 
-struct ProgramLinks<'a> {
+/// Fetches each end from the endpoint when it is first used.
+struct OpeningLinks<'a> {
     all: &'a mut [Link],
-    positions: &'a [u32],
     buffered: &'a mut bool,
     endpoint: &'a Endpoint,
 }
 
-impl Links for ProgramLinks<'_> {
+impl Links for OpeningLinks<'_> {
     #[inline(always)]
     fn sender(&mut self, link: u32) -> Result<Option<&mut Sender>, LinkError> {
-        let link = &mut self.all[self.positions[link as usize] as usize];
+        let link = &mut self.all[link as usize];
         if link.sender.is_none() {
             *self.buffered |= link.fetch_sender(self.endpoint)?;
         }
@@ -227,7 +226,7 @@ impl Links for ProgramLinks<'_> {
 
     #[inline(always)]
     fn receiver(&mut self, link: u32) -> Result<Option<&mut Receiver>, LinkError> {
-        let link = &mut self.all[self.positions[link as usize] as usize];
+        let link = &mut self.all[link as usize];
         if link.receiver.is_none() {
             link.fetch_receiver(self.endpoint)?;
         }

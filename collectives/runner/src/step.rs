@@ -1,0 +1,238 @@
+//! One move, laid out so that running it is little more than its link operations and its kernel.
+
+use anyccl_hal::{Finish, HostKernels, Reduction, Sink};
+use anyccl_plan::{Action, Buffer, Chunk, Geometry, Move, Operand, Program};
+use anyccl_transport::{Fingerprint, LinkError, Watch};
+
+use crate::{Direction, Fault, Job, Links, Status};
+
+/// What the moves of one poll share.
+pub struct Context<'a> {
+    pub geometry: &'a Geometry,
+    pub job: &'a Job,
+    pub kernels: &'a dyn HostKernels,
+    /// Where each [`Buffer`] starts.
+    pub buffers: [*mut u8; 3],
+}
+
+/// An end in a buffer.
+#[derive(Debug)]
+struct InBuffer {
+    /// Its place among the sources or the sinks.
+    place: usize,
+    chunk: Chunk,
+    offset: usize,
+}
+
+/// An end on a link.
+#[derive(Debug)]
+struct OnLink {
+    place: usize,
+    link: u32,
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub instruction: Move,
+    reads: Box<[InBuffer]>,
+    writes: Box<[InBuffer]>,
+    receives: Box<[OnLink]>,
+    sends: Box<[OnLink]>,
+    /// The pass for which `len` and the offsets are worked out.
+    measured: Option<usize>,
+    len: usize,
+    sources: Box<[*const u8]>,
+    sinks: Box<[Sink]>,
+}
+
+// SAFETY: the pointers mean nothing between one attempt and the next.
+unsafe impl Send for Step {}
+
+impl Step {
+    /// `links` has the number that [`Links`] knows each of the Program's links by.
+    pub fn new(program: &Program, instruction: &Move, links: &[u32]) -> Self {
+        let sort = |operands: &[Operand]| {
+            let (mut in_buffers, mut on_links) = (Vec::new(), Vec::new());
+            for (place, operand) in operands.iter().enumerate() {
+                match *operand {
+                    Operand::Chunk(chunk) => in_buffers.push(InBuffer { place, chunk, offset: 0 }),
+                    Operand::Link(link) => {
+                        on_links.push(OnLink { place, link: links[link as usize] })
+                    }
+                }
+            }
+            (in_buffers.into(), on_links.into())
+        };
+        let (sources, destinations) =
+            (program.sources(instruction), program.destinations(instruction));
+        let ((reads, receives), (writes, sends)) = (sort(sources), sort(destinations));
+        Self {
+            instruction: instruction.clone(),
+            reads,
+            writes,
+            receives,
+            sends,
+            measured: None,
+            len: 0,
+            sources: vec![std::ptr::null(); sources.len()].into(),
+            sinks: vec![Sink::cached(std::ptr::null_mut()); destinations.len()].into(),
+        }
+    }
+
+    /// The geometry has changed.
+    pub fn forget_sizes(&mut self) {
+        self.measured = None;
+    }
+
+    /// Runs the move, or changes nothing and says which link blocks it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Runner::poll`](crate::Runner::poll).
+    #[inline(always)]
+    pub unsafe fn attempt(
+        &mut self,
+        pass: usize,
+        context: &Context<'_>,
+        links: &mut impl Links,
+        watch: &mut Watch,
+    ) -> Result<Option<Status>, Fault> {
+        if self.measured != Some(pass) {
+            self.len = context.geometry.message_bytes(&self.instruction, pass);
+            self.locate(context.geometry, 0, pass);
+            self.measured = Some(pass);
+        }
+        let (len, job) = (self.len, context.job);
+        if len == 0 && pass > 0 {
+            return Ok(None);
+        }
+        let of_this_part;
+        let fingerprint = if job.private_sizes {
+            let count = elements(job, context.geometry.chunk_bytes(&self.instruction, 0)) as u64;
+            of_this_part = Fingerprint { count, ..job.fingerprint };
+            &of_this_part
+        } else {
+            &job.fingerprint
+        };
+
+        // The wait for a message is last, so that it hides as much of this work as it can.
+        self.aim(context);
+        for &OnLink { place, link } in &self.sends {
+            let room = if_open(links.sender(link), watch, |end, watch| end.reserve(len, watch));
+            let Some(slot) = room.map_err(|error| Fault::Link(link, error))? else {
+                return Ok(Some(Status::Blocked(link, Direction::Send)));
+            };
+            self.sinks[place].ptr = slot;
+        }
+        for &OnLink { place, link } in &self.receives {
+            let arrived = if_open(links.receiver(link), watch, |end, watch| end.peek(watch));
+            let Some(message) = arrived.map_err(|error| Fault::Link(link, error))? else {
+                return Ok(Some(Status::Blocked(link, Direction::Receive)));
+            };
+            if message.len != len || !message.fingerprint.matches(fingerprint) {
+                let theirs = (message.fingerprint, message.len);
+                return Err(Fault::Mismatch { link, ours: (*fingerprint, len), theirs });
+            }
+            self.sources[place] = message.payload;
+        }
+
+        // SAFETY: the ends point at `len` bytes of the caller's buffers, scratch and slots.
+        unsafe {
+            match self.instruction.chunks {
+                1 => self.apply(context, len),
+                _ => self.apply_to_each_chunk(context, pass),
+            }
+        }
+
+        for &OnLink { link, .. } in &self.sends {
+            if let Ok(Some(sender)) = links.sender(link) {
+                // SAFETY: its slot was reserved above.
+                let published = unsafe { sender.publish(len, fingerprint, watch) };
+                published.map_err(|error| Fault::Link(link, error))?;
+            }
+        }
+        for &OnLink { link, .. } in &self.receives {
+            if let Ok(Some(receiver)) = links.receiver(link) {
+                // SAFETY: its message was peeked above, and has been used.
+                unsafe { receiver.release() };
+            }
+        }
+        Ok(None)
+    }
+
+    /// Finds the slices of each end's `nth` chunk.
+    fn locate(&mut self, geometry: &Geometry, nth: u32, pass: usize) {
+        for end in self.reads.iter_mut().chain(&mut self.writes) {
+            end.offset = geometry.offset(end.chunk, nth, pass);
+        }
+    }
+
+    /// An address may lie outside its buffer for a chunk that has ended, where nothing is accessed.
+    #[inline(always)]
+    fn aim(&mut self, context: &Context<'_>) {
+        let address =
+            |end: &InBuffer| context.buffers[end.chunk.buffer as usize].wrapping_add(end.offset);
+        for end in &self.reads {
+            self.sources[end.place] = address(end);
+        }
+        for end in &self.writes {
+            let bypass_cache = context.job.bypass_cache && end.chunk.buffer == Buffer::Output;
+            self.sinks[end.place] = Sink { ptr: address(end), bypass_cache };
+        }
+    }
+
+    /// A message packs its chunks' slices end to end, while in a buffer they lie apart.
+    unsafe fn apply_to_each_chunk(&mut self, context: &Context<'_>, pass: usize) {
+        for nth in 0..self.instruction.chunks {
+            self.locate(context.geometry, nth, pass);
+            self.aim(context);
+            let bytes = context.geometry.slice_bytes(&self.instruction, nth, pass);
+            // SAFETY: the ends were good for the whole message, and this is one part of it.
+            unsafe { self.apply(context, bytes) };
+            for &OnLink { place, .. } in &self.receives {
+                self.sources[place] = self.sources[place].wrapping_add(bytes);
+            }
+            for &OnLink { place, .. } in &self.sends {
+                self.sinks[place].ptr = self.sinks[place].ptr.wrapping_add(bytes);
+            }
+        }
+        self.forget_sizes();
+    }
+
+    #[inline(always)]
+    unsafe fn apply(&self, &Context { job, kernels, .. }: &Context<'_>, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
+        let with = |finish| Reduction { finish, ..job.reduction };
+        let reduction = match self.instruction.action {
+            // SAFETY: the caller's promise, and a verified copy has one source.
+            Action::Copy => return unsafe { kernels.copy(self.sources[0], &self.sinks, bytes) },
+            Action::Fold => &with(Finish::Keep),
+            Action::FinalFold => &job.reduction,
+            Action::Scale => &with(Finish::Multiply(job.factor)),
+        };
+        // SAFETY: the caller's promise; verified ends are identical or apart.
+        unsafe { kernels.reduce(reduction, &self.sources, &self.sinks, elements(job, bytes)) }
+    }
+}
+
+#[inline(always)]
+fn elements(job: &Job, bytes: usize) -> usize {
+    bytes >> job.reduction.data_type.size().trailing_zeros()
+}
+
+#[inline(always)]
+fn if_open<End, T>(
+    end: Result<Option<End>, LinkError>,
+    watch: &mut Watch,
+    attempt: impl FnOnce(End, &mut Watch) -> Result<Option<T>, LinkError>,
+) -> Result<Option<T>, LinkError> {
+    match end? {
+        Some(end) => attempt(end, watch),
+        None => {
+            watch.wait_blindly();
+            Ok(None)
+        }
+    }
+}
