@@ -1,15 +1,21 @@
 /* The one timing loop for every library.
  *
- *     loop COLLECTIVE BYTES [COLLECTIVE BYTES...]
+ *     loop FILE COLLECTIVE BYTES [COLLECTIVE BYTES...]
  *
- * BYTES is the size of the larger buffer. Rank 0 prints "COLLECTIVE BYTES MICROSECONDS" for each. */
+ * BYTES is the size of the larger buffer. For each pair, rank 0 prints it and three times in
+ * microseconds: a call, and a bare cache-line exchange before and after. The exchange goes through
+ * FILE, a page of zeros, between two ranks with a core each. With "-" there is none. */
+#include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <time.h>
 
 #include "library.h"
-#include "timing.h"
 
-enum { BATCH_MICROSECONDS = 20000, PAGE = 4096, POISON = -1 };
+enum { BATCHES = 9, BATCH_MICROSECONDS = 10000, EXCHANGES = 5000, PAGE = 4096, POISON = -1 };
 
 typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, COLLECTIVES } Collective;
 static const char *const NAMES[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
@@ -26,6 +32,49 @@ static int rank, ranks;
 static void fail(const char *problem, const char *name) {
     fprintf(stderr, "rank %d: %s: %s\n", rank, name, problem);
     exit(1);
+}
+
+static double microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+}
+
+static int ascending(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+static double median(double times[BATCHES]) {
+    qsort(times, BATCHES, sizeof *times, ascending);
+    return times[BATCHES / 2];
+}
+
+typedef struct {
+    _Alignas(128) atomic_uint count;
+} Line;
+
+static Line *map_lines(const char *path) {
+    if (strcmp(path, "-") == 0) return NULL;
+    Line *lines = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+    if (lines == MAP_FAILED || ranks != 2) fail("cannot exchange through it", path);
+    return lines;
+}
+
+/* The floor for a tiny message: each rank stores one cache line and waits for the other's. */
+static double time_exchange(Line *lines) {
+    if (lines == NULL) return 0;
+    unsigned count = atomic_load(&lines[rank].count);
+    double times[BATCHES];
+    for (int batch = 0; batch < BATCHES; batch++) {
+        double start = microseconds();
+        for (int i = 0; i < EXCHANGES; i++) {
+            atomic_store_explicit(&lines[rank].count, ++count, memory_order_release);
+            while (atomic_load_explicit(&lines[!rank].count, memory_order_acquire) < count) {}
+        }
+        times[batch] = (microseconds() - start) / EXCHANGES;
+    }
+    return median(times);
 }
 
 /* Small whole numbers, so that a sum is exact in any order. */
@@ -88,7 +137,7 @@ static float *allocate(size_t count) {
     return memory;
 }
 
-static double measure(Collective collective, size_t bytes) {
+static void measure(Collective collective, size_t bytes, Line *lines) {
     size_t whole = bytes / sizeof(float);
     int has_parts = collective != ALL_REDUCE && collective != BROADCAST;
     Cell cell = {.collective = collective, .count = has_parts ? whole / (size_t)ranks : whole};
@@ -103,23 +152,24 @@ static double measure(Collective collective, size_t bytes) {
     check(&cell, 0);
     long calls = ranks;
     while (time_of(&cell, calls) < BATCH_MICROSECONDS) calls *= 2;
-    double times[BATCHES];
+    double before = time_exchange(lines), times[BATCHES];
     for (int batch = 0; batch < BATCHES; batch++) times[batch] = time_of(&cell, calls) / (double)calls;
+    double after = time_exchange(lines);
     check(&cell, ranks - 1);
 
     free(cell.send);
     free(cell.recv);
-    return median(times);
+    if (rank == 0) printf("%s %zu %.4f %.4f %.4f\n", NAMES[collective], bytes, median(times), before, after);
 }
 
 int main(int argc, char **argv) {
     library_start(&rank, &ranks);
-    for (int arg = 1; arg + 1 < argc; arg += 2) {
+    Line *lines = map_lines(argc > 1 ? argv[1] : "-");
+    for (int arg = 2; arg + 1 < argc; arg += 2) {
         Collective collective = 0;
         while (collective < COLLECTIVES && strcmp(argv[arg], NAMES[collective]) != 0) collective++;
         if (collective == COLLECTIVES) fail("unknown collective", argv[arg]);
-        double time = measure(collective, strtoull(argv[arg + 1], NULL, 10));
-        if (rank == 0) printf("%s %s %.4f\n", argv[arg], argv[arg + 1], time);
+        measure(collective, strtoull(argv[arg + 1], NULL, 10), lines);
     }
     library_stop();
     return 0;
