@@ -57,6 +57,7 @@ pub use config::{Config, World};
 pub use device::{Device, Memory, backends};
 pub use error::{Error, Result};
 pub use join::{Joining, Rendezvous, UniqueId};
+pub use log::{Level as LogLevel, set_log_level};
 pub use raw::parts::Parts;
 pub use reduce_op::{Factor, ReduceOp};
 pub use stream::{Event, Stream};

@@ -2,22 +2,48 @@
 
 use std::fmt::Arguments;
 use std::io::Write;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::Mutex;
+
+use crate::config::Environment;
+use crate::{Result, lock};
 
 anyccl_hal::keywords! {
+    /// How much the library writes to standard error.
+    #[non_exhaustive]
     pub enum Level ("log level") {
+        /// Nothing.
         Off = "off",
+        /// Errors.
         Error = "error",
+        /// Warnings too.
         Warn = "warn",
+        /// Also each communicator's creation.
         Info = "info",
+        /// Also each Program that is built.
         Debug = "debug",
     }
 }
 
-static STDERR_LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+static CHOSEN_LEVEL: Mutex<Option<Level>> = Mutex::new(None);
+static DEFAULT_LEVEL: Mutex<Level> = Mutex::new(Level::Warn);
 
-pub fn set_level(level: Level) {
-    STDERR_LEVEL.store(level as u8, Ordering::Relaxed);
+/// Sets the level for the whole process, in place of `ANYCCL_LOG`. A program with a `tracing`
+/// subscriber gets every message through that instead.
+pub fn set_log_level(level: Level) {
+    *lock(&CHOSEN_LEVEL) = Some(level);
+}
+
+/// Takes the level from the environment, unless code has set one.
+pub fn read_level(environment: &Environment) -> Result<()> {
+    if lock(&CHOSEN_LEVEL).is_none() {
+        *lock(&DEFAULT_LEVEL) = environment.keyword("ANYCCL_LOG")?.unwrap_or(Level::Warn);
+    }
+    Ok(())
+}
+
+fn stderr_level() -> Level {
+    let chosen = *lock(&CHOSEN_LEVEL);
+    chosen.unwrap_or_else(|| *lock(&DEFAULT_LEVEL))
 }
 
 pub fn emit(level: Level, message: Arguments<'_>) {
@@ -29,8 +55,21 @@ pub fn emit(level: Level, message: Arguments<'_>) {
             Level::Info => tracing::info!(target: "anyccl", "{message}"),
             Level::Debug => tracing::debug!(target: "anyccl", "{message}"),
         }
-    } else if level as u8 <= STDERR_LEVEL.load(Ordering::Relaxed) {
+    } else if level <= stderr_level() {
         // One write keeps the lines of different ranks whole. A closed stream is no reason to fail.
         let _ = std::io::stderr().write_all(format!("anyccl {level}: {message}\n").as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_beats_the_environment() {
+        let environment = Environment::of(&[("ANYCCL_LOG", "loud")]);
+        assert!(read_level(&environment).unwrap_err().to_string().contains("expected one of off"));
+        set_log_level(Level::Error);
+        assert_eq!((read_level(&environment), stderr_level()), (Ok(()), Level::Error));
     }
 }

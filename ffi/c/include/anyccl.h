@@ -229,6 +229,12 @@ const char *anycclGetErrorString(anycclResult_t result);
  */
 const char *anycclGetLastError(anycclComm_t comm);
 
+/**
+ * Sets how much the whole process logs, in place of ANYCCL_LOG: "off", "error", "warn", "info" or
+ * "debug".
+ */
+anycclResult_t anycclSetLogLevel(const char *level);
+
 /* ---- Creating communicators -------------------------------------------------------------------
  *
  * A rank that joins or splits blocks until all are there. Inside a group it returns at once and

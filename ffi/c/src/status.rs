@@ -4,9 +4,9 @@ use std::ffi::{CStr, c_char, c_int};
 
 use crate::communicator::anycclComm_t;
 use crate::enums::{RawResult, anycclResult_t};
-use crate::failure::{self, guard};
+use crate::failure::{self, Failure, guard};
 use crate::handle::Lease;
-use crate::pointers::Out;
+use crate::pointers::{self, Out};
 
 const fn number(text: &str) -> c_int {
     match c_int::from_str_radix(text, 10) {
@@ -64,4 +64,16 @@ pub unsafe extern "C" fn anycclGetLastError(comm: anycclComm_t) -> *const c_char
         Err(_) => Ok(()),
     });
     failure::last_message()
+}
+
+/// Sets how much the whole process logs, in place of ANYCCL_LOG: "off", "error", "warn", "info" or
+/// "debug".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclSetLogLevel(level: *const c_char) -> anycclResult_t {
+    guard("anycclSetLogLevel", || {
+        // SAFETY: the header's contract.
+        let level = unsafe { pointers::text(level, "level") }?;
+        anyccl::set_log_level(level.parse().map_err(Failure::invalid)?);
+        Ok(())
+    })
 }

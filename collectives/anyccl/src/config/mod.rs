@@ -119,9 +119,7 @@ impl Config {
 
     pub(crate) fn resolve(&self) -> Result<Settings> {
         let environment = Environment::of_process();
-        if let Some(level) = environment.keyword("ANYCCL_LOG")? {
-            log::set_level(level);
-        }
+        log::read_level(&environment)?;
         environment.warn_of_unknown_names();
         self.resolve_in(&environment)
     }

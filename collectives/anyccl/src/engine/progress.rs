@@ -153,11 +153,11 @@ impl Lines {
                 watch.note_progress();
                 // First, so that whoever sees the end and drops the communicator joins this thread.
                 unfinished.fetch_sub(1, Ordering::Relaxed);
+                let outcome = batch.release();
                 if let Some(on_end) = on_end {
                     // It runs the caller's waker, whose panic is no reason to strand other calls.
-                    let _ = catch_unwind(AssertUnwindSafe(|| on_end(batch.outcome())));
+                    let _ = catch_unwind(AssertUnwindSafe(|| on_end(outcome)));
                 }
-                let _ = batch.release();
             }
             !line.is_empty()
         });

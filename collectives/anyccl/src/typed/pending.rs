@@ -77,7 +77,7 @@ fn end<B>(state: &Mutex<State<B>>, outcome: Result<()>) {
 pub struct Pending<B>(Arc<Mutex<State<B>>>);
 
 impl<B> Pending<B> {
-    /// Whether the call has ended, well or badly.
+    /// Whether the call has ended, well or badly. That can be a moment after its stream has gone on.
     pub fn is_done(&self) -> bool {
         lock(&self.0).outcome.is_some()
     }

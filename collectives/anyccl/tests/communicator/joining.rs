@@ -112,7 +112,7 @@ fn ranks_that_disagree_at_start_up_all_hear_why() {
 #[test]
 fn ranks_that_never_come_are_named() {
     let impatient = |rank| config().rank(rank, 4).timeout(Duration::from_secs(2));
-    let expected = Error::Timeout("rank 1, rank 3 did not join within 2s".into());
+    let expected = Error::Timeout("rank 1, rank 3 did not join within 2s, or left again".into());
     assert_eq!(errors([impatient(0), impatient(2)]), [expected.clone(), expected]);
 
     let error = impatient(1).rendezvous(store("job")).connect().unwrap_err().to_string();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::address::{Listener, is_local_shortage};
 use super::handshake::{self, Key};
@@ -18,6 +18,11 @@ use super::socket::{Socket, register};
 const MOST_UNPROVEN: usize = 128;
 /// A handshake that has taken this long gives way when there is no room for another.
 const GRACE: Duration = Duration::from_secs(5);
+/// Any handshake ends after this long.
+const DEADLINE: Duration = Duration::from_secs(60);
+/// With no descriptor to spare, accepting is tried this often, for as long as strangers can hold one.
+const SHORTAGE_RETRY: Duration = Duration::from_millis(20);
+const SHORTAGE_RETRIES: u32 = 2 * (GRACE.as_millis() / SHORTAGE_RETRY.as_millis()) as u32;
 
 pub struct Door {
     listeners: Vec<AsyncFd<socket2::Socket>>,
@@ -25,7 +30,8 @@ pub struct Door {
     handshakes: JoinSet<Option<Socket>>,
     /// Oldest first.
     unproven: VecDeque<(Instant, AbortHandle)>,
-    out_of_descriptors: bool,
+    /// How many times in a row accepting has failed for lack of a descriptor.
+    shortages: u32,
 }
 
 impl Door {
@@ -36,7 +42,7 @@ impl Door {
             key,
             handshakes: JoinSet::new(),
             unproven: VecDeque::new(),
-            out_of_descriptors: false,
+            shortages: 0,
         })
     }
 
@@ -44,32 +50,30 @@ impl Door {
     /// future loses nothing.
     pub async fn admit(&mut self) -> io::Result<Socket> {
         loop {
-            let full = self.out_of_descriptors || self.unproven.len() >= MOST_UNPROVEN;
+            let has_room = self.unproven.len() < MOST_UNPROVEN;
+            let pressed = !has_room || self.shortages > 0;
             let eviction =
                 self.unproven.front().map_or_else(Instant::now, |(since, _)| *since + GRACE);
             tokio::select! {
-                accepted = accept(&self.listeners), if !full => match accepted {
-                    Ok(mut socket) => {
-                        let key = self.key.clone();
-                        let proof = async move {
-                            handshake::as_acceptor(&mut socket, &key).await.ok().map(|()| socket)
-                        };
-                        self.unproven.push_back((Instant::now(), self.handshakes.spawn(proof)));
+                accepted = accept(&self.listeners, self.shortages > 0), if has_room => match accepted {
+                    Ok(socket) => {
+                        self.shortages = 0;
+                        let proof = self.handshakes.spawn(prove(socket, self.key.clone()));
+                        self.unproven.push_back((Instant::now(), proof));
                     }
-                    Err(error) if is_local_shortage(&error) && !self.unproven.is_empty() => {
-                        self.out_of_descriptors = true;
+                    Err(error) if is_local_shortage(&error) && self.shortages < SHORTAGE_RETRIES => {
+                        self.shortages += 1;
                     }
                     Err(error) => return Err(error),
                 },
                 Some(ended) = self.handshakes.join_next_with_id() => {
                     let id = ended.as_ref().map_or_else(|error| error.id(), |(id, _)| *id);
                     self.unproven.retain(|(_, task)| task.id() != id);
-                    self.out_of_descriptors = false;
                     if let Ok((_, Some(socket))) = ended {
                         return Ok(socket);
                     }
                 }
-                () = sleep_until(eviction), if full && !self.unproven.is_empty() => {
+                () = sleep_until(eviction), if pressed && !self.unproven.is_empty() => {
                     self.unproven.pop_front().inspect(|(_, oldest)| oldest.abort());
                 }
             }
@@ -77,7 +81,15 @@ impl Door {
     }
 }
 
-async fn accept(listeners: &[AsyncFd<socket2::Socket>]) -> io::Result<Socket> {
+async fn prove(mut socket: Socket, key: Key) -> Option<Socket> {
+    timeout(DEADLINE, handshake::as_acceptor(&mut socket, &key)).await.ok()?.ok()?;
+    Some(socket)
+}
+
+async fn accept(listeners: &[AsyncFd<socket2::Socket>], retry: bool) -> io::Result<Socket> {
+    if retry {
+        sleep(SHORTAGE_RETRY).await;
+    }
     std::future::poll_fn(|context| {
         let mut outcomes = listeners.iter().map(|listener| poll_accept(listener, context));
         outcomes.find(Poll::is_ready).unwrap_or(Poll::Pending)

@@ -107,6 +107,7 @@ async fn gather(
                 last_word = Instant::now();
             }
             () = sleep(patience.saturating_sub(last_arrival.elapsed())) => {
+                guests.retain(|_, (_, socket)| !socket.is_closed());
                 return Err(absence(guests, size, patience));
             }
         }
@@ -138,5 +139,6 @@ fn absence(guests: &Guests, size: u32, patience: Duration) -> Failure {
     if unnamed > 0 {
         names.push(format!("{unnamed} more"));
     }
-    FailureKind::Timeout.because(format!("{} did not join within {patience:?}", names.join(", ")))
+    FailureKind::Timeout
+        .because(format!("{} did not join within {patience:?}, or left again", names.join(", ")))
 }

@@ -9,6 +9,9 @@ static void numbers_are_nccls(void) {
   CHECK(sizeof(anycclUniqueId) == 128 && ANYCCL_SPLIT_NOCOLOR == -1);
   CHECK(sizeof(anycclResult_t) == sizeof(int) && sizeof(anycclRedOp_t) == sizeof(int));
 
+  REFUSED(anycclSetLogLevel("loud"), "expected one of off");
+  OK(anycclSetLogLevel(" Warn"));
+
   const int results[] = {anycclSuccess,       anycclUnhandledCudaError, anycclSystemError,
                          anycclInternalError, anycclInvalidArgument,    anycclInvalidUsage,
                          anycclRemoteError,   anycclInProgress,         anycclTimeout,
