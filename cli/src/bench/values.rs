@@ -3,28 +3,8 @@
 //! Integers wrap, so any values will do. Floats are chosen so that no partial result is rounded,
 //! even in 8 bits. Nothing here uses the library's kernels.
 
-use anyccl::{DataType, Factor, ReduceOp};
-
-anyccl::hal::keywords! {
-    /// A [`ReduceOp`] before it has a type, and so a factor.
-    pub enum Op ("operator") {
-        Sum = "sum",
-        Prod = "prod",
-        Max = "max",
-        Min = "min",
-        Avg = "avg",
-        And = "and",
-        Or = "or",
-        Xor = "xor",
-        PreMulSum = "premul_sum",
-    }
-}
-
-impl Op {
-    pub fn supports(self, data_type: DataType) -> bool {
-        !(matches!(self, Self::And | Self::Or | Self::Xor) && data_type.is_float())
-    }
-}
+use anyccl::{DataType, ReduceOp};
+pub use anyccl_conformance::Op;
 
 /// Whose values a buffer holds.
 #[derive(Clone, Copy)]
@@ -70,24 +50,11 @@ impl Values {
 
     /// The operator that `rank` passes.
     pub fn reduce_op(&self, rank: usize) -> ReduceOp {
-        match self.op {
-            None | Some(Op::Sum) => ReduceOp::Sum,
-            Some(Op::Prod) => ReduceOp::Prod,
-            Some(Op::Max) => ReduceOp::Max,
-            Some(Op::Min) => ReduceOp::Min,
-            Some(Op::Avg) => ReduceOp::Avg,
-            Some(Op::And) => ReduceOp::And,
-            Some(Op::Or) => ReduceOp::Or,
-            Some(Op::Xor) => ReduceOp::Xor,
-            Some(Op::PreMulSum) => {
-                let bits = match Format::of(self.data_type) {
-                    Some(format) => format.encode(factor(rank).into()),
-                    None => factor(rank) as u64,
-                };
-                let factor = Factor::from_bytes(self.data_type, &bits.to_le_bytes());
-                ReduceOp::PreMulSum(factor.expect("no type is wider than 8 bytes"))
-            }
-        }
+        let factor = match Format::of(self.data_type) {
+            Some(format) => format.encode(factor(rank).into()),
+            None => factor(rank) as u64,
+        };
+        self.op.unwrap_or(Op::Sum).argument(self.data_type, factor)
     }
 
     fn bits(&self, origin: Origin, element: u64) -> u64 {

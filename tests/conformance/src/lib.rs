@@ -36,6 +36,7 @@ use std::time::Duration;
 use anyccl::Transport;
 
 pub use driver::run;
+pub use reference::Op;
 pub use report::{Case, Outcome, Report};
 
 /// Which cases to run. All ranks pass the same.

@@ -9,26 +9,40 @@ use anyccl::{DataType, Factor, Keyword, ReduceOp};
 anyccl::hal::keywords! {
     /// A collective's operator, without the factor that each rank gives it.
     pub enum Op ("operator") {
+        /// [`ReduceOp::Sum`].
         Sum = "sum",
+        /// [`ReduceOp::Prod`].
         Prod = "prod",
+        /// [`ReduceOp::Max`].
         Max = "max",
+        /// [`ReduceOp::Min`].
         Min = "min",
+        /// [`ReduceOp::Avg`].
         Avg = "avg",
+        /// [`ReduceOp::And`].
         And = "and",
+        /// [`ReduceOp::Or`].
         Or = "or",
+        /// [`ReduceOp::Xor`].
         Xor = "xor",
+        /// [`ReduceOp::PreMulSum`].
         PreMulSum = "premul_sum",
     }
 }
 
 impl Op {
     /// Every operator with every type that it is defined on.
-    pub fn with_types() -> Vec<(DataType, Self)> {
+    pub(crate) fn with_types() -> Vec<(DataType, Self)> {
         let pairs = DataType::ALL.iter().flat_map(|&ty| Self::ALL.iter().map(move |&op| (ty, op)));
-        pairs.filter(|&(ty, op)| op.operator().supports(ty)).collect()
+        pairs.filter(|&(ty, op)| op.supports(ty)).collect()
     }
 
-    pub fn operator(self) -> Operator {
+    /// Whether it is defined on `data_type`.
+    pub fn supports(self, data_type: DataType) -> bool {
+        self.operator().supports(data_type)
+    }
+
+    pub(crate) fn operator(self) -> Operator {
         match self {
             Self::Sum | Self::Avg | Self::PreMulSum => Operator::Sum,
             Self::Prod => Operator::Prod,
@@ -59,7 +73,7 @@ impl Op {
     }
 
     /// The last fold over `ranks` ranks.
-    pub fn reduction(self, data_type: DataType, ranks: usize) -> Reduction {
+    pub(crate) fn reduction(self, data_type: DataType, ranks: usize) -> Reduction {
         let finish = match (self, (ranks as u32).try_into()) {
             (Self::Avg, Ok(ranks)) => Finish::Divide(ranks),
             _ => Finish::Keep,
@@ -68,7 +82,7 @@ impl Op {
     }
 
     /// What a rank's input adds to the fold. Multiplying it is a fold of its own, so it narrows.
-    pub fn term(self, data_type: DataType, input: u64, factor: u64) -> u64 {
+    pub(crate) fn term(self, data_type: DataType, input: u64, factor: u64) -> u64 {
         if self != Self::PreMulSum {
             return input;
         }
