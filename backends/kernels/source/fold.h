@@ -1,0 +1,129 @@
+// The kernel for one type. OpenCL C has no templates, so this is included once for each, with:
+//
+//   TYPE          its name
+//   Bits          the unsigned integer of its size
+//   Lane          what it is computed in; unsigned for an integer, so that overflow wraps
+//   for an integer, Exact: the integer as wide as Lane that has the type's signedness
+//   for a float, FLOAT: f32 or f64, which Lane is; and the functions widen_TYPE and narrow_TYPE
+
+#define PASTE(left, right) left##right
+#define JOIN(left, right) PASTE(left, right)
+#define TYPED(prefix) JOIN(prefix, TYPE)
+#define ELEMENT_BYTES ((u32)sizeof(Bits))
+#define LANES (VECTOR_BYTES / ELEMENT_BYTES)
+#define EACH_LANE UNROLL for (u32 lane = 0; lane < lanes; lane++)
+
+#ifdef FLOAT
+
+#define LaneBits JOIN(FLOAT, _bits)
+
+// The two choices differ only for zeros and NaNs, where their union is -0 or a NaN. The greater
+// takes the intersection of the signs instead.
+INLINE Lane TYPED(extreme_)(Lane a, Lane b, bool greater) {
+    Lane one_way = (greater ? a > b : a < b) ? a : b;
+    Lane other_way = (greater ? b > a : b < a) ? b : a;
+    LaneBits sign = (LaneBits)1 << (8 * sizeof(Lane) - 1);
+    LaneBits one = JOIN(FLOAT, _to_bits)(one_way), other = JOIN(FLOAT, _to_bits)(other_way);
+    LaneBits bits = (one | other) ^ (greater ? (one ^ other) & sign : 0);
+    return JOIN(FLOAT, _from_bits)(bits);
+}
+
+INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor) {
+    return JOIN(divide_, FLOAT)(dividend, divisor);
+}
+
+#else
+
+INLINE Lane TYPED(widen_)(Bits bits) {
+    u32 spare_bits = 8 * (u32)(sizeof(Lane) - sizeof(Bits));
+    return (Lane)((Exact)((Lane)bits << spare_bits) >> spare_bits);
+}
+
+INLINE Bits TYPED(narrow_)(Lane value) { return (Bits)value; }
+
+INLINE Lane TYPED(extreme_)(Lane a, Lane b, bool greater) {
+    return (Lane)(greater ? max((Exact)a, (Exact)b) : min((Exact)a, (Exact)b));
+}
+
+// The sum wraps at the type's own width first.
+INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor) {
+    return (Lane)((Exact)TYPED(widen_)((Bits)dividend) / (Exact)divisor);
+}
+
+#endif
+
+INLINE void TYPED(unpack_)(Lane *values, const Chunk *chunk, u32 lanes) {
+    EACH_LANE values[lane] = TYPED(widen_)((Bits)get_lane(chunk, lane, ELEMENT_BYTES));
+}
+
+// Every thread takes the same branch, once for all of its lanes.
+INLINE void TYPED(combine_)(Lane *folded, const Lane *next, u32 op, u32 lanes) {
+    if (op == SUM) {
+        EACH_LANE folded[lane] += next[lane];
+    } else if (op == PROD) {
+        EACH_LANE folded[lane] *= next[lane];
+    } else if (op == MAX) {
+        EACH_LANE folded[lane] = TYPED(extreme_)(folded[lane], next[lane], true);
+#ifndef FLOAT
+    } else if (op == AND) {
+        EACH_LANE folded[lane] &= next[lane];
+    } else if (op == OR) {
+        EACH_LANE folded[lane] |= next[lane];
+    } else if (op == XOR) {
+        EACH_LANE folded[lane] ^= next[lane];
+#endif
+    } else {
+        EACH_LANE folded[lane] = TYPED(extreme_)(folded[lane], next[lane], false);
+    }
+}
+
+// Folds `lanes` elements from `first` on. It reads every source before it writes, and no other
+// thread touches these elements, so a destination may be a source.
+INLINE void TYPED(fold_)(const Job *job, u64 first, u32 lanes) {
+    u64 offset = first * ELEMENT_BYTES;
+    u32 bytes = lanes * ELEMENT_BYTES;
+    Chunk chunk, ahead;
+    Lane folded[LANES], next[LANES];
+
+    // A load starts before the previous one is combined, so that their latencies overlap.
+    load_chunk(&chunk, job->sources[0] + offset, bytes);
+    if (job->source_count > 1) load_chunk(&ahead, job->sources[1] + offset, bytes);
+    TYPED(unpack_)(folded, &chunk, lanes);
+    KEEP_ROLLED for (u32 index = 2; index <= job->source_count; index++) {
+        TYPED(unpack_)(next, &ahead, lanes);
+        if (index < job->source_count) load_chunk(&ahead, later_source(job, index) + offset, bytes);
+        TYPED(combine_)(folded, next, job->op, lanes);
+    }
+
+    if (job->finish == DIVIDE) {
+        EACH_LANE folded[lane] = TYPED(quotient_)(folded[lane], (u32)job->operand);
+    } else if (job->finish == MULTIPLY) {
+        Lane factor = TYPED(widen_)((Bits)job->operand);
+        EACH_LANE folded[lane] *= factor;
+    }
+
+    EACH_LANE set_lane(&chunk, lane, ELEMENT_BYTES, TYPED(narrow_)(folded[lane]));
+    store_chunk(&chunk, job->destinations[0] + offset, bytes);
+    KEEP_ROLLED for (u32 index = 1; index < job->destination_count; index++) {
+        store_chunk(&chunk, later_destination(job, index) + offset, bytes);
+    }
+}
+
+// The elements are `head` single ones, then `vectors` aligned vectors, then single ones again.
+KERNEL void TYPED(reduce_)(PARAMETERS) {
+    Job job = JOB_FROM_PARAMETERS;
+    u64 in_vectors = vectors * LANES;
+    KEEP_ROLLED for (u64 vector = THREAD_INDEX; vector < vectors; vector += THREAD_COUNT) {
+        TYPED(fold_)(&job, head + vector * LANES, LANES);
+    }
+    u64 singles = count - in_vectors;
+    KEEP_ROLLED for (u64 single = THREAD_INDEX; single < singles; single += THREAD_COUNT) {
+        TYPED(fold_)(&job, single < head ? single : single + in_vectors, 1);
+    }
+}
+
+#undef TYPE
+#undef Bits
+#undef Lane
+#undef Exact
+#undef FLOAT

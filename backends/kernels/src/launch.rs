@@ -1,0 +1,115 @@
+//! A reduction as a kernel's arguments and grid. `source/arguments.h` is the other side.
+
+use std::num::NonZeroU32;
+
+use anyccl_hal::{Finish, Operator, Reduction};
+
+/// How many sources, and how many destinations, have an argument of their own.
+pub const DIRECT_BUFFERS: usize = 8;
+/// How many arguments are pointers to global memory. They come first.
+pub const POINTER_ARGUMENTS: usize = 2 * DIRECT_BUFFERS + 1;
+/// How many arguments every kernel has. Each is 8 bytes.
+pub const ARGUMENTS: usize = POINTER_ARGUMENTS + 8;
+/// The threads in a block, or the work items in a group.
+pub const GROUP_SIZE: u32 = 256;
+
+const VECTOR_BYTES: usize = 16;
+
+/// The addresses that do not fit in the arguments, in the order that a kernel reads them. There
+/// are none with at most [`DIRECT_BUFFERS`] sources and as many destinations.
+///
+/// The backend puts them in memory that the device can read, and leaves them there until the kernel
+/// ends. Level Zero must also be told that the kernel accesses memory indirectly.
+pub fn table_entries(sources: &[*const u8], destinations: &[*mut u8]) -> impl Iterator<Item = u64> {
+    let sources = sources.iter().skip(DIRECT_BUFFERS).map(|&source| source as u64);
+    sources.chain(destinations.iter().skip(DIRECT_BUFFERS).map(|&destination| destination as u64))
+}
+
+/// One launch of the [`entry`](crate::entry) for a reduction's type. It is one-dimensional, and
+/// needs no shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// The kernel's arguments, in order. Only the table's may be a null pointer.
+    pub arguments: [u64; ARGUMENTS],
+    /// How many groups of [`GROUP_SIZE`] to start: at least one.
+    pub groups: u32,
+}
+
+impl Launch {
+    /// Describes a call of [`Device::reduce`](anyccl_hal::Device::reduce), whose conditions apply.
+    ///
+    /// Addresses are those that the device uses. `table` points to the [`table_entries`], and may
+    /// be null if there are none. The kernels stride over the data, so any `max_groups` is correct.
+    ///
+    /// # Panics
+    ///
+    /// If there is no source or no destination, or `table` is needed and null.
+    pub fn new(
+        reduction: &Reduction,
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        count: usize,
+        table: *const u64,
+        max_groups: NonZeroU32,
+    ) -> Self {
+        assert!(
+            !table.is_null() || sources.len().max(destinations.len()) <= DIRECT_BUFFERS,
+            "more than {DIRECT_BUFFERS} sources or destinations need a table"
+        );
+        let element_bytes = reduction.data_type.size();
+        let lanes = VECTOR_BYTES / element_bytes;
+        let offset = sources[0].addr() % VECTOR_BYTES;
+        let aligned_alike = sources.iter().all(|source| source.addr() % VECTOR_BYTES == offset)
+            && destinations.iter().all(|destination| destination.addr() % VECTOR_BYTES == offset);
+        let head = if aligned_alike {
+            count.min((VECTOR_BYTES - offset) % VECTOR_BYTES / element_bytes)
+        } else {
+            count
+        };
+        let vectors = (count - head) / lanes;
+        let singles = count - vectors * lanes;
+        let (finish, operand) = finish_code(reduction.finish);
+
+        let mut arguments = [0; ARGUMENTS];
+        // Spare arguments repeat the first, so that a driver that checks pointers accepts them.
+        for index in 0..DIRECT_BUFFERS {
+            arguments[index] = *sources.get(index).unwrap_or(&sources[0]) as u64;
+            arguments[DIRECT_BUFFERS + index] =
+                *destinations.get(index).unwrap_or(&destinations[0]) as u64;
+        }
+        arguments[2 * DIRECT_BUFFERS..].copy_from_slice(&[
+            table as u64,
+            sources.len() as u64,
+            destinations.len() as u64,
+            count as u64,
+            head as u64,
+            vectors as u64,
+            operator_code(reduction.operator),
+            finish,
+            operand,
+        ]);
+        let groups = vectors.max(singles).div_ceil(GROUP_SIZE as usize);
+        Self { arguments, groups: groups.clamp(1, max_groups.get() as usize) as u32 }
+    }
+}
+
+fn operator_code(operator: Operator) -> u64 {
+    match operator {
+        Operator::Sum => 0,
+        Operator::Prod => 1,
+        Operator::Max => 2,
+        Operator::Min => 3,
+        Operator::And => 4,
+        Operator::Or => 5,
+        Operator::Xor => 6,
+    }
+}
+
+/// The code and its operand.
+fn finish_code(finish: Finish) -> (u64, u64) {
+    match finish {
+        Finish::Keep => (0, 0),
+        Finish::Divide(divisor) => (1, divisor.get().into()),
+        Finish::Multiply(factor) => (2, factor.0),
+    }
+}

@@ -1,0 +1,74 @@
+//! The GPU reduction kernels, already compiled, and what a backend must know to launch them.
+//!
+//! There is one kernel for each [`DataType`], with the same name and arguments in [`PTX`] and in
+//! SPIR-V. A backend loads the modules and finds each [`entry`] when it opens a device, and makes a
+//! [`Launch`] for each reduction. Nothing here calls a driver or needs a toolkit.
+
+mod launch;
+
+use std::ffi::CStr;
+
+use anyccl_hal::DataType;
+
+pub use launch::{ARGUMENTS, DIRECT_BUFFERS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, table_entries};
+
+/// Every kernel, for NVIDIA devices. It ends in a NUL, as `cuModuleLoadData` requires.
+pub const PTX: &CStr = {
+    let text = concat!(include_str!("../compiled/reduce.ptx"), "\0");
+    match CStr::from_bytes_with_nul(text.as_bytes()) {
+        Ok(ptx) => ptx,
+        Err(_) => panic!("the PTX holds a NUL"),
+    }
+};
+
+/// A SPIR-V module. There are two, because a device without `f64` refuses any that mentions it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SpirvModule {
+    /// Every type but `f64`.
+    Common,
+    /// Only `f64`.
+    F64,
+}
+
+impl SpirvModule {
+    /// The module that holds the kernel for `data_type`.
+    pub const fn of(data_type: DataType) -> Self {
+        match data_type {
+            DataType::F64 => Self::F64,
+            _ => Self::Common,
+        }
+    }
+
+    /// The module's little-endian words, aligned as such. Build it with no options: those that
+    /// flush subnormals or relax the arithmetic change the results.
+    pub const fn bytes(self) -> &'static [u8] {
+        #[repr(C, align(4))]
+        struct Words<Bytes: ?Sized>(Bytes);
+        static COMMON: &Words<[u8]> = &Words(*include_bytes!("../compiled/reduce.spv"));
+        static F64: &Words<[u8]> = &Words(*include_bytes!("../compiled/reduce_f64.spv"));
+        match self {
+            Self::Common => &COMMON.0,
+            Self::F64 => &F64.0,
+        }
+    }
+}
+
+/// The name of the kernel that does every reduction of `data_type`.
+pub const fn entry(data_type: DataType) -> &'static CStr {
+    match data_type {
+        DataType::I8 => c"reduce_i8",
+        DataType::U8 => c"reduce_u8",
+        DataType::I16 => c"reduce_i16",
+        DataType::U16 => c"reduce_u16",
+        DataType::I32 => c"reduce_i32",
+        DataType::U32 => c"reduce_u32",
+        DataType::I64 => c"reduce_i64",
+        DataType::U64 => c"reduce_u64",
+        DataType::F8E4M3 => c"reduce_f8e4m3",
+        DataType::F8E5M2 => c"reduce_f8e5m2",
+        DataType::F16 => c"reduce_f16",
+        DataType::Bf16 => c"reduce_bf16",
+        DataType::F32 => c"reduce_f32",
+        DataType::F64 => c"reduce_f64",
+    }
+}
