@@ -1,6 +1,7 @@
 //! `anyccl info`.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use anyccl::hal::{self, DeviceInfo};
 use anyccl::{Config, Device, Keyword, Transport};
@@ -26,6 +27,7 @@ pub fn main(args: &Args) -> Result<()> {
             device: device.info().index,
         }),
         backends: anyccl::backends().iter().map(|backend| Backend::probe(&**backend)).collect(),
+        plugins: Plugin::probe_all(),
         transports: (Transport::ALL.iter())
             .filter(|&&transport| transport != Transport::Auto)
             .map(|transport| Availability::new(transport.name(), transport.probe().err()))
@@ -44,6 +46,7 @@ struct Report {
     version: &'static str,
     selected: Option<Selected>,
     backends: Vec<Backend>,
+    plugins: Vec<Plugin>,
     transports: Vec<Availability>,
     host_isa: &'static str,
 }
@@ -93,6 +96,31 @@ impl Backend {
 }
 
 #[derive(Serialize)]
+struct Plugin {
+    path: String,
+    #[serde(flatten)]
+    backend: Backend,
+}
+
+impl Plugin {
+    fn probe_all() -> Vec<Self> {
+        // Opening the selected device reports a bad search path.
+        let search = Config::new().plugin_search().unwrap_or_default();
+        let probe = |(name, path): (String, PathBuf)| {
+            let backend = match search.load(&name) {
+                Ok(plugin) => Backend::probe(&plugin),
+                Err(error) => Backend {
+                    availability: Availability::new(&name, Some(error.to_string())),
+                    devices: Vec::new(),
+                },
+            };
+            Self { path: path.display().to_string(), backend }
+        };
+        search.list().into_iter().map(probe).collect()
+    }
+}
+
+#[derive(Serialize)]
 struct DeviceReport {
     index: usize,
     name: String,
@@ -131,6 +159,13 @@ impl fmt::Display for Report {
         writeln!(f, "anyccl {}\n\nBackends", self.version)?;
         for backend in &self.backends {
             writeln!(f, "  {}", backend.availability)?;
+            backend.devices.iter().try_for_each(|device| writeln!(f, "    {device}"))?;
+        }
+        if !self.plugins.is_empty() {
+            writeln!(f, "\nPlug-ins")?;
+        }
+        for Plugin { path, backend } in &self.plugins {
+            writeln!(f, "  {}\n    {path}", backend.availability)?;
             backend.devices.iter().try_for_each(|device| writeln!(f, "    {device}"))?;
         }
         writeln!(f, "\nTransports")?;

@@ -17,6 +17,7 @@ mod device;
 mod error;
 mod kernels;
 mod keyword;
+pub mod plugin;
 mod select;
 
 pub use arithmetic::{DataType, Finish, Operator, Reduction, Scalar};

@@ -5,5 +5,6 @@ mod conformance;
 mod harness;
 mod info;
 mod outside_launcher;
+mod plugins;
 mod run;
 mod usage;

@@ -15,7 +15,8 @@ pub fn backends() -> Vec<Arc<dyn Backend>> {
 }
 
 fn select(settings: &Settings) -> Result<hal::Selected> {
-    Ok(hal::select(&[settings.extra_backends.clone(), backends()].concat(), &settings.backend)?)
+    let linked = [settings.extra_backends.clone(), backends()].concat();
+    Ok(hal::plugin::select(&linked, &settings.backend, &settings.plugin_search)?)
 }
 
 /// An open device. Clones refer to the same one.

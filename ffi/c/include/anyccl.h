@@ -43,7 +43,8 @@
     ANYCCL_CONFIG_UNDEF_PTR, /* interfaces */                              \
     ANYCCL_CONFIG_UNDEF_PTR, /* hostId */                                  \
     ANYCCL_CONFIG_UNDEF_PTR, /* secret */                                  \
-    ANYCCL_CONFIG_UNDEF_PTR  /* algorithm */                               \
+    ANYCCL_CONFIG_UNDEF_PTR, /* algorithm */                               \
+    ANYCCL_CONFIG_UNDEF_PTR  /* pluginPath */                              \
   }
 
 /** Marks a config that came from ANYCCL_CONFIG_INITIALIZER. */
@@ -159,7 +160,7 @@ typedef struct {
   size_t size;
   unsigned int magic;
   unsigned int version;
-  /** ANYCCL_BACKEND: a backend's name, or "auto". */
+  /** ANYCCL_BACKEND: a backend's name, a plug-in's name or path, or "auto". */
   const char *backend;
   /** ANYCCL_DEVICE: the device's index in its backend. */
   int device;
@@ -177,6 +178,8 @@ typedef struct {
   const char *secret;
   /** ANYCCL_ALGO: an algorithm's name, or "auto" to choose by size. */
   const char *algorithm;
+  /** ANYCCL_PLUGIN_PATH: absolute folders to search for plug-ins, separated by colons. */
+  const char *pluginPath;
 } anycclConfig_t;
 
 /**

@@ -1,10 +1,12 @@
 //! Reading an `anycclConfig_t`.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
 use std::mem::offset_of;
+use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 use std::time::Duration;
 
+use anyccl::hal::plugin;
 use anyccl::{Algorithm, Config, Keyword, Transport};
 
 use crate::failure::{Failure, Result};
@@ -28,7 +30,7 @@ pub struct anycclConfig_t {
     pub size: usize,
     pub magic: c_uint,
     pub version: c_uint,
-    /// ANYCCL_BACKEND: a backend's name, or "auto".
+    /// ANYCCL_BACKEND: a backend's name, a plug-in's name or path, or "auto".
     pub backend: *const c_char,
     /// ANYCCL_DEVICE: the device's index in its backend.
     pub device: c_int,
@@ -46,6 +48,8 @@ pub struct anycclConfig_t {
     pub secret: *const c_char,
     /// ANYCCL_ALGO: an algorithm's name, or "auto" to choose by size.
     pub algorithm: *const c_char,
+    /// ANYCCL_PLUGIN_PATH: absolute folders to search for plug-ins, separated by colons.
+    pub pluginPath: *const c_char,
 }
 
 impl anycclConfig_t {
@@ -62,6 +66,7 @@ impl anycclConfig_t {
         hostId: ptr::null(),
         secret: ptr::null(),
         algorithm: ptr::null(),
+        pluginPath: ptr::null(),
     };
 
     /// Copies the fields that both the caller's release and this one know.
@@ -87,8 +92,9 @@ impl anycclConfig_t {
         unsafe { ptr::copy_nonoverlapping(config.cast::<u8>(), (&raw mut fields).cast(), known) };
         // SAFETY: the caller's promise.
         let bytes = |text: *const c_char| unsafe { CStr::from_ptr(text) }.to_bytes();
-        let Self { backend, transport, interfaces, hostId, algorithm, secret, .. } = &mut fields;
-        for word in [backend, transport, interfaces, hostId, algorithm] {
+        let Self { backend, transport, interfaces, hostId, algorithm, pluginPath, secret, .. } =
+            &mut fields;
+        for word in [backend, transport, interfaces, hostId, algorithm, pluginPath] {
             if !word.is_null() && bytes(*word).trim_ascii().is_empty() {
                 *word = ptr::null();
             }
@@ -112,8 +118,15 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     };
 
     let mut config = Config::new();
-    if let Some(name) = word(fields.backend, "config.backend")? {
-        config = config.backend(name);
+    if !fields.backend.is_null() {
+        // SAFETY: the caller's promise.
+        let choice = unsafe { pointers::text(fields.backend, "config.backend") }?;
+        config = config.backend(if plugin::is_path(choice) { choice } else { choice.trim() });
+    }
+    if !fields.pluginPath.is_null() {
+        // SAFETY: the caller's promise.
+        let folders = unsafe { CStr::from_ptr(fields.pluginPath) };
+        config = config.plugin_path(OsStr::from_bytes(folders.to_bytes()));
     }
     if fields.device != UNSET_INT {
         config = config.device(non_negative(fields.device, "config.device")?);

@@ -1,10 +1,12 @@
 //! Generates `include/anyccl.h` from `anyccl.h.in` and the sources, and fails if it has drifted.
+//! Does the same for the plug-ins' `anyccl_backend.h`.
 //!
-//! To rewrite it: `UPDATE_HEADER=1 cargo test -p anyccl-ffi --test header`
+//! To rewrite them: `UPDATE_HEADER=1 cargo test -p anyccl-ffi --test header`
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use anyccl::hal::{DataType, Keyword, Operator};
 use cbindgen::{Builder, Config, ItemType};
 
 const WIDTH: usize = 100;
@@ -92,5 +94,42 @@ fn the_committed_header_is_what_the_sources_generate() {
     assert!(
         fs::read_to_string(&header).unwrap() == generated,
         "anyccl.h has drifted; run UPDATE_HEADER=1 cargo test -p anyccl-ffi --test header"
+    );
+}
+
+fn defines<K: Keyword>(prefix: &str) -> String {
+    let define = |(number, word): (usize, &K)| {
+        format!("#define {prefix}{} {number}", word.name().to_uppercase())
+    };
+    K::ALL.iter().enumerate().map(define).collect::<Vec<_>>().join("\n")
+}
+
+fn generate_backend_header() -> String {
+    let mut config = Config::from_file(path("cbindgen.toml")).unwrap();
+    config.export.include = vec!["Table".into()];
+    for name in ["Info", "Fold", "Export"] {
+        config.export.rename.insert(name.into(), format!("anycclBackend{name}_t"));
+    }
+    config.export.rename.insert("Table".into(), "anycclBackend_t".into());
+    let source = path("../../hal/src/plugin/table.rs");
+    let mut table = Vec::new();
+    Builder::new().with_config(config).with_src(source).generate().unwrap().write(&mut table);
+    fs::read_to_string(path("../../hal/anyccl_backend.h.in"))
+        .unwrap()
+        .replace("@TYPES@", &defines::<DataType>("ANYCCL_TYPE_"))
+        .replace("@OPERATORS@", &defines::<Operator>("ANYCCL_OP_"))
+        .replace("@TABLE@", &tidy(String::from_utf8(table).unwrap().trim()))
+}
+
+#[test]
+fn the_committed_backend_header_is_what_the_table_generates() {
+    let (header, generated) =
+        (path("../../hal/include/anyccl_backend.h"), generate_backend_header());
+    if env::var_os("UPDATE_HEADER").is_some() {
+        fs::write(&header, &generated).unwrap();
+    }
+    assert!(
+        fs::read_to_string(&header).unwrap() == generated,
+        "anyccl_backend.h has drifted; run UPDATE_HEADER=1 cargo test -p anyccl-ffi --test header"
     );
 }

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::sync::Once;
 use std::time::Duration;
 
-use anyccl_hal::Keyword;
+use anyccl_hal::{Keyword, plugin};
 
 use crate::log::{self, Level};
 use crate::{Error, Result};
@@ -20,6 +20,7 @@ const KNOWN: &[&str] = &[
     "ANYCCL_HOST_ID",
     "ANYCCL_IFNAME",
     "ANYCCL_LOG",
+    "ANYCCL_PLUGIN_PATH",
     "ANYCCL_RENDEZVOUS",
     "ANYCCL_SECRET",
     "ANYCCL_TIMEOUT",
@@ -49,6 +50,14 @@ impl Environment {
         let Some(value) = self.verbatim(name) else { return Ok(None) };
         let text = value.to_str().ok_or_else(|| bad(name, "the value is not valid UTF-8"))?.trim();
         Ok((!text.is_empty()).then(|| text.to_owned()))
+    }
+
+    /// A word, or a path with its outer spaces.
+    pub fn word_or_path(&self, name: &str) -> Result<Option<String>> {
+        match self.verbatim(name).and_then(OsStr::to_str) {
+            Some(path) if plugin::is_path(path) => Ok(Some(path.into())),
+            _ => self.text(name),
+        }
     }
 
     pub fn keyword<K: Keyword>(&self, name: &str) -> Result<Option<K>> {

@@ -3,11 +3,13 @@
 mod environment;
 mod world;
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyccl_hal::Backend;
+use anyccl_hal::plugin::SearchPath;
 
 pub(crate) use environment::Environment;
 pub use world::World;
@@ -38,6 +40,7 @@ pub struct Config {
     pub(crate) rendezvous: Option<Rendezvous>,
     backend: Option<String>,
     extra_backends: Vec<Arc<dyn Backend>>,
+    plugin_path: Option<OsString>,
     device: Option<usize>,
     transport: Option<Transport>,
     interfaces: Option<String>,
@@ -64,7 +67,7 @@ impl Config {
         Self { rendezvous: Some(rendezvous.into()), ..self }
     }
 
-    /// The backend's name, or `auto` (`ANYCCL_BACKEND`).
+    /// The backend's name, a plug-in's name or path, or `auto` (`ANYCCL_BACKEND`).
     pub fn backend(self, name: impl Into<String>) -> Self {
         Self { backend: Some(name.into()), ..self }
     }
@@ -73,6 +76,24 @@ impl Config {
     pub fn add_backend(mut self, backend: Arc<dyn Backend>) -> Self {
         self.extra_backends.push(backend);
         self
+    }
+
+    /// Absolute folders to search for plug-ins, separated by colons (`ANYCCL_PLUGIN_PATH`).
+    pub fn plugin_path(self, folders: impl Into<OsString>) -> Self {
+        Self { plugin_path: Some(folders.into()), ..self }
+    }
+
+    /// Where a plug-in's name is looked up, with the environment as it is.
+    pub fn plugin_search(&self) -> Result<SearchPath> {
+        self.plugin_search_in(&Environment::of_process())
+    }
+
+    fn plugin_search_in(&self, environment: &Environment) -> Result<SearchPath> {
+        const NAME: &str = "ANYCCL_PLUGIN_PATH";
+        match &self.plugin_path {
+            Some(folders) => search_path("the plug-in path", folders),
+            None => search_path(NAME, environment.verbatim(NAME).unwrap_or_default()),
+        }
     }
 
     /// The device's index in its backend (`ANYCCL_DEVICE`).
@@ -130,6 +151,10 @@ impl Config {
         Ok(Settings {
             backend: own.backend.unwrap_or(parent.backend),
             extra_backends: [own.extra_backends, parent.extra_backends].concat(),
+            plugin_search: match own.plugin_path {
+                Some(folders) => search_path("the plug-in path", &folders)?,
+                None => parent.plugin_search,
+            },
             device: own.device.or(parent.device),
             transport: own.transport.unwrap_or(parent.transport),
             interfaces: own.interfaces.or(parent.interfaces),
@@ -149,9 +174,10 @@ impl Config {
         let timeout = or_read(&self.timeout, || environment.seconds("ANYCCL_TIMEOUT"))?;
         let text = |name| move || environment.text(name);
         Ok(Settings {
-            backend: or_read(&self.backend, text("ANYCCL_BACKEND"))?
+            backend: or_read(&self.backend, || environment.word_or_path("ANYCCL_BACKEND"))?
                 .unwrap_or_else(|| "auto".into()),
             extra_backends: self.extra_backends.clone(),
+            plugin_search: self.plugin_search_in(environment)?,
             device: or_read(&self.device, || environment.number("ANYCCL_DEVICE"))?,
             local_rank: world::local_rank(environment)?,
             transport: or_read(&self.transport, || environment.keyword("ANYCCL_TRANSPORT"))?
@@ -172,6 +198,10 @@ impl Config {
             },
         })
     }
+}
+
+fn search_path(setting: &str, folders: &OsStr) -> Result<SearchPath> {
+    SearchPath::parse(folders).map_err(|problem| Error::Config(format!("{setting}: {problem}")))
 }
 
 fn checked_timeout(timeout: Duration) -> Result<Duration> {
@@ -196,6 +226,7 @@ impl fmt::Debug for Config {
             .field("world", &self.world)
             .field("rendezvous", &self.rendezvous)
             .field("backend", &self.backend)
+            .field("plugin_path", &self.plugin_path)
             .field("device", &self.device)
             .field("transport", &self.transport)
             .field("interfaces", &self.interfaces)
@@ -212,6 +243,7 @@ impl fmt::Debug for Config {
 pub(crate) struct Settings {
     pub backend: String,
     pub extra_backends: Vec<Arc<dyn Backend>>,
+    pub plugin_search: SearchPath,
     pub device: Option<usize>,
     pub local_rank: Option<usize>,
     pub transport: Transport,
@@ -265,6 +297,7 @@ mod tests {
             ("ANYCCL_ALGO", "star", "one_shot, direct, ring"),
             ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
             ("ANYCCL_DEVICE", "-1", "a whole number"),
+            ("ANYCCL_PLUGIN_PATH", "/opt:.", "expected absolute folders"),
             ("ANYCCL_TIMEOUT", "0", "seconds above zero"),
             ("ANYCCL_TIMEOUT", "nan", "seconds above zero"),
         ] {

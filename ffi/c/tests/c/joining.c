@@ -193,6 +193,8 @@ static void settings_reach_the_library(void) {
   FAILS(join_unequal(WITH(transport, "tcp")), anycclMismatch, "ANYCCL_TRANSPORT");
   REFUSED(anycclGetUniqueIdConfig(&id, WITH(interfaces, "absent0")), "absent0");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(backend, "abacus")), "unknown backend");
+  REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(backend, "/No such ")), "at /No such ");
+  REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(pluginPath, "lib")), "is relative");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(device, 5)), "no device 5");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(device, -1)), "config.device -1");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(transport, "pigeon")), "auto, shm, tcp");

@@ -1,0 +1,3 @@
+//! The host backend as a plug-in.
+
+anyccl_hal::export_backend!(anyccl_host::HostBackend);
