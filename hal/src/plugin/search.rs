@@ -62,7 +62,7 @@ impl SearchPath {
         for entry in self.folders().iter().flat_map(fs::read_dir).flatten().flatten() {
             let file = entry.file_name();
             let name = file.to_str().and_then(|f| f.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
-            if let Some(name) = name.filter(|name| is_name(name) && entry.path().exists()) {
+            if let Some(name) = name.filter(|name| is_name(name)) {
                 found.entry(name.to_owned()).or_insert_with(|| entry.path());
             }
         }
@@ -77,8 +77,9 @@ impl SearchPath {
             return Err(Error::NotFound(rule.into()));
         }
         let (file, folders) = (format!("{PREFIX}{name}{SUFFIX}"), self.folders());
-        let Some(path) = folders.iter().map(|folder| folder.join(&file)).find(|p| p.exists())
-        else {
+        // A link to nothing counts as a broken plug-in.
+        let is_there = |path: &PathBuf| path.symlink_metadata().is_ok();
+        let Some(path) = folders.iter().map(|folder| folder.join(&file)).find(is_there) else {
             let looked: Vec<_> = folders.iter().map(|f| f.display().to_string()).collect();
             return Err(Error::NotFound(match looked.as_slice() {
                 [] => format!("ANYCCL_PLUGIN_PATH has no folder to search for {file}"),

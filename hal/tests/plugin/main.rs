@@ -142,6 +142,18 @@ fn a_name_finds_the_first_file_and_auto_finds_none() {
     fails(first.load("other"), "is backend example, not other");
 }
 
+#[test]
+fn a_link_to_nothing_is_not_passed_over() {
+    let [first, second] = [(); 2].map(|()| TempDir::new().unwrap());
+    let link = first.path().join(FILE);
+    std::os::unix::fs::symlink("removed.so", &link).unwrap();
+    fixture(second.path(), "");
+    let folders = std::env::join_paths([first.path(), second.path()]).unwrap();
+    let search = SearchPath::parse(&folders).unwrap();
+    fails(search.load("example"), &format!("no plug-in at {}", link.display()));
+    assert_eq!(search.list()["example"], link);
+}
+
 struct Panicking;
 
 impl Backend for Panicking {
