@@ -74,6 +74,12 @@ macro_rules! entry {
     }};
 }
 
+// The entries below read and write these structs whole. Before one grows, they must keep within
+// its `size`, since an older library passes a shorter one.
+#[cfg(target_pointer_width = "64")]
+const _: () =
+    assert!(size_of::<Info>() == 360 && size_of::<Fold>() == 72 && size_of::<Export>() == 280);
+
 type Context = Box<dyn Backend>;
 type Open = Arc<dyn Device>;
 
