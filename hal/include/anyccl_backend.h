@@ -195,7 +195,7 @@ typedef struct {
   uint32_t (*query_event)(void *device, size_t event, uint32_t *complete);
   /** Waits for the work that the event stands for. */
   uint32_t (*synchronize_event)(void *device, size_t event);
-  /** Queues a copy between ranges that do not overlap. Either may be ordinary host memory. */
+  /** Queues a copy between disjoint ranges. Either may be host memory, and then it may wait. */
   uint32_t (*copy)(void *device, void *to, const void *from, size_t bytes, size_t stream);
   /** Queues a fold. A destination is exactly one of the sources, or overlaps nothing. */
   uint32_t (*reduce)(void *device, const anycclBackendFold_t *fold, size_t stream);

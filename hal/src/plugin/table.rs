@@ -166,7 +166,7 @@ pub struct Table {
         Option<unsafe extern "C" fn(device: *mut c_void, event: usize, complete: *mut u32) -> u32>,
     /// Waits for the work that the event stands for.
     pub synchronize_event: Option<unsafe extern "C" fn(device: *mut c_void, event: usize) -> u32>,
-    /// Queues a copy between ranges that do not overlap. Either may be ordinary host memory.
+    /// Queues a copy between disjoint ranges. Either may be host memory, and then it may wait.
     pub copy: Option<
         unsafe extern "C" fn(
             device: *mut c_void,
