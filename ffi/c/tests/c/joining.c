@@ -255,6 +255,15 @@ static void a_config_from_a_later_release_is_accepted(void) {
   use_and_destroy(&comm, 1);
 }
 
+static void a_config_from_an_earlier_release_is_read_only_to_its_size(void) {
+  anycclConfig_t earlier = ANYCCL_CONFIG_INITIALIZER;
+  anycclComm_t comm;
+  earlier.size = offsetof(anycclConfig_t, pluginPath);
+  earlier.pluginPath = "relative, and so refused if it is read";
+  OK(anycclCommInitFromEnvConfig(&comm, &earlier));
+  use_and_destroy(&comm, 1);
+}
+
 void test_joining(void) {
   by_id();
   by_urls();
@@ -265,4 +274,5 @@ void test_joining(void) {
   only_the_same_secret_joins();
   host_ids_part_the_ranks();
   a_config_from_a_later_release_is_accepted();
+  a_config_from_an_earlier_release_is_read_only_to_its_size();
 }
