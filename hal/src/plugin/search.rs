@@ -98,11 +98,15 @@ impl SearchPath {
 /// A program that links the library statically has no such folder, unless it is the command.
 fn beside_library() -> Option<PathBuf> {
     let file = own_file()?;
-    let folder = file.parent()?;
     if env::current_exe().ok()? != file {
-        return Some(folder.join("anyccl"));
+        return Some(file.parent()?.join("anyccl"));
     }
-    (file.file_name()? == "anyccl").then_some(folder.parent()?.join("lib/anyccl"))
+    beside_command(&file)
+}
+
+/// Outside a prefix's `bin`, the folder above may be anybody's.
+fn beside_command(file: &Path) -> Option<PathBuf> {
+    file.ends_with("bin/anyccl").then_some(file.parent()?.parent()?.join("lib/anyccl"))
 }
 
 /// The file that holds this code. `dladdr` may give a path relative to an old working directory.
@@ -115,4 +119,16 @@ fn own_file() -> Option<PathBuf> {
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
         range.contains(&here).then(|| OsStr::from_bytes(path).into())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_installed_command_has_a_folder_of_plug_ins() {
+        let beside = |file| beside_command(Path::new(file));
+        assert_eq!(beside("/opt/ccl/bin/anyccl"), Some("/opt/ccl/lib/anyccl".into()));
+        assert_eq!([beside("/scratch/mine/anyccl"), beside("/usr/bin/train")], [None, None]);
+    }
 }
