@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn failures_and_skips_are_reported_with_their_reasons() {
-        let case = |name: &str, outcome| Case { name: name.into(), outcome };
+        let case = Case::new;
         let cases = [
             case("hal/copy", Outcome::Passed),
             case("reduce/f32", Outcome::Failed("rank 1: element 3 is wrong".into())),

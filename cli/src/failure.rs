@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyccl::{Error, hal};
 
@@ -25,6 +26,10 @@ impl Failure {
 
     pub fn bad_input(message: impl Display) -> Self {
         Self { status: BAD_INPUT, message: Some(message.to_string()) }
+    }
+
+    pub fn unwritable(path: &Path, why: impl Display) -> Self {
+        Self::bad_input(format!("cannot write {}: {why}", path.display()))
     }
 
     /// For when there is nothing to say, or another process says it.

@@ -9,7 +9,7 @@ use crate::failure::{BAD_INPUT, Failure, Result};
 use crate::launch::threads::{self, Seat};
 use crate::launch::{self, Placement};
 
-/// Ranks that are threads on one card deadlock if their streams share one, and there are 8 by default.
+/// Ranks that are threads on one card deadlock if their streams share a hardware queue. There are 8 by default.
 const CUDA_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 #[derive(clap::Args)]

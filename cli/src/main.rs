@@ -13,6 +13,7 @@ mod replay;
 mod run;
 mod sizes;
 mod tune;
+mod workload;
 
 use std::process::ExitCode;
 

@@ -18,6 +18,10 @@ pub fn print(text: &str) -> Result<()> {
     })
 }
 
+pub fn warn(news: impl std::fmt::Display) {
+    Failure::failed(format_args!("warning: {news}")).report();
+}
+
 pub fn print_json(report: &impl Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(report).map_err(Failure::failed)? + "\n"))
 }

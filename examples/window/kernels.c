@@ -24,12 +24,12 @@
 
 typedef ANYCCL_GLOBAL float *Floats;
 
-ANYCCL_DEVICE void copy(Floats to, Floats from, int count) {
+ANYCCL_DEVICE_FN void copy(Floats to, Floats from, int count) {
   for (int i = THREAD; i < count; i += THREADS) to[i] = from[i];
 }
 
 /* A failed wait leaves wrong results, and the host then finds the communicator failed. */
-ANYCCL_DEVICE void block_barrier(anycclDeviceWindow_t window) {
+ANYCCL_DEVICE_FN void block_barrier(anycclDeviceWindow_t window) {
   SYNCHRONISE_BLOCK();
   if (THREAD == 0) anycclDeviceBarrier(window);
   SYNCHRONISE_BLOCK();

@@ -44,6 +44,10 @@ ncclResult_t translate(anycclResult_t result);
 /* Makes `why` this thread's last error, and fails its open group as NCCL does. */
 ncclResult_t refuse(ncclResult_t result, const char *why);
 
+/* As translate, for the calls that open and close a group. A group ends with its first refusal. */
+ncclResult_t start_group(anycclResult_t started);
+ncclResult_t end_group(anycclResult_t ended);
+
 /* Whether a struct came from its initialiser, and has at least `size` bytes. */
 bool is_initialised(const void *sized, unsigned int magic, size_t size);
 

@@ -98,13 +98,13 @@ UNLESS_CONFIGURED(ncclGather, type, root)
 EXPORT ncclResult_t ncclScatterConfig(BUFFERS, int root, WHERE, CONFIG)
 UNLESS_CONFIGURED(ncclScatter, type, root)
 
-EXPORT ncclResult_t ncclGroupStart(void) { return translate(anycclGroupStart()); }
+EXPORT ncclResult_t ncclGroupStart(void) { return start_group(anycclGroupStart()); }
 
-EXPORT ncclResult_t ncclGroupEnd(void) { return translate(anycclGroupEnd()); }
+EXPORT ncclResult_t ncclGroupEnd(void) { return end_group(anycclGroupEnd()); }
 
 EXPORT ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info) {
   double seconds;
-  ncclResult_t result = translate(anycclGroupSimulateEnd(&seconds));
+  ncclResult_t result = end_group(anycclGroupEstimateEnd(&seconds));
   if (!is_initialised(info, NCCL_SIMULATION_MAGIC, sizeof *info)) {
     return refuse(anycclInvalidArgument, "the info did not come from NCCL_SIM_INFO_INITIALIZER");
   }

@@ -7,6 +7,13 @@
 /* Null if this thread's last error was anyccl's own. */
 static _Thread_local const char *last_refusal;
 
+/* How many groups this thread has open, and the first refusal among them. */
+static _Thread_local int depth;
+static _Thread_local struct {
+  ncclResult_t result;
+  const char *why;
+} in_group;
+
 ncclResult_t translate(anycclResult_t result) {
   if (result != anycclSuccess) last_refusal = NULL;
   /* Some clients cannot hold a code that their release of NCCL lacks. */
@@ -18,7 +25,21 @@ ncclResult_t refuse(ncclResult_t result, const char *why) {
   anycclGroupStart();
   anycclGroupCancel();
   last_refusal = why;
+  if (depth > 0 && !in_group.why) in_group.result = result, in_group.why = why;
   return result;
+}
+
+ncclResult_t start_group(anycclResult_t started) {
+  depth += started == anycclSuccess;
+  return translate(started);
+}
+
+ncclResult_t end_group(anycclResult_t ended) {
+  ncclResult_t result = translate(ended);
+  if (depth == 0 || --depth > 0 || !in_group.why) return result;
+  last_refusal = in_group.why;
+  in_group.why = NULL;
+  return in_group.result;
 }
 
 bool is_initialised(const void *sized, unsigned int magic, size_t size) {

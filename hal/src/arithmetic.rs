@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 
 crate::keywords! {
     /// An element type. The first twelve have NCCL's numbers.
+    #[non_exhaustive]
     pub enum DataType ("data type") {
         /// 8-bit signed integer.
         I8 = "i8",
@@ -37,6 +38,11 @@ crate::keywords! {
 }
 
 impl DataType {
+    /// Whether a backend knows it without saying so.
+    pub(crate) const fn is_in_first_release(self) -> bool {
+        (self as u8) < 14
+    }
+
     /// The size of one element in bytes.
     #[inline]
     pub const fn size(self) -> usize {
@@ -71,6 +77,7 @@ impl DataType {
 
 crate::keywords! {
     /// How a fold combines two values.
+    #[non_exhaustive]
     pub enum Operator ("operator") {
         /// Addition.
         Sum = "sum",
@@ -116,6 +123,7 @@ impl Scalar {
 
 /// What happens to a fold's result before it is narrowed and stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Finish {
     /// Nothing.
     Keep,
@@ -134,6 +142,8 @@ pub enum Finish {
 ///   largest finite value of its sign.
 /// - Subnormals are kept, whatever mode the calling thread has set, and nothing is fused.
 /// - A NaN result is written as [`DataType::canonical_nan`], even from a single source.
+///
+/// It will gain no field: new arithmetic comes as a new type, operator or finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reduction {
     /// The type of every source and destination.

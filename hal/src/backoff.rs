@@ -50,6 +50,13 @@ impl Backoff {
         self.yield_or_sleep()
     }
 
+    /// As [`pause`](Self::pause), for a waiter that nothing wakes. It sleeps by itself.
+    pub fn pause_for_at_most(&mut self, longest: Duration) {
+        if let Pause::Sleep(duration) = self.pause() {
+            std::thread::sleep(duration.min(longest));
+        }
+    }
+
     fn yield_or_sleep(&mut self) -> Pause {
         let now = Instant::now();
         let waited = now - *self.since.get_or_insert(now);

@@ -26,6 +26,7 @@ pub trait Backend: Send + Sync {
 
 /// What identifies and describes a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct DeviceInfo {
     /// The name of its backend.
     pub backend: String,
@@ -39,8 +40,22 @@ pub struct DeviceInfo {
     pub memory_bytes: u64,
 }
 
+impl DeviceInfo {
+    /// The fields say what these are.
+    pub fn new(
+        backend: impl Into<String>,
+        index: usize,
+        name: impl Into<String>,
+        uuid: [u8; 16],
+        memory_bytes: u64,
+    ) -> Self {
+        Self { backend: backend.into(), index, name: name.into(), uuid, memory_bytes }
+    }
+}
+
 /// Which memory to allocate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum MemoryKind {
     /// The device's own, which can be [exported](Device::export).
     Device,
@@ -84,11 +99,13 @@ pub struct EventHandle(pub usize);
 /// A backend's name for one launch of [`Tapes`], or for all the replays of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
+#[doc(hidden)]
 pub struct RunHandle(pub usize);
 
 /// One launch of the runner kernel in `anyccl-kernels`, which runs whole calls.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Tapes<'a> {
     /// A tape for each team, end to end. They have one length, which is even.
     pub words: &'a [u64],
@@ -128,6 +145,9 @@ pub const fn counter_reached(counter: u32, target: u32) -> bool {
 ///
 /// A device may be opened several times, and the memory and handles of one work with the others.
 ///
+/// A method with a default is optional. Later releases add only such methods, and may add kinds of
+/// memory, types, operators and finishes: answer one that you do not know with [`Error::Unsupported`].
+///
 /// # What every `unsafe` method is owed
 ///
 /// Handles come from this device and have not been destroyed. Addresses are reachable by this
@@ -144,6 +164,7 @@ pub unsafe trait Device: Send + Sync {
 
     /// Kernels for a device that is the CPU itself. With none, the library uses its own for host
     /// buffers.
+    #[doc(hidden)]
     fn host_kernels(&self) -> Option<&dyn HostKernels> {
         None
     }
@@ -166,24 +187,32 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     ///
     /// The range is whole pages, and stays mapped until [`unmap_host`](Self::unmap_host).
-    unsafe fn map_host(&self, ptr: NonNull<u8>, bytes: usize) -> Result<NonNull<u8>>;
+    unsafe fn map_host(&self, _ptr: NonNull<u8>, _bytes: usize) -> Result<NonNull<u8>> {
+        lacks("map host memory")
+    }
 
     /// Undoes [`map_host`](Self::map_host).
     ///
     /// # Safety
     ///
     /// `ptr` is the host address that was mapped, and no queued work uses the range.
-    unsafe fn unmap_host(&self, ptr: NonNull<u8>) -> Result<()>;
+    unsafe fn unmap_host(&self, _ptr: NonNull<u8>) -> Result<()> {
+        lacks("map host memory")
+    }
 
     /// Whether this device can import the memory of `peer`, a device on the same host.
-    fn can_access_peer(&self, peer: &DeviceInfo) -> Result<bool>;
+    fn can_access_peer(&self, _peer: &DeviceInfo) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Describes an allocation so that a peer, in this process or another, can import it.
     ///
     /// # Safety
     ///
     /// `ptr` is the start of a live [`MemoryKind::Device`] allocation.
-    unsafe fn export(&self, ptr: NonNull<u8>) -> Result<ExportedMemory>;
+    unsafe fn export(&self, _ptr: NonNull<u8>) -> Result<ExportedMemory> {
+        lacks("share its memory")
+    }
 
     /// Maps a peer's allocation, and returns this device's address for it.
     ///
@@ -191,14 +220,18 @@ pub unsafe trait Device: Send + Sync {
     ///
     /// `memory` came from this backend's [`export`](Self::export), and its owner keeps the
     /// allocation until [`release_import`](Self::release_import).
-    unsafe fn import(&self, memory: &ExportedMemory) -> Result<NonNull<u8>>;
+    unsafe fn import(&self, _memory: &ExportedMemory) -> Result<NonNull<u8>> {
+        lacks("map a peer's memory")
+    }
 
     /// Undoes [`import`](Self::import).
     ///
     /// # Safety
     ///
     /// `ptr` came from `import`, and nothing uses it any more.
-    unsafe fn release_import(&self, ptr: NonNull<u8>) -> Result<()>;
+    unsafe fn release_import(&self, _ptr: NonNull<u8>) -> Result<()> {
+        lacks("map a peer's memory")
+    }
 
     /// Creates a stream.
     fn create_stream(&self) -> Result<StreamHandle>;
@@ -209,7 +242,9 @@ pub unsafe trait Device: Send + Sync {
     ///
     /// `native` is what the vendor's API calls a stream, on this device, and outlives the handle.
     /// The word in a [`StreamHandle`] is one. A stream may be borrowed several times.
-    unsafe fn borrow_stream(&self, native: *mut c_void) -> Result<StreamHandle>;
+    unsafe fn borrow_stream(&self, _native: *mut c_void) -> Result<StreamHandle> {
+        lacks("borrow a stream")
+    }
 
     /// Gives up a stream without waiting. Work already on it still runs.
     ///
@@ -304,9 +339,10 @@ pub unsafe trait Device: Send + Sync {
     ) -> Result<()>;
 
     /// Whether [`reduce`](Self::reduce) gives the right bits for this type. If not, the library
-    /// folds it on the CPU. Every device can reduce integers.
-    fn can_reduce(&self, _data_type: DataType) -> bool {
-        true
+    /// folds it on the CPU. Every device can reduce integers. The default is true for the fourteen
+    /// types of the first release.
+    fn can_reduce(&self, data_type: DataType) -> bool {
+        data_type.is_in_first_release()
     }
 
     /// Folds `count` elements of `sources`, in order, and writes the result to every destination.
@@ -346,6 +382,7 @@ pub unsafe trait Device: Send + Sync {
 
     /// How many blocks of the runner kernel the device holds at once, if it runs tapes of this
     /// format, and else 0. With 0, the methods below are never called.
+    #[doc(hidden)]
     fn tape_blocks(&self, _format: u32) -> u32 {
         0
     }
@@ -355,6 +392,7 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     ///
     /// See [the trait](Self).
+    #[doc(hidden)]
     unsafe fn capture_of(&self, _stream: StreamHandle) -> Result<u64> {
         Ok(0)
     }
@@ -366,8 +404,9 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     ///
     /// See [the trait](Self). What the tapes name, and the turns, last until the run is retired.
+    #[doc(hidden)]
     unsafe fn run_tapes(&self, _tapes: &Tapes<'_>) -> Result<RunHandle> {
-        Err(Error::Unsupported("the device has no runner kernel".into()))
+        lacks("run the runner kernel")
     }
 
     /// Whether a run has ended for good: in a graph, once that is gone. If so, the handle is spent.
@@ -376,7 +415,12 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     ///
     /// See [the trait](Self).
+    #[doc(hidden)]
     unsafe fn retire_run(&self, _run: RunHandle) -> bool {
         true
     }
+}
+
+fn lacks<T>(ability: &str) -> Result<T> {
+    Err(Error::Unsupported(format!("the device cannot {ability}")))
 }

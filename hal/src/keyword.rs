@@ -1,6 +1,6 @@
 //! Enums that users name in words, in the environment or on a command line.
 
-/// An enum whose variants have fixed names. Define one with [`keywords!`](crate::keywords).
+/// An enum whose variants have fixed names. It is not for other crates to implement.
 pub trait Keyword: Copy + 'static {
     /// What the words name, for error messages: "data type".
     const WHAT: &'static str;
@@ -35,6 +35,7 @@ pub struct UnknownKeyword {
 /// Defines a `u8` enum that is a [`Keyword`], prints as its name and parses from it.
 ///
 /// Variants count from 0. Their numbers travel between ranks, so add new ones at the end.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! keywords {
     (

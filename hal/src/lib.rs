@@ -15,6 +15,7 @@ mod arithmetic;
 mod backoff;
 mod device;
 mod error;
+#[doc(hidden)]
 pub mod guest;
 mod kernels;
 mod keyword;
@@ -23,15 +24,19 @@ mod readable;
 mod select;
 
 pub use arithmetic::{DataType, Finish, Operator, Reduction, Scalar};
+#[doc(hidden)]
 pub use backoff::{Backoff, Pause};
 pub use device::{
     Backend, Device, DeviceInfo, EventHandle, ExportedMemory, Location, MemoryKind, RunHandle,
     StreamHandle, Tapes, counter_reached,
 };
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use kernels::{HostKernels, SharedFile, Sink};
 pub use keyword::{Keyword, UnknownKeyword};
+#[doc(hidden)]
 pub use readable::cpu_can_read;
+#[doc(hidden)]
 pub use select::{Selected, select};
 
 /// Locks a mutex whose data no panic can leave half changed.
@@ -39,3 +44,14 @@ pub use select::{Selected, select};
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// What a caught panic said.
+#[doc(hidden)]
+pub fn panic_text(payload: &(dyn std::any::Any + Send)) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+/// A driver may pack smaller allocations together, and export them all as one.
+#[doc(hidden)]
+pub const LEAST_EXPORT_BYTES: usize = 2 << 20;

@@ -112,7 +112,7 @@ static void refusals(void) {
   EXPECT(simulate(1) > 0 && simulate(WORDS) >= simulate(1));
   OK(ncclGroupStart() || ncclAllReduce(BUFFERS, 1, ncclInt, ncclSum, WHERE));
   REFUSED(ncclAllReduce(BUFFERS, 1, ncclNumTypes, ncclSum, WHERE), ncclInvalidArgument, "data type");
-  EXPECT(ncclGroupEnd() != ncclSuccess);
+  REFUSED(ncclGroupEnd(), ncclInvalidArgument, "data type");
   EXPECT_OUTPUTS(0);
   REFUSED(ncclBroadcast(BUFFERS, 1, ncclInt, 2, WHERE), ncclInvalidArgument, "root");
   REFUSED(ncclSend(inputs[r], 1, ncclInt, 0, NULL, NULL), ncclInvalidArgument, "NULL");

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import signal
 import statistics
@@ -46,7 +47,12 @@ def crowd(options: Options) -> list[str]:
     starters, reports = {"anyccl": programs.anyccl, **MPIS}, []
     for ranks in (4, 8):
         words = cells(collectives, sizes)
-        turns = [Turn(start(ranks), words, name) for name, start in starters.items()]
+        # MPICH only spins, and so takes a minute for a round that lacks cores.
+        is_crowded = ranks > len(os.sched_getaffinity(0))
+        turns = [
+            Turn(start(ranks), words, name, is_slow=is_crowded and name == "MPICH")
+            for name, start in starters.items()
+        ]
         for placement in take(turns, options.rounds, ranks):
             reports.append(beside(placement, list(MPIS), collectives, sizes, ranks))
     return reports

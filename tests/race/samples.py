@@ -33,6 +33,8 @@ class Turn:
     words: Sequence[str | int]
     # With none, each line starts with it.
     library: str | None = None
+    # Whether it sits out every round but the first.
+    is_slow: bool = False
 
 
 class Placement:
@@ -54,7 +56,7 @@ def take(turns: list[Turn], rounds: int, ranks: int = 2) -> list[Placement]:
     samples = []
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
-        for turn in turns:
+        for turn in (it for it in turns if number == 0 or not it.is_slow):
             page.write_bytes(bytes(4096))
             output = run([*turn.command, page if can_exchange else "-", *map(str, turn.words)])
             for line in output.splitlines():

@@ -60,13 +60,14 @@ impl Gpu {
             driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, handle)?;
             driver.cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast::<CUuuid>(), handle)?;
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
-            let info = DeviceInfo {
-                backend: NAME.into(),
-                index: ordinal as usize,
-                name: String::from_utf8_lossy(name).into(),
+            let memory = output(|bytes| driver.cuDeviceTotalMem_v2(bytes, handle))? as u64;
+            let info = DeviceInfo::new(
+                NAME,
+                ordinal as usize,
+                String::from_utf8_lossy(name),
                 uuid,
-                memory_bytes: output(|bytes| driver.cuDeviceTotalMem_v2(bytes, handle))? as u64,
-            };
+                memory,
+            );
             let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
             let capability = (
                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,

@@ -12,40 +12,31 @@ use crate::context::Context;
 use crate::driver::Driver;
 use crate::failure::Outcome;
 use crate::lock;
-use crate::queue::Queue;
-use crate::runs::Run;
 
 const RETRY_PERIOD: Duration = Duration::from_micros(200);
 
+/// A stream that has been given a wait, or a launch of the runner kernel.
+pub trait Waiter: Send + Sync {
+    /// Whether it may yet wait for something outside `context`.
+    fn may_wait(&self, context: &Context) -> bool;
+}
+
+type Waiters = Vec<(Weak<dyn Waiter>, &'static Context)>;
+
 /// A free holds the lock throughout.
-static WAITERS: Mutex<Waiters> = Mutex::new(Waiters { queues: Vec::new(), runs: Vec::new() });
+static WAITERS: Mutex<Waiters> = Mutex::new(Vec::new());
 
-struct Waiters {
-    /// The streams that have been given a wait.
-    queues: Vec<(Weak<Queue>, &'static Context)>,
-    runs: Vec<Weak<Run>>,
-}
-
-/// Comes before the launch, and while no free is in the driver.
-pub fn admit_run(run: &Arc<Run>) {
-    let runs = &mut lock(&WAITERS).runs;
-    if runs.len() == runs.capacity() {
-        runs.retain(|run| run.strong_count() > 0);
-    }
-    runs.push(Arc::downgrade(run));
-}
-
-/// Runs `record`, which tells `queue` of a wait, while no free is in the driver.
-pub fn admit_wait<T>(
-    queue: &Arc<Queue>,
+/// Lists `waiter`, if there is a new one, and runs `record`, while no free is in the driver.
+pub fn admit<T>(
+    waiter: Option<&Arc<impl Waiter + 'static>>,
     context: &'static Context,
     record: impl FnOnce() -> T,
 ) -> T {
-    let waiters = &mut lock(&WAITERS).queues;
-    if !waiters.iter().any(|(known, _)| known.as_ptr() == Arc::as_ptr(queue)) {
+    let mut waiters = lock(&WAITERS);
+    if waiters.len() == waiters.capacity() {
         waiters.retain(|(known, _)| known.strong_count() > 0);
-        waiters.push((Arc::downgrade(queue), context));
     }
+    waiters.extend(waiter.map(|it| (Arc::downgrade(it) as Weak<dyn Waiter>, context)));
     record()
 }
 
@@ -54,11 +45,10 @@ impl Context {
     pub fn give_back(&self, call: impl FnOnce(&Driver) -> Outcome) -> Outcome {
         loop {
             let waiters = lock(&WAITERS);
-            let is_held = |(queue, context): &(Weak<Queue>, &Context)| {
-                queue.upgrade().is_some_and(|queue| queue.may_be_held(context))
-            };
-            let may_wait = |run: &Weak<Run>| run.upgrade().is_some_and(|run| run.may_wait());
-            if !waiters.queues.iter().any(is_held) && !waiters.runs.iter().any(may_wait) {
+            if !waiters
+                .iter()
+                .any(|(it, context)| it.upgrade().is_some_and(|it| it.may_wait(context)))
+            {
                 return self.within(call);
             }
             drop(waiters);

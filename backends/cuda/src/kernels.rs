@@ -39,6 +39,10 @@ impl Kernels {
     /// # Safety
     ///
     /// Their context is current, `stream` is one of its own, and `launch` is valid for `data_type`.
+    ///
+    /// # Safety
+    ///
+    /// The context is current, and the function takes these arguments.
     pub unsafe fn launch(
         &self,
         driver: &Driver,

@@ -3,6 +3,8 @@
 //! It opens the driver at run time, so building it needs no toolkit. Every call makes the device's
 //! context current, and then restores the thread's own. `docs/cuda.md` lists the driver's behaviour
 //! that it relies on. It has run only on an emulated driver.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 mod catalog;
 mod context;
@@ -19,6 +21,7 @@ mod runs;
 mod shared;
 mod streams;
 mod turns;
+mod work;
 
 use std::sync::Arc;
 

@@ -44,6 +44,7 @@ impl Context {
             match kind {
                 MemoryKind::Device => driver.cuMemAlloc_v2(address, bytes),
                 MemoryKind::Pinned => driver.cuMemHostAlloc(address.cast(), bytes, flags),
+                _ => unreachable!("every kind of this release is listed"),
             }
         });
         non_null(unless(CUDA_ERROR_OUT_OF_MEMORY, address)?.ok_or(Error::OutOfMemory { bytes })?)
@@ -58,6 +59,7 @@ impl Context {
             match kind {
                 MemoryKind::Device => driver.cuMemFree_v2(address as CUdeviceptr),
                 MemoryKind::Pinned => driver.cuMemFreeHost(address.cast()),
+                _ => unreachable!("every kind of this release is listed"),
             }
         })
     }

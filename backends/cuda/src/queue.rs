@@ -45,6 +45,8 @@ pub enum Pending {
 pub struct Queue {
     native: usize,
     is_aborted: AtomicBool,
+    /// Whether frees know of it. Only the holder of `turn` looks.
+    is_listed: AtomicBool,
     /// Keeps tickets in the stream's order. It is held in driver calls, which a full queue blocks.
     turn: Mutex<()>,
     /// Never held in a driver call, so an abort always gets it.
@@ -92,8 +94,8 @@ impl Ledger {
 
 impl Queue {
     pub fn new(native: usize) -> Self {
-        let (is_aborted, turn, ledger) = Default::default();
-        Self { native, is_aborted, turn, ledger }
+        let (is_aborted, is_listed, turn, ledger) = Default::default();
+        Self { native, is_aborted, is_listed, turn, ledger }
     }
 
     pub fn native(&self) -> CUstream {
@@ -110,15 +112,6 @@ impl Queue {
         let count = ledger.count_up_to(last(&ledger));
         ledger.pending.drain(..count);
         ledger.pending.is_empty()
-    }
-
-    /// Whether it has a wait ahead, and will tell when it has passed that.
-    pub fn may_be_held(&self, context: &Context) -> bool {
-        // A reset takes the progress word with it.
-        !context.has_failed() && context.check_live().is_ok() && {
-            let ledger = lock(&self.ledger);
-            !ledger.is_untold && ledger.waits_ahead().next().is_some()
-        }
     }
 
     /// For a stream that takes no more work: gives back its blocks if it has done with them all.
@@ -148,7 +141,12 @@ impl Queue {
             ledger.pending.push_back((ticket, pending));
             Ok(ticket)
         };
-        let ticket = if is_wait { frees::admit_wait(self, context, record) } else { record() }?;
+        let is_new = || !self.is_listed.swap(true, Relaxed);
+        let ticket = if is_wait {
+            frees::admit(is_new().then_some(self), context, record)
+        } else {
+            record()
+        }?;
         let mut is_queued = false;
         let outcome = context.within(|driver| {
             let enqueued = enqueue(driver);
@@ -223,5 +221,16 @@ impl Queue {
             let _ = unsafe { word(counter) }.fetch_update(Release, Relaxed, raised);
         }
         true
+    }
+}
+
+impl frees::Waiter for Queue {
+    /// Whether it has a wait ahead, and will tell when it has passed that.
+    fn may_wait(&self, context: &Context) -> bool {
+        // A reset takes the progress word with it.
+        !context.has_failed() && context.check_live().is_ok() && {
+            let ledger = lock(&self.ledger);
+            !ledger.is_untold && ledger.waits_ahead().next().is_some()
+        }
     }
 }

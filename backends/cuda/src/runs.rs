@@ -24,7 +24,6 @@ use crate::turns::hold_behind;
 const WORD: usize = size_of::<u64>();
 
 pub struct Run {
-    context: &'static Context,
     /// The tapes, and then a word for each block to say that it has ended.
     mapped: Block,
     work: Block,
@@ -76,12 +75,11 @@ impl Run {
         }
     }
 
-    /// Nothing runs in a context that has failed or was reset.
-    pub fn may_wait(&self) -> bool {
-        !self.context.has_failed() && self.context.check_live().is_ok() && !self.has_ended()
-    }
-
     /// Has the graph, and all that is made from it, keep the run.
+    ///
+    /// # Safety
+    ///
+    /// The graph is live, and its context is current.
     unsafe fn entrust(self: &Arc<Self>, driver: &Driver, graph: CUgraph) -> Outcome {
         unsafe extern "C" fn release(run: *mut c_void) {
             // SAFETY: it is the reference that was given up below, and this runs once.
@@ -100,6 +98,13 @@ impl Run {
     }
 }
 
+impl frees::Waiter for Run {
+    /// Nothing runs in a context that has failed or was reset.
+    fn may_wait(&self, context: &Context) -> bool {
+        !context.has_failed() && context.check_live().is_ok() && !self.has_ended()
+    }
+}
+
 impl Shared {
     /// # Safety
     ///
@@ -115,7 +120,7 @@ impl Shared {
         let capture = self.context.within(|driver| unsafe { capture(driver, stream) })?;
         let run = Arc::new(self.load(tapes, capture.is_some())?);
         if capture.is_none() {
-            frees::admit_run(&run);
+            frees::admit(Some(&run), &self.context, || ());
         }
         let [mapped, work] = [&run.mapped, &run.work].map(|block| block.on_device as u64);
         let (exits, words) = (mapped + (run.exits.start * WORD) as u64, tapes.words.len() as u64);
@@ -161,6 +166,6 @@ impl Shared {
             start.add(exits.start).write_bytes(0, exits.len());
         }
         let is_released = is_captured.then(AtomicBool::default);
-        Ok(Run { context: &self.context, mapped, work, exits, is_released })
+        Ok(Run { mapped, work, exits, is_released })
     }
 }

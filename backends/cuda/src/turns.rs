@@ -24,6 +24,9 @@ use crate::lock;
 pub struct Turns(Mutex<HashMap<EventHandle, (u64, usize)>>);
 
 impl Turns {
+    /// # Safety
+    ///
+    /// The handles are live, and their context is current.
     pub unsafe fn wait(
         &self,
         driver: &Driver,
@@ -40,6 +43,9 @@ impl Turns {
         unsafe { driver.cuStreamWaitEvent(stream, event as CUevent, flags) }
     }
 
+    /// # Safety
+    ///
+    /// The handles are live, and their context is current.
     pub unsafe fn pass(
         &self,
         driver: &Driver,
@@ -62,6 +68,10 @@ impl Turns {
     }
 
     /// For an event that is about to be destroyed.
+    ///
+    /// # Safety
+    ///
+    /// The handles are live, and their context is current.
     pub unsafe fn forget(&self, driver: &Driver, event: EventHandle) -> Outcome {
         let known = lock(&self.0).remove(&event);
         // SAFETY: as promised, and no graph has a node for it.

@@ -36,12 +36,8 @@ impl Backend for HostBackend {
 }
 
 /// Read once: that is slow, and callers tell devices apart by it, though memory may be hot-plugged.
-static CPU: LazyLock<DeviceInfo> = LazyLock::new(|| DeviceInfo {
-    backend: NAME.into(),
-    index: 0,
-    name: machine::cpu_model(),
-    uuid: machine::uuid(),
-    memory_bytes: machine::memory_bytes(),
+static CPU: LazyLock<DeviceInfo> = LazyLock::new(|| {
+    DeviceInfo::new(NAME, 0, machine::cpu_model(), machine::uuid(), machine::memory_bytes())
 });
 
 /// A stream's handle is an `Arc<Stream>`, and an event's a `Box<Event>`, as addresses.

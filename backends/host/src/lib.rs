@@ -7,6 +7,8 @@
 //! - **A stream is a thread**, so that code written for a GPU's streams behaves the same here.
 //! - **Memory is carved from a few memfds**, so that any allocation can be exported, and many
 //!   allocations share one descriptor.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 mod device;
 mod kernels;

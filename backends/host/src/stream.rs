@@ -47,6 +47,10 @@ unsafe impl Send for Job {}
 
 impl Job {
     /// Does the job if that takes no time, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Stream::submit`].
     unsafe fn try_at_once(&self) -> bool {
         match *self {
             Self::Copy { .. } | Self::Reduce { .. } => false,
@@ -63,6 +67,9 @@ impl Job {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Stream::submit`].
     unsafe fn run(&self, aborted: &AtomicBool) {
         let mut backoff = Backoff::new(SPINS);
         // SAFETY: the job's addresses are valid.

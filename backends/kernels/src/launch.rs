@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyccl_hal::{DataType, Finish, Operator, Reduction};
+use anyccl_hal::{DataType, Finish, Reduction};
 
 /// How many sources, and how many destinations, have an argument of their own.
 pub const DIRECT_BUFFERS: usize = 8;
@@ -75,7 +75,7 @@ impl Launch {
             count as u64,
             head as u64,
             vectors as u64,
-            operator_code(reduction.operator),
+            reduction.operator as u64,
             finish,
             operand,
         ]);
@@ -105,23 +105,12 @@ impl Split {
     }
 }
 
-pub(crate) fn operator_code(operator: Operator) -> u64 {
-    match operator {
-        Operator::Sum => 0,
-        Operator::Prod => 1,
-        Operator::Max => 2,
-        Operator::Min => 3,
-        Operator::And => 4,
-        Operator::Or => 5,
-        Operator::Xor => 6,
-    }
-}
-
 /// The code and its operand.
 pub(crate) fn finish_code(finish: Finish) -> (u64, u64) {
     match finish {
         Finish::Keep => (0, 0),
         Finish::Divide(divisor) => (1, divisor.get().into()),
         Finish::Multiply(factor) => (2, factor.0),
+        _ => unreachable!("every finish of this release is listed"),
     }
 }

@@ -5,6 +5,8 @@
 //! [`Launch`] for each reduction. Nothing here calls a driver or needs a toolkit.
 //!
 //! The runner kernel, in [`RUNNER_PTX`], runs whole calls from a [`Tape`].
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 mod launch;
 mod ledger;
@@ -79,5 +81,6 @@ pub const fn entry(data_type: DataType) -> &'static CStr {
         DataType::Bf16 => c"reduce_bf16",
         DataType::F32 => c"reduce_f32",
         DataType::F64 => c"reduce_f64",
+        _ => panic!("every type of this release is listed"),
     }
 }

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 
 use anyccl_hal::Reduction;
 
-use crate::launch::{Split, finish_code, operator_code};
+use crate::launch::{Split, finish_code};
 use crate::{GROUP_SIZE, LinkWords};
 
 /// Rises with any change to the kernel's input. A backend says which format it runs.
@@ -235,7 +235,7 @@ impl Tape {
         let blocks = blocks.clamp(1, self.most_blocks as usize);
         self.blocks = self.blocks.max(blocks as u32);
         let (finish, operand) = finish_code(reduction.finish);
-        let how = [reduction.data_type as u64, operator_code(reduction.operator), finish, operand];
+        let how = [reduction.data_type as u64, reduction.operator as u64, finish, operand];
         self.step(lane, Kind::Fold, places().count(), &[sources.len() as u64]);
         self.words
             .extend(how.into_iter().chain([count, head, vectors, blocks].map(|it| it as u64)));

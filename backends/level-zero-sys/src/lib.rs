@@ -3,6 +3,8 @@
 //! Names are those of `ze_api.h`, which documents them. Enums and result codes are integers, so a
 //! value from a newer driver is harmless. Everything is in version 1.4 of the header, but for what
 //! is declared as `newer`: those functions are optional, and those values belong to extensions.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 #![allow(non_camel_case_types, non_snake_case)]
 

@@ -15,8 +15,8 @@ use crate::context::Context;
 use crate::event::SharedEvent;
 use crate::gpu::Gpu;
 use crate::kernels::Kernels;
-use crate::memory::Table;
 use crate::stream::{Count, Kept, Streams, Work};
+use crate::table::Table;
 
 /// What an [`EventHandle`] points to: the event of its latest record.
 type Record = Mutex<Option<SharedEvent>>;

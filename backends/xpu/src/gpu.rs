@@ -79,13 +79,7 @@ impl Gpu {
     }
 
     pub fn info(&self, index: usize) -> DeviceInfo {
-        DeviceInfo {
-            backend: crate::NAME.into(),
-            index,
-            name: self.name.clone(),
-            uuid: self.uuid,
-            memory_bytes: self.memory_bytes,
-        }
+        DeviceInfo::new(crate::NAME, index, &self.name, self.uuid, self.memory_bytes)
     }
 
     /// Whether `device` is this one, or one of its tiles.

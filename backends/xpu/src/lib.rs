@@ -22,6 +22,7 @@ mod kernels;
 mod memory;
 mod shelf;
 mod stream;
+mod table;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub struct XpuBackend {
 
 /// The Level Zero handles behind a device, for an application that makes calls of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct NativeHandles {
     /// A `ze_driver_handle_t`.
     pub driver: *mut c_void,

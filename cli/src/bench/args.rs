@@ -3,11 +3,12 @@
 use anyccl::{DataType, Keyword};
 use serde::Serialize;
 
-use super::operation::Operation;
 use super::timing::Timing;
-use super::values::Op;
 use crate::job::Job;
 use crate::sizes::Sizes;
+use crate::workload::Memory;
+use crate::workload::operation::Operation;
+use crate::workload::values::Op;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,15 +65,6 @@ pub enum Calls {
     Blocking,
     /// Queued on a stream
     Stream,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Memory {
-    /// Ordinary memory of the process
-    Host,
-    /// Allocated by the backend
-    Device,
 }
 
 /// What one word stands for: one value, or all of them.

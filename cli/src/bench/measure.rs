@@ -4,14 +4,15 @@ use std::time::Instant;
 
 use anyccl::{Collective, Communicator, Parts, ReduceOp, Stream, raw};
 
-use super::args::{Calls, Manner, Memory};
-use super::buffer::{Buffer, check_main_memory};
-use super::operation::{Layout, Operation};
+use super::args::{Calls, Manner};
 use super::sweep::Case;
 use super::timing::{Measurement, Timing, repeat};
-use super::values::Values;
 use crate::failure::Result;
 use crate::job::Job;
+use crate::workload::Memory;
+use crate::workload::operation::{Layout, Operation};
+use crate::workload::values::Values;
+use crate::workload::{Buffer, check_main_memory};
 
 pub struct Bench<'a> {
     pub comm: &'a Communicator,
@@ -171,8 +172,8 @@ mod tests {
 
     use anyccl::{Config, DataType};
 
-    use super::super::values::Op;
     use super::*;
+    use crate::workload::values::Op;
 
     /// What each of two ranks counts as wrong in a sum of 100 elements, after `spoil` has changed
     /// the call.

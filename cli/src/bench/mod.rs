@@ -1,28 +1,23 @@
 //! `anyccl bench`.
 
 mod args;
-mod buffer;
 pub mod kernel;
 mod measure;
-mod operation;
 mod report;
 mod sweep;
 mod timing;
-mod values;
 
-use anyccl::{Communicator, Config, Device, Stream};
+use anyccl::{Communicator, Config};
 
-pub use args::{Args, Choice, Manner, Memory, operations};
-pub use buffer::{Buffer, check_main_memory};
+pub use args::{Args, Choice, Manner, operations};
 pub use measure::Bench;
-pub use operation::{Operation, Segment};
 use report::{Report, Row};
 pub use sweep::{Case, distinct};
-pub use values::{Op, Origin, Series, Values};
 
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::job::agree;
-use crate::{devices, output};
+use crate::output;
+use crate::workload::{Site, verdict};
 
 pub fn main(args: &'static Args) -> Result<()> {
     let cases = sweep::cases(args, args.job.size()?)?;
@@ -34,10 +29,7 @@ pub fn main(args: &'static Args) -> Result<()> {
 }
 
 fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
-    let devices = devices::gather(comm)?;
-    let memory = args.manner.memory.unwrap_or(Memory::usual_for(&devices));
-    // A GPU has few hardware queues for the streams of all its ranks, so each takes only one.
-    let stream = agree(comm, Stream::new(comm.device()).map_err(Failure::from))?;
+    let Site { devices, memory, stream } = Site::new(comm, args.manner.memory)?;
     let bench = agree(comm, Bench::new(comm, &stream, &args.manner, memory, &args.job, cases))?;
     let mut report = Report::new(comm, args, memory, devices);
     let reports = comm.rank() == 0;
@@ -64,30 +56,4 @@ fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
         (false, _) => Ok(()),
     };
     agree(comm, verdict(report.wrong).and(printed))
-}
-
-impl Memory {
-    pub fn usual_for(devices: &[devices::DeviceLabel]) -> Self {
-        if devices.iter().all(|device| device.backend == "host") {
-            Self::Host
-        } else {
-            Self::Device
-        }
-    }
-
-    /// Whether it is the machine's own.
-    pub fn is_main(self, device: &Device) -> bool {
-        self == Self::Host || is_host(device)
-    }
-}
-
-fn is_host(device: &Device) -> bool {
-    device.info().backend == "host"
-}
-
-fn verdict(wrong: u64) -> Result<()> {
-    match wrong {
-        0 => Ok(()),
-        wrong => Err(Failure::failed(format!("the check failed: wrong elements: {wrong}"))),
-    }
 }

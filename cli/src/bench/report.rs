@@ -5,11 +5,12 @@ use std::fmt;
 use anyccl::{Communicator, Keyword};
 use serde::Serialize;
 
-use super::args::{Args, Calls, Memory};
+use super::args::{Args, Calls};
 use super::sweep::Case;
 use super::timing::Measurement;
 use crate::devices::{self, DeviceLabel};
 use crate::output;
+use crate::workload::Memory;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -20,7 +21,7 @@ pub struct Report {
     devices: Vec<DeviceLabel>,
     /// Those between this rank and its peers.
     transports: Vec<&'static str>,
-    calls: Calls,
+    call_mode: Calls,
     memory: Memory,
     pub wrong: u64,
     results: Vec<Row>,
@@ -96,7 +97,7 @@ impl Report {
             backends: devices.iter().map(|device| device.backend.clone()).collect(),
             devices,
             transports: transports.iter().map(|(transport, _)| transport.name()).collect(),
-            calls: args.manner.calls,
+            call_mode: args.manner.calls,
             memory,
             wrong: 0,
             results: Vec::new(),
@@ -124,7 +125,7 @@ impl Report {
         if !self.transports.is_empty() {
             title += &format!(" over {}", self.transports.join(" and "));
         }
-        let calls = match self.calls {
+        let calls = match self.call_mode {
             Calls::Blocking => "blocking",
             Calls::Stream => "stream-ordered",
         };

@@ -3,10 +3,10 @@
 use anyccl::{Algorithm, DataType, Keyword};
 
 use super::args::{Args, Choice};
-use super::operation::Operation;
-use super::values::Op;
 use crate::failure::{Failure, Result};
 use crate::output::{self, counted};
+use crate::workload::operation::Operation;
+use crate::workload::values::Op;
 
 /// One row of the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

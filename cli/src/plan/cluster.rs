@@ -19,10 +19,10 @@ pub struct Cluster {
     #[arg(long, value_name = "SPEED", value_parser = speed)]
     network: Option<Speed>,
     /// Shared memory [default: 10GB,200ns,50ns]
-    #[arg(long, value_name = "SPEED", value_parser = speed)]
+    #[arg(long = "memory-link", value_name = "SPEED", value_parser = speed)]
     memory: Option<Speed>,
     /// Links between the devices of one vendor and host [default: 25GB,5us,2us]
-    #[arg(long, value_name = "SPEED", value_parser = speed)]
+    #[arg(long = "device-link", value_name = "SPEED", value_parser = speed)]
     device: Option<Speed>,
     /// The most that one message carries [default: 128K, or 2M with any device]
     #[arg(long, value_name = "SIZE", value_parser = slice)]
@@ -170,7 +170,7 @@ mod tests {
         {
             let help = flag.get_help().unwrap().to_string();
             let default = help.split_once("[default: ").unwrap().1.trim_end_matches(']');
-            words.push(format!("--{}={default}", flag.get_id()));
+            words.push(format!("--{}={default}", flag.get_long().unwrap()));
         }
         assert_eq!(words.len(), 6);
         let cluster = Cluster::from_arg_matches(&command.try_get_matches_from_mut(words).unwrap());

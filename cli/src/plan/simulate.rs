@@ -49,7 +49,8 @@ fn wish(word: &str) -> std::result::Result<Wish, String> {
 pub fn main(args: &Args) -> Result<()> {
     let Args { collective, root, cluster, .. } = args;
     let (topology, model) = (&cluster.topology, cluster.model());
-    let shape = Shape { collective: *collective, ranks: topology.ranks(), root: *root };
+    let root = if collective.has_root() { *root } else { 0 };
+    let shape = Shape { collective: *collective, ranks: topology.ranks(), root };
     let serving = algorithms_for(shape, args.algo)?;
     let sizes = if *collective == Collective::Barrier { vec![0] } else { args.sizes.list()? };
     let table = DecisionTable::new(topology, &cluster.assumed_model(), Policy::default());
@@ -80,7 +81,7 @@ pub fn main(args: &Args) -> Result<()> {
         version: anyccl::VERSION,
         collective: collective.name(),
         ranks: shape.ranks as usize,
-        hosts: topology.hosts().len(),
+        host_count: topology.hosts().len(),
         results,
     };
     if args.json { output::print_json(&report) } else { output::print(&report.to_string()) }
@@ -112,7 +113,7 @@ struct Report {
     version: &'static str,
     collective: &'static str,
     ranks: usize,
-    hosts: usize,
+    host_count: usize,
     results: Vec<Row>,
 }
 
@@ -149,7 +150,7 @@ impl Row {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ranks, hosts) = (counted(self.ranks, "rank"), counted(self.hosts, "host"));
+        let (ranks, hosts) = (counted(self.ranks, "rank"), counted(self.host_count, "host"));
         writeln!(
             f,
             "Predicted for {} among {ranks} on {hosts}; * is the default\n",

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyccl::Keyword;
 use anyccl::plan::{self, Proved, Schedule};
-use anyccl_plan::{Algorithm, Collective, Shape};
+use anyccl_plan::{Algorithm, Collective};
 
 use super::verify::prove;
 use crate::failure::{Failure, Result};
@@ -35,15 +35,13 @@ impl Source {
         let schedule = match self.algo.zip(self.ranks) {
             Some((algorithm, ranks)) => {
                 let collective = collective.map_err(Failure::bad_input)?;
-                let root = self.root.filter(|_| collective.has_root()).unwrap_or(0);
-                Schedule::of_built_in(algorithm, Shape { collective, ranks, root }).map_err(
-                    |it| {
+                Schedule::of_built_in(algorithm, collective, ranks, self.root.unwrap_or(0))
+                    .map_err(|it| {
                         Failure::bad_input(format!(
                             "cannot make a plan of {algorithm}: {}",
                             it.problem
                         ))
-                    },
-                )?
+                    })?
             }
             None if collective.is_ok() && !self.subject.exists() => {
                 return Err(Failure::bad_input(
@@ -57,8 +55,6 @@ impl Source {
 
     pub fn write(&self, text: &str) -> Result<()> {
         let Some(path) = &self.output else { return output::print(text) };
-        std::fs::write(path, text).map_err(|error| {
-            Failure::bad_input(format!("cannot write {}: {error}", path.display()))
-        })
+        std::fs::write(path, text).map_err(|error| Failure::unwritable(path, error))
     }
 }

@@ -74,7 +74,7 @@ pub fn main(args: &Args) -> Result<()> {
         Err(failure) => report.error.clone_from(&failure.message),
     }
     for warning in &report.warnings {
-        Failure::failed(format!("warning: {}: {warning}", args.file.display())).report();
+        output::warn(format_args!("{}: {warning}", args.file.display()));
     }
     let printed = match report.rounds {
         _ if args.json => output::print_json(&report),

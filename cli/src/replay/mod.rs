@@ -9,13 +9,13 @@ mod timings;
 
 use std::path::PathBuf;
 
-use anyccl::{Collective, Communicator, Config, Keyword, Stream};
+use anyccl::{Collective, Communicator, Config, Keyword};
 use anyccl_trace::{Files, Job};
 
-use crate::bench::Memory;
 use crate::failure::{Failure, Result};
 use crate::job::agree;
-use crate::{devices, output};
+use crate::output;
+use crate::workload::{Memory, Site, verdict};
 use player::Player;
 use report::Report;
 use timings::Timings;
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(short = 'w', long, value_name = "N", default_value_t = 1)]
     warmup: u16,
     /// Passes that are timed
-    #[arg(long, alias = "iters", value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     repeat: u16,
     /// Leave out the first pass, which checks the data
     #[arg(long)]
@@ -69,16 +69,10 @@ impl Args {
         let printed =
             if self.json { output::print_json(report) } else { output::print(&report.to_string()) };
         if let Some(path) = &self.html {
-            std::fs::write(path, html::Page(report).to_string()).map_err(|error| {
-                Failure::bad_input(format!("cannot write {}: {error}", path.display()))
-            })?;
+            std::fs::write(path, html::Page(report).to_string())
+                .map_err(|error| Failure::unwritable(path, error))?;
         }
-        match report.run.as_ref().and_then(|run| run.wrong) {
-            Some(wrong @ 1..) => {
-                Err(Failure::failed(format!("the check failed: wrong elements: {wrong}")))
-            }
-            _ => printed,
-        }
+        verdict(report.run.as_ref().and_then(|run| run.wrong).unwrap_or(0)).and(printed)
     }
 }
 
@@ -96,14 +90,12 @@ pub fn main(args: &'static Args) -> Result<()> {
 }
 
 fn run_rank(args: &Args, job: &Job, comm: &Communicator) -> Result<()> {
-    let devices = devices::gather(comm)?;
-    let memory = args.memory.unwrap_or(Memory::usual_for(&devices));
+    let Site { devices, memory, stream } = Site::new(comm, args.memory)?;
     let join = |members: &Vec<u32>| {
         let position = members.iter().position(|&rank| rank as usize == comm.rank());
         comm.split(position.map(|_| 0), position.unwrap_or(0) as i32)
     };
     let groups = job.groups.iter().map(join).collect::<anyccl::Result<Vec<_>>>()?;
-    let stream = agree(comm, Stream::new(comm.device()).map_err(Failure::from))?;
     let player = agree(
         comm,
         Player::new(job, comm.rank(), &groups, &stream, memory, args.job.local_ranks()),

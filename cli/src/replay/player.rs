@@ -9,8 +9,8 @@ use anyccl::{Communicator, Parts, Stream, raw};
 use anyccl_trace::{Call, Job, Script};
 
 use super::agenda::{Agenda, Item};
-use crate::bench::{Buffer, Memory, Op, Origin, Segment, Series, Values, check_main_memory};
 use crate::failure::{Failure, Result};
+use crate::workload::{Buffer, Memory, Op, Origin, Segment, Series, Values, check_main_memory};
 
 pub struct Player<'a> {
     script: &'a Script,
@@ -152,16 +152,9 @@ impl<'a> Player<'a> {
 /// What a call's input holds, and what its output must.
 fn contents(call: &Call, ranks: usize) -> (Values, [Vec<Segment>; 2]) {
     let Call { collective, data_type, rank, root, count, .. } = *call;
-    let single = |origin, part| {
-        vec![Segment { start: 0, count: count as usize, series: Series { origin, part } }]
-    };
+    let single = |origin, part| Segment::alone(count as usize, Series { origin, part });
     let each = |counts: &[u64], series: &dyn Fn(usize) -> Series| {
-        let mut end = 0;
-        let segment = |(peer, &count): (usize, &u64)| {
-            end += count as usize;
-            Segment { start: end - count as usize, count: count as usize, series: series(peer) }
-        };
-        counts.iter().enumerate().map(segment).collect::<Vec<_>>()
+        Segment::packed(counts.iter().map(|&count| count as usize), series)
     };
     let (own, of_root) = (Origin::Rank(rank), Origin::Rank(root));
     let for_each = || each(&call.sends, &|part| Series { origin: own, part });

@@ -133,15 +133,13 @@ impl<'a> Report<'a> {
 
     pub fn warn(&self) {
         if self.is_cut_off {
-            Failure::failed("warning: a recording is cut off; its whole entries were read")
-                .report();
+            output::warn("a recording is cut off; its whole entries were read");
         }
         for (name, &count) in &self.unknown {
-            Failure::failed(format!(
-                "warning: {name:?} is an unknown operation; left out {}",
+            output::warn(format!(
+                "{name:?} is an unknown operation; left out {}",
                 counted(count as usize, "call")
-            ))
-            .report();
+            ));
         }
     }
 
@@ -196,11 +194,13 @@ impl<'a> Report<'a> {
         )];
         tables.extend(self.run.as_ref().map(|run| {
             let row = |it: &Row| {
-                let (sizes, latency) =
-                    ([it.size, it.bytes].map(|bytes| output::bytes(bytes.into())), &it.latency_us);
+                let (sizes, latency) = (
+                    [it.size, it.total_bytes].map(|bytes| output::bytes(bytes.into())),
+                    &it.latency_us,
+                );
                 words(&format!(
                     "{},{},{},{},{},{:.1},{:.1},{:.1},{:.3},{:.3},{} ({:.0}%),{:.1}",
-                    it.operation,
+                    it.collective,
                     it.ranks,
                     sizes[0],
                     it.calls,

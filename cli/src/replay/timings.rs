@@ -6,22 +6,22 @@ use anyccl::{Collective, Communicator, Keyword, Parts};
 use anyccl_trace::{Call, Job, Meeting};
 use serde::Serialize;
 
-use crate::bench::Operation;
 use crate::failure::Result;
+use crate::workload::Operation;
 
 /// By rank, pass and step. Each rank's clock starts as it leaves the barrier before the pass.
 pub struct Timings(pub Vec<Vec<Vec<[u64; 2]>>>);
 
 #[derive(Serialize)]
 pub struct Row {
-    pub operation: &'static str,
+    pub collective: &'static str,
     /// The ranks that take part.
     pub ranks: usize,
     /// The largest buffer of any of them.
     pub size: u64,
     /// In one pass.
     pub calls: u64,
-    pub bytes: u64,
+    pub total_bytes: u64,
     pub latency_us: Percentiles,
     pub algbw: f64,
     pub busbw: f64,
@@ -130,11 +130,11 @@ impl Samples {
         let (&last_rank, &times) =
             self.last_arrivals.iter().max_by_key(|&(_, times)| times).unwrap_or((&0, &0));
         Row {
-            operation: collective.name(),
+            collective: collective.name(),
             ranks,
             size,
             calls: self.calls,
-            bytes: self.calls.saturating_mul(size),
+            total_bytes: self.calls.saturating_mul(size),
             latency_us: Percentiles { p50, p90, p99, max },
             algbw: per_second(size as f64),
             busbw: per_second(self.bus_bytes / self.calls as f64),

@@ -7,16 +7,17 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyccl::{Algorithm, Collective, Communicator, Config, DataType, Keyword, Stream};
+use anyccl::{Algorithm, Collective, Communicator, Config, DataType, Keyword};
 use anyccl_plan::{TunedRule, Tuning};
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use crate::bench::{self, Bench, Case, Choice, Manner, Memory, Op, Operation};
+use crate::bench::{self, Bench, Case, Choice, Manner};
 use crate::failure::{Failure, Result};
 use crate::job::{Job, agree};
+use crate::output;
 use crate::sizes::Sizes;
-use crate::{devices, output};
+use crate::workload::{Op, Operation, Site};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +25,7 @@ pub struct Args {
     #[arg(value_name = "COLLECTIVE", default_value = "all", value_parser = bench::operations)]
     operations: Vec<Choice<Operation>>,
     /// Where to write the table, for ANYCCL_TUNING
-    #[arg(short = 'o', long, value_name = "FILE", default_value = "anyccl-tuning.json")]
+    #[arg(long, value_name = "FILE", default_value = "anyccl-tuning.json")]
     output: PathBuf,
     #[command(flatten)]
     sizes: Sizes,
@@ -84,9 +85,7 @@ fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
     let say = |text: &str| if reports && !args.json { output::print(text) } else { Ok(()) };
     // A path that cannot be written is found before the measuring, and not after it.
     agree(comm, reports.then(|| draft_beside(&args.output)).transpose().map(drop))?;
-    let devices = devices::gather(comm)?;
-    let memory = args.manner.memory.unwrap_or(Memory::usual_for(&devices));
-    let stream = agree(comm, Stream::new(comm.device()).map_err(Failure::from))?;
+    let Site { memory, stream, .. } = Site::new(comm, args.manner.memory)?;
     let bench = agree(comm, Bench::new(comm, &stream, &args.manner, memory, &args.job, cases))?;
     let heading = ["collective", "size", "default", "time (us)", "fastest", "time (us)"];
     agree(comm, say(&line(heading.map(String::from))))?;
@@ -136,8 +135,10 @@ fn time(bench: &Bench<'_>, case: &Case, algorithm: Algorithm) -> Result<f64> {
 fn finish(args: &Args, comm: &Communicator, rules: Vec<TunedRule>, rows: &[Row]) -> Result<()> {
     let table = Tuning::new(comm.job_shape().clone(), rules).map_err(Failure::failed)?;
     let (path, mut draft) = (&args.output, draft_beside(&args.output)?);
-    draft.write_all(table.to_json().as_bytes()).map_err(|error| unwritable(path, &error))?;
-    draft.persist(path).map_err(|failure| unwritable(path, &failure.error))?;
+    draft
+        .write_all(table.to_json().as_bytes())
+        .map_err(|error| Failure::unwritable(path, error))?;
+    draft.persist(path).map_err(|failure| Failure::unwritable(path, failure.error))?;
     if args.json {
         return output::print_json(&Report {
             version: anyccl::VERSION,
@@ -152,16 +153,12 @@ fn finish(args: &Args, comm: &Communicator, rules: Vec<TunedRule>, rows: &[Row])
 /// An earlier table stays whole until the new one takes its place.
 fn draft_beside(path: &Path) -> Result<NamedTempFile> {
     if path.metadata().is_ok_and(|there| !there.is_file()) {
-        return Err(unwritable(path, &"it is not an ordinary file"));
+        return Err(Failure::unwritable(path, "it is not an ordinary file"));
     }
     let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    draft.map_err(|error| unwritable(path, &error.kind()))
-}
-
-fn unwritable(path: &Path, why: &dyn std::fmt::Display) -> Failure {
-    Failure::bad_input(format!("cannot write {}: {why}", path.display()))
+    draft.map_err(|error| Failure::unwritable(path, error.kind()))
 }
 
 impl Row {

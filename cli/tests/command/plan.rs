@@ -54,3 +54,10 @@ fn what_cannot_be_simulated_is_refused() {
         anyccl(&format!("plan simulate {words}")).finish().refuses(expected);
     }
 }
+
+#[test]
+fn a_collective_with_no_root_ignores_one() {
+    let rows =
+        |root| results(&format!("all_reduce --hosts 3,1,2 -b 1M -e 1M --algo all -r {root}"));
+    assert_eq!(rows(4), rows(0));
+}

@@ -106,7 +106,7 @@ fn a_recording_of_every_operation_replays() {
     let report = replay(&recorded, "", "-n 3 --json").finish().json();
     assert_eq!(report["wrong"], 0);
     let operations: std::collections::HashSet<_> =
-        report["results"].as_array().unwrap().iter().map(|row| &row["operation"]).collect();
+        report["results"].as_array().unwrap().iter().map(|row| &row["collective"]).collect();
     assert_eq!(operations.len(), 15, "{operations:?}");
 
     let timeline: Vec<Value> =

@@ -13,7 +13,7 @@ const QUICK: &str = "-b 1K -e 4K -w 0 --iters 1";
 fn calls_then_use_what_was_found_fastest() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("table.json");
-    let tune = anyccl(&format!("tune -n 3 {QUICK} --json -o {}", path.display()));
+    let tune = anyccl(&format!("tune -n 3 {QUICK} --json --output {}", path.display()));
     // What the environment asks for must not pass for the default.
     let report = tune.env("ANYCCL_ALGO", "ring").env("ANYCCL_TUNING", "/no/such").finish().json();
     let written: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
@@ -42,7 +42,8 @@ fn calls_then_use_what_was_found_fastest() {
 #[test]
 fn a_deterministic_job_is_offered_only_folds_in_rank_order() {
     let folder = TempDir::new().unwrap();
-    let tune = anyccl(&format!("tune all_reduce -n 3 {QUICK} -o {}/t", folder.path().display()));
+    let tune =
+        anyccl(&format!("tune all_reduce -n 3 {QUICK} --output {}/t", folder.path().display()));
     let finished = tune.env("ANYCCL_DETERMINISTIC", 1).env("ANYCCL_LOG", "debug").finish().exits(0);
     let runs = finished.stderr.lines().filter_map(|it| it.split_once("rank 0 runs all_reduce by "));
     assert_eq!(runs.map(|(_, name)| name).collect::<Vec<_>>(), ["one_shot", "direct"]);
@@ -52,6 +53,6 @@ fn a_deterministic_job_is_offered_only_folds_in_rank_order() {
 #[test]
 fn what_cannot_work_is_refused_before_any_measuring() {
     anyccl("tune sendrecv gather_v -n 2").finish().refuses("only these can be tuned: broadcast");
-    anyccl("tune -n 2 -o /no/such/table").finish().refuses("cannot write /no/such/table");
-    anyccl("tune -n 2 -o /dev/null").finish().refuses("it is not an ordinary file");
+    anyccl("tune -n 2 --output /no/such/table").finish().refuses("cannot write /no/such/table");
+    anyccl("tune -n 2 --output /dev/null").finish().refuses("it is not an ordinary file");
 }

@@ -11,7 +11,7 @@ use crate::engine::choice::{Choice, Facts};
 use crate::engine::{Core, Progress, Spin, drive};
 use crate::log::{self, Level};
 use crate::window::Hub;
-use crate::{Algorithm, Collective, Config, DataType, Device, Error, JobShape, Result, Transport};
+use crate::{Algorithm, Collective, Config, DataType, Device, Error, Result, Transport};
 
 /// One rank's membership of a set of ranks that communicate.
 ///
@@ -49,7 +49,7 @@ impl Communicator {
     }
 
     pub(crate) fn new(endpoint: Endpoint, equipment: Equipment, settings: &Settings) -> Self {
-        let core = Arc::new(Core::new(endpoint, equipment, settings));
+        let core = Arc::new(Core::new(endpoint, equipment, settings, crate::window::describe));
         let job_rank = Some(core.endpoint.job_ranks()[core.rank]);
         let settings = Box::new(Settings { job_rank, ..settings.clone() });
         let parent_ranks = (0..core.size).collect();
@@ -108,7 +108,8 @@ impl Communicator {
     }
 
     /// What a [tuning table](Config::tuning) must have been made for, to serve this communicator.
-    pub fn job_shape(&self) -> &JobShape {
+    #[doc(hidden)]
+    pub fn job_shape(&self) -> &anyccl_plan::JobShape {
         &self.core.chooser.job
     }
 

@@ -35,6 +35,18 @@ pub struct Device {
 }
 
 impl Device {
+    /// Refuses `theirs` unless it is this device. The words say what is on each.
+    pub(crate) fn require_same(&self, what: &str, theirs: &Self, their_what: &str) -> Result<()> {
+        let (ours, theirs) = (self.info(), theirs.info());
+        if ours == theirs {
+            return Ok(());
+        }
+        Err(crate::Error::InvalidArgument(format!(
+            "the {what} is on {} device {}, but the {their_what} is on {} device {}",
+            ours.backend, ours.index, theirs.backend, theirs.index
+        )))
+    }
+
     /// Opens the device that `config` and the environment choose.
     pub fn open(config: &Config) -> Result<Self> {
         Self::for_rank(&config.resolve()?, 0)

@@ -1,4 +1,5 @@
 use anyccl_hal::guest::Origin;
+use anyccl_plan::custom::Rejection;
 use anyccl_transport::{Failure, FailureKind};
 
 /// Why a call failed.
@@ -44,6 +45,12 @@ impl From<anyccl_hal::Error> for Error {
             anyccl_hal::Error::Unsupported(message) => Self::Unsupported(message),
             error => Self::Backend(error),
         }
+    }
+}
+
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        Self::Config(rejection.to_string())
     }
 }
 

@@ -35,6 +35,7 @@
 //! and the communicator stays usable. A peer that disagrees, dies or stays away fails the
 //! communicator for good.
 
+mod call;
 mod communicator;
 mod config;
 mod device;
@@ -51,32 +52,38 @@ mod window;
 /// Algorithms of your own: a chunk language, MSCCL files, and their proof. A [`Draft`](plan::Draft)
 /// gives a [`Schedule`](plan::Schedule), which [`Config::add_plan`] takes.
 pub mod plan {
-    pub use anyccl_plan::custom::*;
-    pub use anyccl_plan::{Buffer, Chunk, Placement, Report, Shape};
+    pub use anyccl_plan::custom::{
+        Chunks, Draft, Event, Postcondition, Proved, Rejection, Schedule, input, output, scratch,
+    };
+    pub use anyccl_plan::{Buffer, Chunk, Placement, Report};
 
     pub use crate::config::plans::read_file;
 }
 
 pub use anyccl_hal as hal;
 pub use anyccl_hal::{DataType, Keyword};
-pub use anyccl_plan::{Algorithm, Collective, JobShape, MAX_RANKS};
+pub use anyccl_plan::{Algorithm, Collective, MAX_RANKS};
 pub use anyccl_transport::{Store, StoreError, Transport};
 pub use async_trait::async_trait;
 pub use half::{bf16, f16};
 
+pub use call::parts::Parts;
 pub use communicator::Communicator;
 pub use config::{Config, Runner, World};
 pub use device::{Device, Memory, backends};
 pub use error::{Error, Result};
 pub use join::{Joining, Rendezvous, UniqueId};
 pub use log::{Level as LogLevel, set_log_level};
-pub use raw::parts::Parts;
 pub use reduce_op::{Factor, ReduceOp};
 pub use stream::{Event, Stream};
 pub use typed::{
     Buffers, Call, Element, F8E4M3, F8E5M2, Failed, Group, Pending, Readable, Writable,
 };
 pub use window::{Window, WindowView};
+
+// For the project's own bindings.
+#[doc(hidden)]
+pub use {anyccl_transport::LOOPBACK, engine::block_on};
 
 /// The library's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

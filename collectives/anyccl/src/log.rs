@@ -10,7 +10,6 @@ use std::sync::Mutex;
 use anyccl_hal::guest::{lock_global, without_sigpipe};
 
 use crate::Result;
-use crate::config::Environment;
 
 anyccl_hal::keywords! {
     /// How much the library writes to standard error.
@@ -39,9 +38,9 @@ pub fn set_log_level(level: Level) {
 }
 
 /// Takes the level from the environment, unless code has set one.
-pub fn read_level(environment: &Environment) -> Result<()> {
+pub fn read_level(from_environment: impl FnOnce() -> Result<Option<Level>>) -> Result<()> {
     if lock_global(&CHOSEN_LEVEL).is_none() {
-        *lock_global(&DEFAULT_LEVEL) = environment.keyword("ANYCCL_LOG")?.unwrap_or(Level::Warn);
+        *lock_global(&DEFAULT_LEVEL) = from_environment()?.unwrap_or(Level::Warn);
     }
     Ok(())
 }
@@ -72,12 +71,14 @@ pub fn emit(level: Level, message: Arguments<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Environment;
 
     #[test]
     fn code_beats_the_environment() {
         let environment = Environment::of(&[("ANYCCL_LOG", "loud")]);
-        assert!(read_level(&environment).unwrap_err().to_string().contains("expected one of off"));
+        let read = || read_level(|| environment.keyword("ANYCCL_LOG"));
+        assert!(read().unwrap_err().to_string().contains("expected one of off"));
         set_log_level(Level::Error);
-        assert_eq!((read_level(&environment), stderr_level()), (Ok(()), Level::Error));
+        assert_eq!((read(), stderr_level()), (Ok(()), Level::Error));
     }
 }

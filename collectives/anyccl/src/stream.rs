@@ -27,16 +27,13 @@ pub struct Stream {
 impl Stream {
     /// Creates a stream on `device`.
     pub fn new(device: &Device) -> Result<Self> {
-        let counters = Counters::new(device);
         let handle = device.hal().create_stream()?;
-        Ok(Self {
-            device: device.clone(),
-            handle,
-            native: handle.0,
-            counters,
-            order: Mutex::default(),
-            origin: Origin::here(),
-        })
+        Ok(Self::wrap(device, handle, handle.0))
+    }
+
+    fn wrap(device: &Device, handle: StreamHandle, native: usize) -> Self {
+        let (device, counters) = (device.clone(), Counters::new(device));
+        Self { device, handle, native, counters, order: Mutex::default(), origin: Origin::here() }
     }
 
     /// Wraps a stream of the application's, which dropping this leaves alive.
@@ -46,17 +43,9 @@ impl Stream {
     /// `native` is one of the vendor's streams on `device`, or the word in another stream's
     /// [`handle`](Self::handle), and outlives the result.
     pub unsafe fn from_native(device: &Device, native: *mut c_void) -> Result<Self> {
-        let counters = Counters::new(device);
         // SAFETY: the caller's promise.
         let handle = unsafe { device.hal().borrow_stream(native) }?;
-        Ok(Self {
-            device: device.clone(),
-            handle,
-            native: native.addr(),
-            counters,
-            order: Mutex::default(),
-            origin: Origin::here(),
-        })
+        Ok(Self::wrap(device, handle, native.addr()))
     }
 
     /// Its device.
@@ -146,14 +135,7 @@ impl Stream {
 
     fn check_event(&self, event: &Event) -> Result<()> {
         Error::unless_at_home(event.origin)?;
-        let (ours, theirs) = (self.device.info(), event.device.info());
-        if ours == theirs {
-            return Ok(());
-        }
-        Err(Error::InvalidArgument(format!(
-            "the stream is on {} device {}, but the event is on {} device {}",
-            ours.backend, ours.index, theirs.backend, theirs.index
-        )))
+        self.device.require_same("stream", &event.device, "event")
     }
 }
 

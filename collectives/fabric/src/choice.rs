@@ -8,10 +8,16 @@ use std::{env, fs, iter, slice};
 use crate::exit::Visit;
 use crate::library::Library;
 use crate::sys::*;
-use crate::{Error, Result, TAG_BITS};
+use crate::{Error, Result};
+
+/// How many of a tag's low bits every provider must carry.
+pub const TAG_BITS: u32 = 48;
 
 /// The providers that drive RDMA hardware. Any other is no faster than our own TCP.
 const RDMA_PROVIDERS: [&str; 6] = ["cxi", "efa", "gni", "opx", "psm2", "verbs"];
+
+/// With this set, the `ofi_rxm` layer moves long messages by remote writes, and not by reads.
+const RXM_WRITES: &str = "FI_OFI_RXM_USE_RNDV_WRITE";
 
 const ENOUGH_RECEIVES: usize = 8192;
 
@@ -97,11 +103,23 @@ impl Offers {
         let place =
             |offer: &Offer<'_>| wish.addresses.iter().position(|&it| Some(it) == offer.ip());
         let hardware = usable.clone().find(Offer::is_rdma);
-        let software = usable.filter(|it| place(it).is_some()).min_by_key(place);
+        let may_crash = |offer: &Offer<'_>| self.1.crashes_on_cut_reads && offer.reads_over_tcp();
+        let (crashing, sound): (Vec<_>, Vec<_>) =
+            usable.filter(|it| place(it).is_some()).partition(may_crash);
+        // What takes the place of `tcp` should also be TCP.
+        let is_second_best = |it: &Offer<'_>| !crashing.is_empty() && it.provider() != "net";
+        let software = sound.into_iter().min_by_key(|it| (place(it), is_second_best(it)));
         match wish.rdma_only {
             true => hardware.ok_or_else(|| none_found("for RDMA hardware")),
-            false => hardware.or(software).ok_or_else(|| {
-                none_found(&format!("for RDMA hardware, or for any of {:?}", wish.addresses))
+            false => hardware.or(software).ok_or_else(|| match crashing.first() {
+                Some(offer) => Error(format!(
+                    "libfabric's {} crashes if a link is cut in a long message; \
+                     set {RXM_WRITES}=1, or use libfabric 1.18 or later",
+                    offer.provider()
+                )),
+                None => {
+                    none_found(&format!("for RDMA hardware, or for any of {:?}", wish.addresses))
+                }
             }),
         }
     }
@@ -142,6 +160,12 @@ impl Offer<'_> {
         unsafe { (*self.0.rx_attr).size }
     }
 
+    fn reads_over_tcp(&self) -> bool {
+        let is_on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
+        matches!(&*self.provider(), "tcp;ofi_rxm" | "net;ofi_rxm")
+            && !env::var(RXM_WRITES).is_ok_and(is_on)
+    }
+
     fn is_rdma(&self) -> bool {
         self.provider().split(';').any(|layer| RDMA_PROVIDERS.contains(&layer))
     }
@@ -169,6 +193,9 @@ impl Offer<'_> {
     }
 }
 
+/// # Safety
+///
+/// `name` is null or a C string.
 unsafe fn text(name: *const c_char) -> String {
     // SAFETY: the caller passes a C string or null.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });

@@ -15,8 +15,6 @@ use crate::object::Object;
 use crate::sys::*;
 use crate::{Error, Result, Wish};
 
-/// How many of a tag's low bits every provider must carry.
-pub const TAG_BITS: u32 = 48;
 const MOST_ADDRESS_BYTES: usize = 256;
 const COMPLETIONS_AT_ONCE: usize = 16;
 

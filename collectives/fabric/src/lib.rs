@@ -4,6 +4,8 @@
 //! its provider asks for, and leaves two duties to its user: to try again what was not taken, and
 //! to keep asking for [completions](Endpoint::complete), without which nothing moves. Messages may
 //! overtake each other.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 mod choice;
 mod endpoint;
@@ -12,8 +14,8 @@ mod library;
 mod object;
 mod sys;
 
-pub use choice::{Wish, may_have_rdma};
-pub use endpoint::{Buffer, Completion, Context, Endpoint, Idle, Peer, Region, TAG_BITS};
+pub use choice::{TAG_BITS, Wish, may_have_rdma};
+pub use endpoint::{Buffer, Completion, Context, Endpoint, Idle, Peer, Region};
 
 /// Why libfabric cannot be used, or what it refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

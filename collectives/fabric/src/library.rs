@@ -26,6 +26,8 @@ type GetInfo = unsafe extern "C" fn(
 
 pub struct Library {
     pub version: u32,
+    /// Before 1.18, `tcp` and `net` free a half-arrived remote read twice when its connection closes.
+    pub crashes_on_cut_reads: bool,
     pub getinfo: GetInfo,
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -59,6 +61,7 @@ impl Library {
             }
             let this = Self {
                 version: version.min(NEWEST),
+                crashes_on_cut_reads: version < (1 << 16 | 18),
                 getinfo: *library.get("fi_getinfo").map_err(unloadable)?,
                 dupinfo: *library.get("fi_dupinfo").map_err(unloadable)?,
                 freeinfo: *library.get("fi_freeinfo").map_err(unloadable)?,

@@ -7,6 +7,7 @@ pub const MAX_RANKS: usize = 16_384;
 
 anyccl_hal::keywords! {
     /// An operation that ranks perform together.
+    #[non_exhaustive]
     pub enum Collective ("operation") {
         /// Sends to one peer.
         Send = "send",
@@ -85,6 +86,7 @@ impl Collective {
     }
 
     /// Whether all ranks know a call's size, and so can choose its algorithm by that.
+    #[doc(hidden)]
     pub const fn is_tunable(self) -> bool {
         !self.is_point_to_point() && !self.has_private_sizes()
     }
@@ -92,6 +94,7 @@ impl Collective {
     /// Whether a part's size is known only to its two ends, so that no choice may depend on it and
     /// no third rank may relay it.
     #[inline]
+    #[doc(hidden)]
     pub const fn has_private_sizes(self) -> bool {
         matches!(self, Self::GatherV | Self::ScatterV | Self::AllToAllV)
     }
@@ -117,7 +120,7 @@ anyccl_hal::keywords! {
         Bruck = "bruck",
         /// Ranks meet in pairs, one partner at a time.
         Pairwise = "pairwise",
-        /// Data is folded and spread within [islands and hosts](crate::Topology), and crosses between
+        /// Data is folded and spread within islands and hosts, and crosses between
         /// them as seldom as it can. The hosts form a ring.
         Hierarchical = "hierarchical",
         /// Hierarchical, with recursive halving and doubling between hosts.

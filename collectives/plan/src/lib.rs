@@ -6,13 +6,18 @@
 //!
 //! A [`DecisionTable`] picks the algorithm for a call, [`verify`] proves Programs right, and a
 //! [`Simulation`] predicts their time. [`custom`] is for algorithms that users write.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 #![forbid(unsafe_code)]
 
 mod algorithms;
+mod buffers;
+pub mod by_name;
 mod collective;
 pub mod custom;
 mod geometry;
+mod goal;
 mod lower;
 mod model;
 mod plan;
@@ -22,16 +27,16 @@ mod table;
 mod topology;
 mod verify;
 
+pub use buffers::Placement;
 pub use collective::{Algorithm, Collective, MAX_RANKS, Shape};
 pub use geometry::{Geometry, Layout, Region};
 pub use lower::{Inputs, lower};
 pub use model::{LinkModel, Model};
 pub use plan::{Action, Buffer, Chunk, End, LinkId, PartOrder, Plan, Step, StepId};
-pub use program::{Move, Operand, Program};
+pub use program::{Move, Operand, Program, RING_DEPTH};
 pub use simulate::{Prediction, Simulation, SimulationError};
 pub use table::{DecisionTable, JobShape, Policy, TunedRule, Tuning, TuningError};
 pub use topology::{LinkClass, Seat, Topology};
 pub use verify::{
-    Blocked, Contents, Length, Placement, Report, Site, Term, VerifyOptions, Violation, Wait,
-    verify,
+    Blocked, Contents, Length, Report, Site, Term, VerifyOptions, Violation, Wait, verify,
 };

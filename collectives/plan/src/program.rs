@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{Action, Chunk, LinkId, PartOrder, Site, StepId};
+use crate::{Action, Chunk, LinkId, PartOrder, StepId};
 
 /// How many messages a real link holds in each direction.
-pub(crate) const RING_DEPTH: usize = 8;
+pub const RING_DEPTH: usize = 8;
 
 /// Where a move reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,12 +65,6 @@ pub struct Program {
 }
 
 impl Program {
-    /// Names a move of `rank`, whose Program this is.
-    pub(crate) fn site(&self, rank: u32, lane: usize, index: u32) -> Site {
-        let line = self.lines.get((self.lanes[lane].start + index) as usize).copied();
-        Site { rank, lane: lane as u32, index, line }
-    }
-
     /// What `instruction` reads.
     #[inline]
     pub fn sources(&self, instruction: &Move) -> &[Operand] {

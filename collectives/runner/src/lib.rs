@@ -1,17 +1,18 @@
 //! Runs Programs: the [`Runner`] on the CPU, [`commands`] on any other device, and [`tapes`] on one
 //! that has the runner kernel.
 //!
-//! A runner knows no algorithm and never blocks: whoever polls it decides how to wait. A blocking
-//! call, the progress thread and the [simulator](simulate) all drive the same code.
+//! A runner knows no algorithm, and polling it never blocks: whoever does that decides how to wait.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 pub mod commands;
+mod job;
 mod lending;
 mod runner;
-mod simulator;
 mod step;
 mod stores;
 pub mod tapes;
 
+pub use job::{Direction, Fault, Job, Status};
 pub use lending::LEND_BYTES;
-pub use runner::{Direction, Fault, Job, Links, Loaded, Runner, Status};
-pub use simulator::{SimulatedCall, SimulationError, simulate};
+pub use runner::{Links, Loaded, Runner};

@@ -137,6 +137,9 @@ impl Step {
         self.instruction.action == Action::Copy && self.instruction.chunks == 1
     }
 
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt).
     #[inline(never)]
     unsafe fn stream(
         &mut self,
@@ -149,6 +152,9 @@ impl Step {
         unsafe { self.run::<true, false>(pass, context, links, watch) }
     }
 
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt).
     #[inline(never)]
     unsafe fn lend(
         &mut self,
@@ -184,6 +190,10 @@ impl Step {
 
     /// With `STREAMS`, for a plain copy, links that can read or write a buffer themselves do so.
     /// With `LENDS`, readers that can reach the buffer get a reference to it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt).
     #[inline(always)]
     unsafe fn run<const STREAMS: bool, const LENDS: bool>(
         &mut self,
@@ -233,16 +243,15 @@ impl Step {
 
         // SAFETY: the ends point at `len` bytes of the caller's buffers, scratch and slots.
         unsafe {
-            match self.instruction.chunks {
+            match len {
                 _ if LENDS => {
                     self.refer(pass, context, links);
                     self.apply(context, &self.unlent, if self.unlent.is_empty() { 0 } else { len });
                 }
-                _ if len >= BYPASS_BYTES && !self.sends.is_empty() => {
+                BYPASS_BYTES.. if !self.sends.is_empty() => {
                     self.fill_slots(pass, context, links);
                 }
-                1 => self.apply(context, &self.sinks, len),
-                _ => self.apply_to_each_chunk(context, pass),
+                _ => self.apply_to_message(context, pass),
             }
         }
 
@@ -271,6 +280,10 @@ impl Step {
     }
 
     /// Does the move's work, with the kind of store that is fastest for its slots.
+    ///
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt), and every end points at its bytes.
     #[inline(never)]
     unsafe fn fill_slots(&mut self, pass: usize, context: &Context<'_>, links: &mut impl Links) {
         for &OnLink { place, link } in &self.sends {
@@ -280,12 +293,7 @@ impl Step {
         }
         let start = self.stores.is_on_trial().then(Instant::now);
         // SAFETY: the caller's promise. The kernels fence such stores, ahead of the stamp's.
-        unsafe {
-            match self.instruction.chunks {
-                1 => self.apply(context, &self.sinks, self.len),
-                _ => self.apply_to_each_chunk(context, pass),
-            }
-        }
+        unsafe { self.apply_to_message(context, pass) };
         self.stores.note(self.len, start.map(|start| start.elapsed()));
         self.sends.iter().for_each(|end| self.sinks[end.place].bypass_cache = false);
     }
@@ -311,7 +319,25 @@ impl Step {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt), and every end points at its bytes.
+    #[inline(always)]
+    unsafe fn apply_to_message(&mut self, context: &Context<'_>, pass: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.instruction.chunks {
+                1 => self.apply(context, &self.sinks, self.len),
+                _ => self.apply_to_each_chunk(context, pass),
+            }
+        }
+    }
+
     /// A message packs its chunks' slices end to end, while in a buffer they lie apart.
+    ///
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt), and every end points at its bytes.
     unsafe fn apply_to_each_chunk(&mut self, context: &Context<'_>, pass: usize) {
         for nth in 0..self.instruction.chunks {
             self.locate(context.geometry, nth, pass);
@@ -329,6 +355,9 @@ impl Step {
         self.forget_sizes();
     }
 
+    /// # Safety
+    ///
+    /// As for [`attempt`](Self::attempt), and every end points at its bytes.
     #[inline(always)]
     unsafe fn apply(
         &self,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyccl_plan::Collective;
 
 use crate::matching::Matching;
-use crate::{Call, Meeting, Result, Trace};
+use crate::{Call, Meeting, Result, Script, Trace};
 
 /// Each different call of each rank has a part for every other.
 const MOST_PARTS: usize = 1 << 25;
@@ -18,25 +18,6 @@ pub struct Job {
     /// By rank.
     pub scripts: Vec<Script>,
     matching: Matching,
-}
-
-/// What one rank is to do.
-#[derive(Debug)]
-pub struct Script {
-    /// Its trace.
-    pub trace: std::sync::Arc<Trace>,
-    /// What each of the trace's forms comes to. `None` for one that it does not make.
-    pub calls: Vec<Option<Call>>,
-}
-
-impl Script {
-    /// The call at a step, if it makes one there.
-    pub fn call_at(&self, step: usize) -> Option<&Call> {
-        match self.trace.steps[step] {
-            crate::Step::Call { form, .. } => self.calls[form as usize].as_ref(),
-            crate::Step::Wait(_) => None,
-        }
-    }
 }
 
 /// The members, the name, and how many groups that have neither a name nor other members came before.

@@ -1,6 +1,8 @@
 //! Traces of a job's communication: PyTorch's execution traces, and PARAM's basic ones.
 //!
 //! A [`Trace`] is one rank's file. A [`Job`] is every rank's, with their groups and calls matched up.
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 #![forbid(unsafe_code)]
 
@@ -9,12 +11,14 @@ mod files;
 mod job;
 mod matching;
 mod read;
+mod script;
 mod trace;
 
 pub use call::Call;
 pub use files::Files;
-pub use job::{Job, Script};
+pub use job::Job;
 pub use matching::Meeting;
+pub use script::Script;
 pub use trace::{Ending, Form, Step, Trace};
 
 /// Why a trace cannot be used, in words that name the cause.

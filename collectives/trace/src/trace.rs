@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyccl_hal::{DataType, Keyword};
+use anyccl_hal::DataType;
 use anyccl_plan::Collective;
 use serde::{Deserialize, Serialize};
 
@@ -52,9 +52,9 @@ pub enum Ending {
 /// A call as it was recorded. Its sizes count elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Form {
-    #[serde(with = "by_name")]
+    #[serde(with = "anyccl_plan::by_name")]
     pub(crate) collective: Collective,
-    #[serde(with = "by_name")]
+    #[serde(with = "anyccl_plan::by_name")]
     pub(crate) data_type: DataType,
     pub(crate) group: u32,
     pub(crate) input: Side,
@@ -129,20 +129,5 @@ impl Trace {
             None => group.size,
         };
         self.groups.iter().filter_map(of_group).max().unwrap_or(1) as usize
-    }
-}
-
-mod by_name {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use super::Keyword;
-
-    pub fn serialize<S: Serializer>(word: &impl Keyword, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(word.name())
-    }
-
-    pub fn deserialize<'de, K: Keyword, D: Deserializer<'de>>(from: D) -> Result<K, D::Error> {
-        K::parse(&String::deserialize(from)?).map_err(D::Error::custom)
     }
 }

@@ -321,3 +321,11 @@ fn a_recording_is_read_wherever_a_kill_cuts_its_last_write() {
         assert_eq!(trace.is_cut_off, !text.contains(']'), "{text}");
     }
 }
+
+#[test]
+fn a_message_quotes_only_the_start_of_a_long_value() {
+    let tensors = json!([[1, 2, 0, "x".repeat(9000), 4, "cpu"]]);
+    let arguments = json!([tensors, 1, 9, 0, "allreduce", [], []]);
+    let problem = read(&execution("1.0.1", &[(RECORD, arguments, json!([]))])).unwrap_err();
+    assert!(problem.contains("a tensor has \"xxx") && problem.len() < 300, "{problem}");
+}

@@ -1,4 +1,4 @@
-//! Putting into words which ranks are the odd ones out at start-up.
+//! Putting into words which ranks are the odd ones out.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -15,6 +15,13 @@ pub fn some_of(items: impl Iterator<Item = String>, count: usize) -> String {
         named.push(format!("{} more", count - named.len()));
     }
     named.join(", ")
+}
+
+/// As in `rank 1, rank 3`.
+pub fn names<'a>(ranks: impl IntoIterator<Item = &'a u32, IntoIter: ExactSizeIterator>) -> String {
+    let ranks = ranks.into_iter();
+    let count = ranks.len();
+    some_of(ranks.map(|rank| format!("rank {rank}")), count)
 }
 
 /// The value that more than half have.

@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::LinkError;
-use crate::diagnosis::names;
+use crate::agreement::names;
 
 /// What ended a communicator or its start-up, in a form that travels between ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::control::address::Address;
 use crate::control::handshake::{Key, as_acceptor, dial};
 use crate::control::socket::{Socket, encode};
-use crate::endpoint::card::Roster;
+use crate::endpoint::roster::Roster;
 use crate::endpoint::switchboard::{Answer, MESSAGE_LIMIT, Request};
 use crate::link::{Ends, Segment};
 use crate::rendezvous::board::Board;
@@ -128,8 +128,8 @@ pub fn meeting(bytes: &[u8]) {
         }
         rest = after;
     }
-    let is_complete = register.is_complete();
-    assert!(register.conclude(Duration::ZERO).is_err() || is_complete);
+    let may_succeed = register.is_complete() && !register.is_doomed();
+    assert!(register.conclude(Duration::ZERO).is_err() || may_succeed);
 }
 
 /// A unique id, and a rendezvous file that holds one.

@@ -1,12 +1,15 @@
 //! How bytes get from one rank to another, and how the ranks find each other.
 //!
-//! The *data path* is links: a [`Sender`] and a [`Receiver`] that never block, allocate or use
-//! tokio. The *control plane* runs on tokio, on one thread of the library's own. It brings
+//! The *data path* is links: a [`Sender`] and a [`Receiver`] that never block or use tokio.
+//! The *control plane* runs on tokio, on one thread of the library's own. It brings
 //! [`Candidate`]s together into [`Endpoint`]s, opens links when they are first needed, and spreads
 //! the news of a [`Failure`].
+//!
+//! This crate is internal to anyccl, and may change in any release.
 
 mod agreement;
 mod control;
+mod descriptor;
 mod diagnosis;
 mod endpoint;
 mod failure;

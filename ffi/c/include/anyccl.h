@@ -217,6 +217,8 @@ typedef struct {
  * not throw. Any result not named here fails the initialisation with anycclSystemError.
  */
 typedef struct {
+  /** sizeof(anycclStore_t). Later releases add fields only at the end. */
+  size_t size;
   /** Passed to each callback. */
   void *context;
   /** Stores a value, replacing any other, and returns anycclSuccess. */
@@ -560,7 +562,7 @@ anycclResult_t anycclGroupCancel(void);
  * would take one after another by the cost model, whose speeds are assumed and not measured. With
  * several ranks that is the slowest one's. An inner group is only closed, and gives 0.
  */
-anycclResult_t anycclGroupSimulateEnd(double *seconds);
+anycclResult_t anycclGroupEstimateEnd(double *seconds);
 
 /* ---- Created operators ---------------------------------------------------------------------- */
 

@@ -18,7 +18,7 @@
 
 typedef unsigned long long anycclWord;
 #define ANYCCL_GLOBAL
-#define ANYCCL_DEVICE static __device__ __forceinline__
+#define ANYCCL_DEVICE_FN static __device__ __forceinline__
 #define ANYCCL_LOAD_(word) (*(volatile anycclWord *)(word))
 #define ANYCCL_STORE_(word, value) (*(volatile anycclWord *)(word) = (value))
 #define ANYCCL_INCREMENT_(word) atomicAdd((word), 1ULL)
@@ -34,7 +34,7 @@ typedef unsigned long long anycclWord;
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 typedef ulong anycclWord;
 #define ANYCCL_GLOBAL __global
-#define ANYCCL_DEVICE static inline __attribute__((always_inline))
+#define ANYCCL_DEVICE_FN static inline __attribute__((always_inline))
 /* Not atomic loads and stores, which a card may lack for the host's memory. */
 #define ANYCCL_LOAD_(word) (*(volatile __global anycclWord *)(word))
 #define ANYCCL_STORE_(word, value) (*(volatile __global anycclWord *)(word) = (value))
@@ -49,7 +49,7 @@ typedef ulong anycclWord;
 #include <sched.h>
 typedef unsigned long long anycclWord;
 #define ANYCCL_GLOBAL
-#define ANYCCL_DEVICE static inline
+#define ANYCCL_DEVICE_FN static inline
 #define ANYCCL_LOAD_(word) __atomic_load_n((word), __ATOMIC_RELAXED)
 #define ANYCCL_STORE_(word, value) __atomic_store_n((word), (value), __ATOMIC_RELAXED)
 #define ANYCCL_INCREMENT_(word) __atomic_fetch_add((word), 1, __ATOMIC_RELAXED)
@@ -58,9 +58,9 @@ typedef unsigned long long anycclWord;
 
 #endif
 
-/** Only the functions below read it. Later releases add fields only at its end. */
+/** Only the functions below read it. Later releases add fields only past `structBytes`. */
 typedef struct anycclDeviceWindow {
-  anycclWord rank, size, bytes;
+  anycclWord structBytes, rank, size, bytes;
   /* Arrays by peer: its memory, this rank's row of its counters, and that row's copy here. */
   anycclWord windows, outboxes, issued;
   /* Words in the host's memory. A counter's value is its sum over the rows. */
@@ -72,7 +72,7 @@ typedef ANYCCL_GLOBAL const anycclDeviceWindow *anycclDeviceWindow_t;
 #define ANYCCL_ROW_ 32
 #define ANYCCL_WORDS_(address) ((ANYCCL_GLOBAL anycclWord *)(address))
 
-ANYCCL_DEVICE void anycclDeviceAdd_(anycclDeviceWindow_t window, anycclWord peer, int counter) {
+ANYCCL_DEVICE_FN void anycclDeviceAdd_(anycclDeviceWindow_t window, anycclWord peer, int counter) {
   ANYCCL_GLOBAL anycclWord *issued = ANYCCL_WORDS_(window->issued) + peer * ANYCCL_ROW_ + counter;
   ANYCCL_GLOBAL anycclWord *outbox = ANYCCL_WORDS_(ANYCCL_WORDS_(window->outboxes)[peer]) + counter;
   anycclWord stored, count;
@@ -89,7 +89,7 @@ ANYCCL_DEVICE void anycclDeviceAdd_(anycclDeviceWindow_t window, anycclWord peer
   } while (count != stored);
 }
 
-ANYCCL_DEVICE anycclWord anycclDeviceSum_(anycclDeviceWindow_t window, int counter) {
+ANYCCL_DEVICE_FN anycclWord anycclDeviceSum_(anycclDeviceWindow_t window, int counter) {
   anycclWord sum = 0, row;
   for (row = 0; row < window->rowCount; row++) {
     sum += ANYCCL_LOAD_(ANYCCL_WORDS_(window->rows) + row * ANYCCL_ROW_ + counter);
@@ -97,7 +97,7 @@ ANYCCL_DEVICE anycclWord anycclDeviceSum_(anycclDeviceWindow_t window, int count
   return sum;
 }
 
-ANYCCL_DEVICE int anycclDeviceAwait_(anycclDeviceWindow_t window, int counter, anycclWord atLeast) {
+ANYCCL_DEVICE_FN int anycclDeviceAwait_(anycclDeviceWindow_t window, int counter, anycclWord atLeast) {
   unsigned polls = 0;
   while (anycclDeviceSum_(window, counter) < atLeast) {
     if (ANYCCL_LOAD_(ANYCCL_WORDS_(window->state)) != 0) return 0;
@@ -109,14 +109,14 @@ ANYCCL_DEVICE int anycclDeviceAwait_(anycclDeviceWindow_t window, int counter, a
   return 1;
 }
 
-ANYCCL_DEVICE int anycclDeviceRank(anycclDeviceWindow_t window) { return (int)window->rank; }
+ANYCCL_DEVICE_FN int anycclDeviceRank(anycclDeviceWindow_t window) { return (int)window->rank; }
 
-ANYCCL_DEVICE int anycclDeviceSize(anycclDeviceWindow_t window) { return (int)window->size; }
+ANYCCL_DEVICE_FN int anycclDeviceSize(anycclDeviceWindow_t window) { return (int)window->size; }
 
-ANYCCL_DEVICE anycclWord anycclDeviceBytes(anycclDeviceWindow_t window) { return window->bytes; }
+ANYCCL_DEVICE_FN anycclWord anycclDeviceBytes(anycclDeviceWindow_t window) { return window->bytes; }
 
 /** A peer's memory, or 0 if this device cannot reach it. */
-ANYCCL_DEVICE ANYCCL_GLOBAL void *anycclDevicePeerPointer(anycclDeviceWindow_t window, int peer) {
+ANYCCL_DEVICE_FN ANYCCL_GLOBAL void *anycclDevicePeerPointer(anycclDeviceWindow_t window, int peer) {
   anycclWord address = (anycclWord)peer < window->size ? ANYCCL_WORDS_(window->windows)[peer] : 0;
   return (ANYCCL_GLOBAL void *)address;
 }
@@ -125,7 +125,7 @@ ANYCCL_DEVICE ANYCCL_GLOBAL void *anycclDevicePeerPointer(anycclDeviceWindow_t w
  * Adds 1 to a slot of any rank's, and gives 1. Whoever sees that also sees this thread's earlier
  * stores. Any number of threads may signal at once.
  */
-ANYCCL_DEVICE int anycclDeviceSignal(anycclDeviceWindow_t window, int peer, int slot) {
+ANYCCL_DEVICE_FN int anycclDeviceSignal(anycclDeviceWindow_t window, int peer, int slot) {
   if ((anycclWord)peer >= window->size || (unsigned)slot >= ANYCCL_WINDOW_SLOTS) return 0;
   anycclDeviceAdd_(window, (anycclWord)peer, slot);
   return 1;
@@ -135,12 +135,12 @@ ANYCCL_DEVICE int anycclDeviceSignal(anycclDeviceWindow_t window, int peer, int 
  * Gives 1 once this rank's slot has had `atLeast` signals. It gives 0 if the communicator fails or is
  * aborted first, and anycclCommGetAsyncError then says why.
  */
-ANYCCL_DEVICE int anycclDeviceWaitSignal(anycclDeviceWindow_t window, int slot, anycclWord atLeast) {
+ANYCCL_DEVICE_FN int anycclDeviceWaitSignal(anycclDeviceWindow_t window, int slot, anycclWord atLeast) {
   return (unsigned)slot < ANYCCL_WINDOW_SLOTS && anycclDeviceAwait_(window, slot, atLeast);
 }
 
 /** Waits for every rank, and gives what a wait does. One thread of a rank calls it at a time. */
-ANYCCL_DEVICE int anycclDeviceBarrier(anycclDeviceWindow_t window) {
+ANYCCL_DEVICE_FN int anycclDeviceBarrier(anycclDeviceWindow_t window) {
   anycclWord number = ANYCCL_LOAD_(ANYCCL_WORDS_(window->barriers)) + 1, distance;
   int counter = ANYCCL_WINDOW_SLOTS;
   ANYCCL_STORE_(ANYCCL_WORDS_(window->barriers), number);

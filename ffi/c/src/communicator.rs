@@ -6,7 +6,7 @@ use anyccl::Communicator;
 
 use crate::enums::anycclResult_t::{self, anycclSuccess};
 use crate::failure::{Failure, guard};
-use crate::handle::{self, Lease, Object, Pool};
+use crate::handle::{self, Lease, object};
 use crate::operators::Operators;
 use crate::pointers::Out;
 
@@ -24,14 +24,7 @@ impl anycclComm {
     }
 }
 
-impl Object for anycclComm {
-    const NOUN: &str = "communicator";
-
-    fn pool() -> &'static Pool<Self> {
-        static POOL: Pool<anycclComm> = Pool::new();
-        &POOL
-    }
-}
+object!(anycclComm, "communicator");
 
 /// Gives the number of ranks.
 #[unsafe(no_mangle)]
@@ -124,4 +117,17 @@ pub unsafe extern "C" fn anycclCommAbort(comm: anycclComm_t) -> anycclResult_t {
         }
         Ok(())
     })
+}
+
+/// The communicator's device, or for null the default one.
+///
+/// # Safety
+///
+/// `comm` is null or this library's.
+pub unsafe fn device_of(comm: anycclComm_t) -> crate::failure::Result<anyccl::Device> {
+    // SAFETY: the caller's promise.
+    match unsafe { Lease::unless_null(comm) }? {
+        Some(comm) => Ok(comm.inner.device().clone()),
+        None => Ok(anyccl::Device::open(&anyccl::Config::new())?),
+    }
 }

@@ -17,8 +17,8 @@ pub const ANYCCL_CONFIG_MAGIC: c_uint = 0x616e7963;
 
 const UNSET_INT: c_int = c_int::MIN;
 
-/// The first release's config ends with `algorithm`. Callers built against it pass no more.
-const SMALLEST_SIZE: usize = offset_of!(anycclConfig_t, algorithm) + size_of::<*const c_char>();
+/// The first release's config ends with `tuning`. Callers built against it pass no more.
+const SMALLEST_SIZE: usize = offset_of!(anycclConfig_t, tuning) + size_of::<*const c_char>();
 
 /// Settings for a new communicator. Start from ANYCCL_CONFIG_INITIALIZER, which sets none.
 ///
@@ -85,12 +85,10 @@ impl anycclConfig_t {
     };
 
     /// Copies the fields that both the caller's release and this one know.
-    /// Empty strings become null.
     ///
     /// # Safety
     ///
-    /// `config` is null, or starts with a size and a magic. If those are good it has that size, and
-    /// each of its strings is null or valid.
+    /// `config` is null, or starts with a size and a magic. If those are good it has that size.
     unsafe fn fetch(config: *const Self) -> Result<Self> {
         let mut fields = Self::UNSET;
         if config.is_null() {
@@ -105,41 +103,6 @@ impl anycclConfig_t {
         let known = size.min(size_of::<Self>());
         // SAFETY: both have that many bytes, and any bits are good for every field.
         unsafe { ptr::copy_nonoverlapping(config.cast::<u8>(), (&raw mut fields).cast(), known) };
-        // SAFETY: the caller's promise.
-        let bytes = |text: *const c_char| unsafe { CStr::from_ptr(text) }.to_bytes();
-        let Self {
-            backend,
-            transport,
-            interfaces,
-            hostId,
-            algorithm,
-            pluginPath,
-            algorithmPath,
-            trace,
-            runner,
-            tuning,
-            secret,
-            ..
-        } = &mut fields;
-        for word in [
-            backend,
-            transport,
-            interfaces,
-            hostId,
-            algorithm,
-            pluginPath,
-            algorithmPath,
-            trace,
-            runner,
-            tuning,
-        ] {
-            if !word.is_null() && bytes(*word).trim_ascii().is_empty() {
-                *word = ptr::null();
-            }
-        }
-        if !secret.is_null() && bytes(*secret).is_empty() {
-            *secret = ptr::null();
-        }
         Ok(fields)
     }
 }
@@ -150,21 +113,21 @@ impl anycclConfig_t {
 pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     // SAFETY: the caller's promise.
     let fields = unsafe { anycclConfig_t::fetch(config) }?;
-    let word = |text: *const c_char, name| -> Result<Option<&str>> {
+    let bytes = |text: *const c_char| {
         // SAFETY: the caller's promise.
-        (!text.is_null()).then(|| unsafe { pointers::text(text, name) }.map(str::trim)).transpose()
+        (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())
     };
+    let path = |text| bytes(text).filter(|it| !it.trim_ascii().is_empty()).map(OsStr::from_bytes);
+    let verbatim = |text, name| -> Result<Option<&str>> {
+        // SAFETY: the caller's promise.
+        path(text).map(|_| unsafe { pointers::text(text, name) }).transpose()
+    };
+    let word = |text, name| verbatim(text, name).map(|it| it.map(str::trim));
 
     let mut config = Config::new();
-    if !fields.backend.is_null() {
-        // SAFETY: the caller's promise.
-        let choice = unsafe { pointers::text(fields.backend, "config.backend") }?;
+    if let Some(choice) = verbatim(fields.backend, "config.backend")? {
         config = config.backend(if plugin::is_path(choice) { choice } else { choice.trim() });
     }
-    let path = |text: *const c_char| {
-        // SAFETY: the caller's promise.
-        (!text.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes()))
-    };
     config = path(fields.pluginPath).into_iter().fold(config, Config::plugin_path);
     config = path(fields.algorithmPath).into_iter().fold(config, Config::algorithm_path);
     config = path(fields.tuning).into_iter().fold(config, Config::tuning);
@@ -193,9 +156,8 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     if let Some(label) = word(fields.hostId, "config.hostId")? {
         config = config.host_id(label);
     }
-    if !fields.secret.is_null() {
-        // SAFETY: the caller's promise.
-        config = config.secret(unsafe { CStr::from_ptr(fields.secret) }.to_bytes());
+    if let Some(secret) = bytes(fields.secret).filter(|it| !it.is_empty()) {
+        config = config.secret(secret);
     }
     if let Some(name) = word(fields.algorithm, "config.algorithm")? {
         config = config.algorithm_named(name);

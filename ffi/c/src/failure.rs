@@ -68,9 +68,10 @@ impl Failure {
 
     #[cold]
     fn from_panic(payload: Box<dyn Any + Send>) -> Self {
-        let text = (payload.downcast_ref::<&str>().copied())
-            .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-        Self::new(anycclInternalError, format_args!("panic: {}", text.unwrap_or("no message")))
+        Self::new(
+            anycclInternalError,
+            format_args!("panic: {}", anyccl::hal::panic_text(&*payload)),
+        )
     }
 }
 

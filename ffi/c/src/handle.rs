@@ -34,6 +34,21 @@ pub trait Object: Send + Sync + Sized + 'static {
     fn pool() -> &'static Pool<Self>;
 }
 
+/// Makes a type an [`Object`].
+macro_rules! object {
+    ($type:ty, $noun:literal) => {
+        impl $crate::handle::Object for $type {
+            const NOUN: &str = $noun;
+
+            fn pool() -> &'static $crate::handle::Pool<Self> {
+                static POOL: $crate::handle::Pool<$type> = $crate::handle::Pool::new();
+                &POOL
+            }
+        }
+    };
+}
+pub(crate) use object;
+
 /// Closed slots, oldest first.
 pub struct Pool<T: 'static>(Mutex<VecDeque<&'static Slot<T>>>);
 
@@ -157,23 +172,9 @@ mod tests {
 
     use super::*;
 
-    impl Object for Arc<()> {
-        const NOUN: &str = "token";
+    object!(Arc<()>, "token");
 
-        fn pool() -> &'static Pool<Self> {
-            static POOL: Pool<Arc<()>> = Pool::new();
-            &POOL
-        }
-    }
-
-    impl Object for usize {
-        const NOUN: &str = "number";
-
-        fn pool() -> &'static Pool<Self> {
-            static POOL: Pool<usize> = Pool::new();
-            &POOL
-        }
-    }
+    object!(usize, "number");
 
     fn lease<T: Object>(handle: *mut T) -> Result<Lease<T>> {
         // SAFETY: every handle here comes from `open`.

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use anyccl::{Config, MAX_RANKS, Rendezvous, UniqueId};
+use anyccl::{Config, LOOPBACK, MAX_RANKS, Rendezvous, UniqueId};
 
 use crate::communicator::{anycclComm, anycclComm_t};
 use crate::config::{self, anycclConfig_t};
@@ -19,7 +19,6 @@ pub const ANYCCL_UNIQUE_ID_BYTES: usize = 128;
 /// The colour of a rank that joins no part of a split.
 pub const ANYCCL_SPLIT_NOCOLOR: c_int = -1;
 
-const LOOPBACK: &str = "lo";
 const NO_CONFIG: *const anycclConfig_t = std::ptr::null();
 
 /// An address and a secret, with which the ranks of one communicator meet.
@@ -122,7 +121,7 @@ pub unsafe extern "C" fn anycclCommInitRankStore(
     // SAFETY: the header's contract.
     guard_member("anycclCommInitRankStore", || unsafe {
         join_at(comm, nranks, rank, config, || {
-            let loan = Loan::new(required(store, "store")?.read())?;
+            let loan = Loan::new(required(store, "store")?)?;
             let key = pointers::text(key, "key")?.into();
             Ok((Rendezvous::Store { store: loan.store(), key }, Some(loan)))
         })
@@ -186,6 +185,9 @@ impl anycclUniqueId {
     }
 }
 
+/// # Safety
+///
+/// The header's contract.
 unsafe fn make_id(id: *mut anycclUniqueId, config: *const anycclConfig_t) -> Result<()> {
     // SAFETY: the header's contract.
     let (out, config) = unsafe { (Out::new(id, "uniqueId")?, config::read(config)?) };
@@ -194,12 +196,18 @@ unsafe fn make_id(id: *mut anycclUniqueId, config: *const anycclConfig_t) -> Res
     Ok(())
 }
 
+/// # Safety
+///
+/// The header's contract.
 unsafe fn join_launched(comm: *mut anycclComm_t, config: *const anycclConfig_t) -> Result<()> {
     // SAFETY: the header's contract.
     let (out, config) = unsafe { (Out::cleared(comm, "comm")?, config::read(config)?) };
     join(&config, None, out)
 }
 
+/// # Safety
+///
+/// The header's contract.
 unsafe fn join_at(
     comm: *mut anycclComm_t,
     nranks: c_int,
@@ -220,6 +228,9 @@ fn join(config: &Config, loan: Option<Loan>, out: Out<anycclComm_t>) -> Result<(
     group::include(|batch| batch.joins.push(join))
 }
 
+/// # Safety
+///
+/// The header's contract.
 unsafe fn create_all(
     comms: *mut anycclComm_t,
     ndev: c_int,

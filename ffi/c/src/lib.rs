@@ -13,6 +13,7 @@
 mod collectives;
 mod communicator;
 mod config;
+mod copy;
 mod enums;
 mod failure;
 mod group;
@@ -21,6 +22,7 @@ mod join;
 mod memory;
 mod operators;
 mod pointers;
+mod pre_mul_sum;
 mod recovery;
 mod status;
 mod store;

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
-use anyccl::hal::Location;
 use anyccl::hal::guest::lock_global;
-use anyccl::{Config, Device, Memory, Stream};
+use anyccl::{Device, Memory};
 
-use crate::communicator::anycclComm_t;
+use crate::communicator::{anycclComm_t, device_of};
 use crate::config::{self, anycclConfig_t};
+use crate::copy::copy_now;
 use crate::enums::anycclResult_t;
 use crate::failure::{Failure, Result, guard};
 use crate::handle::Lease;
@@ -24,40 +24,6 @@ pub fn allocation_around(ptr: *const c_void) -> Option<(Arc<Memory>, usize)> {
     let allocations = lock_global(&ALLOCATIONS);
     let (start, memory) = allocations.range(..=ptr.addr()).next_back()?;
     (ptr.addr() - start <= memory.bytes()).then(|| (memory.clone(), ptr.addr() - start))
-}
-
-/// The communicator's device, or for null the default one.
-///
-/// # Safety
-///
-/// `comm` is null or this library's.
-pub unsafe fn device_of(comm: anycclComm_t) -> Result<Device> {
-    // SAFETY: the caller's promise.
-    match unsafe { Lease::unless_null(comm) }? {
-        Some(comm) => Ok(comm.inner.device().clone()),
-        None => Ok(Device::open(&Config::new())?),
-    }
-}
-
-/// Copies after the device's default stream, and waits until that is done.
-///
-/// # Safety
-///
-/// The ranges are valid and apart.
-pub unsafe fn copy_now(device: &Device, dst: *mut u8, src: *const u8, bytes: usize) -> Result<()> {
-    device.hal().synchronize_default_stream()?;
-    let cpu_reaches = |address| -> Result<bool> {
-        Ok(matches!(device.hal().locate(address)?, Location::Host | Location::Shared))
-    };
-    if cpu_reaches(dst)? && cpu_reaches(src)? {
-        // SAFETY: the caller's promise.
-        unsafe { std::ptr::copy_nonoverlapping(src, dst, bytes) };
-        return Ok(());
-    }
-    let stream = Stream::new(device)?;
-    // SAFETY: the caller's promise, and the copy has run when this function returns.
-    unsafe { stream.copy(dst, src, bytes) }?;
-    Ok(stream.synchronize()?)
 }
 
 /// Allocates device memory with any contents, aligned to 256 bytes. It may outlive `comm`.

@@ -1,17 +1,13 @@
 //! Reduction operators: the built-in ones, and those that callers create.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Mutex;
 
 use anyccl::{DataType, Device, Event, Factor, ReduceOp, Stream};
 
-use crate::communicator::anycclComm_t;
-use crate::enums::anycclScalarResidence_t::{anycclScalarDevice, anycclScalarHostImmediate};
-use crate::enums::{RawDataType, RawRedOp, RawResidence, anycclRedOp_t, anycclResult_t};
-use crate::failure::{Failure, Result, guard};
-use crate::handle::Lease;
-use crate::pointers::{self, Out, required};
-use crate::{lock, memory};
+use crate::enums::{RawRedOp, anycclRedOp_t};
+use crate::failure::{Failure, Result};
+use crate::{copy, lock};
 
 const SUM: c_int = anycclRedOp_t::anycclSum as c_int;
 const PROD: c_int = anycclRedOp_t::anycclProd as c_int;
@@ -23,9 +19,6 @@ const BIT_AND: c_int = anycclRedOp_t::anycclBitAnd as c_int;
 const BIT_OR: c_int = anycclRedOp_t::anycclBitOr as c_int;
 const BIT_XOR: c_int = anycclRedOp_t::anycclBitXor as c_int;
 
-const ON_DEVICE: c_int = anycclScalarDevice as c_int;
-const ON_HOST: c_int = anycclScalarHostImmediate as c_int;
-
 /// Room for an element of any type.
 type Element = [u8; 8];
 
@@ -35,6 +28,17 @@ pub struct Operator {
     /// With a `scalar`, its factor has the right type but not yet the right value.
     pub op: ReduceOp,
     pub scalar: Option<DeviceScalar>,
+}
+
+impl Operator {
+    pub fn with_factor(value: &[u8], data_type: DataType) -> Result<Self> {
+        Ok(Self { op: pre_mul_sum(data_type, value)?, scalar: None })
+    }
+
+    pub fn with_scalar_at(address: *const u8, data_type: DataType) -> Result<Self> {
+        let op = pre_mul_sum(data_type, &Element::default())?;
+        Ok(Self { op, scalar: Some(DeviceScalar { address, data_type }) })
+    }
 }
 
 /// A factor in device memory.
@@ -59,9 +63,7 @@ impl DeviceScalar {
         }
         let mut value = Element::default();
         // SAFETY: the header asks that the scalar be valid when a call uses it.
-        unsafe {
-            memory::copy_now(device, value.as_mut_ptr(), self.address, self.data_type.size())
-        }?;
+        unsafe { copy::copy_now(device, value.as_mut_ptr(), self.address, self.data_type.size()) }?;
         pre_mul_sum(self.data_type, &value)
     }
 }
@@ -104,7 +106,11 @@ impl Operators {
         })
     }
 
-    fn add(&self, operator: Operator) -> Result<c_int> {
+    pub fn remove(&self, RawRedOp(number): RawRedOp) -> Result<()> {
+        self.with_created(number, Option::take).map(drop)
+    }
+
+    pub fn add(&self, operator: Operator) -> Result<c_int> {
         let mut table = lock(&self.0);
         let index = table.iter().position(Option::is_none).unwrap_or(table.len());
         if index >= (BIT_AND - FIRST_CREATED) as usize {
@@ -116,45 +122,4 @@ impl Operators {
         }
         Ok(FIRST_CREATED + index as c_int)
     }
-}
-
-/// Creates an operator that multiplies this rank's input by `*scalar` and then sums. It serves
-/// calls on `comm` with `datatype`. Each rank may have its own scalar.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn anycclRedOpCreatePreMulSum(
-    op: *mut RawRedOp,
-    scalar: *const c_void,
-    datatype: RawDataType,
-    residence: RawResidence,
-    comm: anycclComm_t,
-) -> anycclResult_t {
-    guard("anycclRedOpCreatePreMulSum", || {
-        // SAFETY: the header's contract.
-        let (comm, out) = unsafe { (Lease::of(comm)?, Out::new(op, "op")?) };
-        let data_type = datatype.checked()?;
-        let address = required(scalar.cast::<u8>(), "scalar")?.as_ptr().cast_const();
-        let operator = match residence.0 {
-            ON_DEVICE => Operator {
-                op: pre_mul_sum(data_type, &Element::default())?,
-                scalar: Some(DeviceScalar { address, data_type }),
-            },
-            ON_HOST => {
-                // SAFETY: the header's contract.
-                let value = unsafe { pointers::array(address, data_type.size(), "scalar") }?;
-                Operator { op: pre_mul_sum(data_type, value)?, scalar: None }
-            }
-            other => return Err(Failure::invalid(format_args!("unknown residence {other}"))),
-        };
-        out.set(RawRedOp(comm.operators.add(operator)?));
-        Ok(())
-    })
-}
-
-/// Destroys a created operator. Calls that were given it may still be in a group or on a stream.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn anycclRedOpDestroy(op: RawRedOp, comm: anycclComm_t) -> anycclResult_t {
-    guard("anycclRedOpDestroy", || {
-        // SAFETY: the header's contract.
-        unsafe { Lease::of(comm) }?.operators.with_created(op.0, Option::take).map(drop)
-    })
 }

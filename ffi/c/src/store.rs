@@ -1,6 +1,7 @@
 //! The caller's key-value store, as the Rust crate's [`Store`].
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use anyccl::{Store, StoreError};
@@ -11,6 +12,10 @@ use crate::lock;
 
 /// No value that anyccl puts in a store is longer.
 pub const ANYCCL_STORE_VALUE_BYTES: usize = 256;
+
+/// The store's size in the first release. Once it grows, only as much as a caller has may be read.
+const FIRST_SIZE: usize = 4 * size_of::<usize>();
+const _: () = assert!(size_of::<anycclStore_t>() == FIRST_SIZE);
 
 const SUCCESS: c_int = anycclResult_t::anycclSuccess as c_int;
 const ABSENT: c_int = anycclResult_t::anycclInProgress as c_int;
@@ -23,6 +28,8 @@ const ABSENT: c_int = anycclResult_t::anycclInProgress as c_int;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct anycclStore_t {
+    /// sizeof(anycclStore_t). Later releases add fields only at the end.
+    pub size: usize,
     /// Passed to each callback.
     pub context: *mut c_void,
     /// Stores a value, replacing any other, and returns anycclSuccess.
@@ -61,8 +68,15 @@ pub struct Loan(Callbacks);
 impl Loan {
     /// # Safety
     ///
-    /// The callbacks do as the header says, until the loan is dropped.
-    pub unsafe fn new(store: anycclStore_t) -> Result<Self> {
+    /// `store` has the size that it starts with. Its callbacks do as the header says, until the loan
+    /// is dropped.
+    pub unsafe fn new(store: NonNull<anycclStore_t>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        if unsafe { store.cast::<usize>().read() } < FIRST_SIZE {
+            return Err(Failure::invalid("the store's size is less than sizeof(anycclStore_t)"));
+        }
+        // SAFETY: it is long enough.
+        let store = unsafe { store.read() };
         if store.set.is_none() || store.get.is_none() {
             return Err(Failure::invalid("a callback of the store is null"));
         }

@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use anyccl::{Event, Stream};
 
 use crate::communicator::anycclComm_t;
+use crate::communicator::device_of;
 use crate::enums::anycclResult_t;
 use crate::failure::{guard, guard_query};
-use crate::handle::{self, Lease, Object, Pool};
-use crate::memory::device_of;
+use crate::handle::{self, Lease, object};
 use crate::pointers::Out;
 
 pub struct anycclStream(pub Stream);
@@ -21,23 +21,9 @@ pub struct anycclEvent(Event);
 /// A point in a stream, which other streams and the host can wait for.
 pub type anycclEvent_t = *mut anycclEvent;
 
-impl Object for anycclStream {
-    const NOUN: &str = "stream";
+object!(anycclStream, "stream");
 
-    fn pool() -> &'static Pool<Self> {
-        static POOL: Pool<anycclStream> = Pool::new();
-        &POOL
-    }
-}
-
-impl Object for anycclEvent {
-    const NOUN: &str = "event";
-
-    fn pool() -> &'static Pool<Self> {
-        static POOL: Pool<anycclEvent> = Pool::new();
-        &POOL
-    }
-}
+object!(anycclEvent, "event");
 
 /// Creates a stream. It serves any communicator on its device, and may outlive `comm`.
 #[unsafe(no_mangle)]

@@ -8,7 +8,7 @@ use anyccl::{Communicator, Error, Window};
 use crate::communicator::anycclComm_t;
 use crate::enums::anycclResult_t;
 use crate::failure::{Failure, Result, guard};
-use crate::handle::{self, Lease, Object, Pool};
+use crate::handle::{self, Lease, object};
 use crate::pointers::{Out, non_negative};
 use crate::stream::anycclStream_t;
 use crate::{group, memory};
@@ -23,14 +23,7 @@ pub struct anycclWindow(Window);
 /// and counters for signals. Offsets are in bytes. A group does not defer a call on a window.
 pub type anycclWindow_t = *mut anycclWindow;
 
-impl Object for anycclWindow {
-    const NOUN: &str = "window";
-
-    fn pool() -> &'static Pool<Self> {
-        static POOL: Pool<anycclWindow> = Pool::new();
-        &POOL
-    }
-}
+object!(anycclWindow, "window");
 
 /// # Safety
 ///

@@ -1,24 +1,19 @@
-//! Communicators, and their memory and streams.
+//! Communicators.
 
-use std::cell::Cell;
 use std::ptr::{self, with_exposed_provenance_mut};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
-use anyccl::hal::{guest, lock};
+use anyccl::hal::lock;
 use anyccl::raw;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::call::Call;
+use crate::device::{Memory, Stream};
 use crate::error::raise;
+use crate::signals::{SUSPENDED, heeding_signals};
 use crate::window::Window;
-use crate::work::{BETWEEN_SIGNALS, Work};
-
-thread_local! {
-    /// The communicator whose call this thread has stopped polling, to run signals' handlers.
-    static SUSPENDED: Cell<*const anyccl::Communicator> = const { Cell::new(ptr::null()) };
-}
+use crate::work::Work;
 
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct Communicator {
@@ -67,26 +62,6 @@ fn group<'a>(
     let mut group = raw::Group::new();
     calls.iter().try_for_each(|call| group.add(comm, call.raw()?, stream).map_err(raise))?;
     Ok(group)
-}
-
-/// Makes a blocking call, which runs signals' handlers whenever it asks whether to keep waiting. They
-/// may not use `busy`.
-pub fn heeding_signals(
-    busy: *const anyccl::Communicator,
-    call: impl FnOnce(&mut dyn FnMut() -> bool) -> PyResult<()>,
-) -> PyResult<()> {
-    let (mut last_look, mut signals) = (None, Ok(()));
-    let outcome = call(&mut || {
-        if signals.is_ok() && last_look.get_or_insert_with(Instant::now).elapsed() > BETWEEN_SIGNALS
-        {
-            let outer = SUSPENDED.replace(busy);
-            signals = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
-            SUSPENDED.set(outer);
-            last_look = None;
-        }
-        signals.is_ok()
-    });
-    signals.and(outcome)
 }
 
 #[pymethods]
@@ -174,44 +149,5 @@ impl Communicator {
     fn close(&self, py: Python<'_>) {
         let comm = lock(&self.inner).take();
         py.detach(|| drop(comm));
-    }
-}
-
-/// Memory on a rank's device, which is freed with this object.
-#[pyclass(frozen, module = "anyccl._native")]
-pub struct Memory(Option<Arc<anyccl::Memory>>);
-
-impl Drop for Memory {
-    /// A GPU's free waits for its streams, which may wait for this thread.
-    fn drop(&mut self) {
-        if let Some(memory) = self.0.take_if(|it| it.device().hal().host_kernels().is_none()) {
-            let _ = guest::spawn("anyccl-free", || drop(memory));
-        }
-    }
-}
-
-#[pymethods]
-impl Memory {
-    #[getter]
-    fn address(&self) -> usize {
-        self.0.as_ref().map_or(0, |memory| memory.as_ptr().expose_provenance())
-    }
-}
-
-/// A queue of work on a rank's device.
-#[pyclass(frozen, module = "anyccl._native")]
-pub struct Stream(pub anyccl::Stream);
-
-#[pymethods]
-impl Stream {
-    /// The vendor's handle, such as a `CUstream`.
-    #[getter]
-    fn handle(&self) -> usize {
-        self.0.handle().0
-    }
-
-    /// Waits for the work that is on it, and raises the first error of a call among that.
-    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.synchronize()).map_err(raise)
     }
 }

@@ -20,7 +20,9 @@ pub fn raise(error: Error) -> PyErr {
         Error::Mismatch(_) => MismatchError::new_err(message),
         Error::Remote(_) => RemoteError::new_err(message),
         Error::Timeout(_) => TimedOutError::new_err(message),
-        Error::Aborted => AbortedError::new_err(message),
+        Error::Aborted | Error::Backend(anyccl::hal::Error::Aborted) => {
+            AbortedError::new_err(message)
+        }
         Error::Unsupported(_) => UnsupportedError::new_err(message),
         _ => AnycclError::new_err(message),
     }

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::communicator::Communicator;
 use crate::error::raise;
-use crate::work::BETWEEN_SIGNALS;
+use crate::signals::BETWEEN_SIGNALS;
 
 const KEY: &str = "anyccl/rendezvous";
 
@@ -78,7 +78,7 @@ pub fn connect(
     device: Option<usize>,
     seconds: Option<f64>,
     plans: Vec<Py<crate::plan::Proved>>,
-    job_rank: Option<u32>,
+    job_rank: Option<usize>,
     subgroup: bool,
 ) -> PyResult<Communicator> {
     let (sender, mut messages) = mpsc::channel();

@@ -3,18 +3,22 @@
 
 mod call;
 mod communicator;
+mod device;
 mod dlpack;
 mod error;
 mod export;
 mod join;
 mod plan;
+mod signals;
 mod window;
 mod work;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::communicator::{Communicator, Memory, Stream};
+    use crate::communicator::Communicator;
+    #[pymodule_export]
+    use crate::device::{Memory, Stream};
     #[pymodule_export]
     use crate::export::{address_of, read_dlpack};
     #[pymodule_export]

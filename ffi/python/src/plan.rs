@@ -38,6 +38,7 @@ pub struct Proved(pub plan::Proved);
 impl Proved {
     /// `heading` is the name, the ranks, whether it is in place, and the line that began it.
     #[staticmethod]
+    #[pyo3(name = "_draft")]
     fn draft(
         py: Python<'_>,
         heading: (String, u32, bool, u32),

@@ -9,9 +9,10 @@ use anyccl::raw::Access;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::communicator::{Stream, heeding_signals};
+use crate::device::Stream;
 use crate::dlpack::{Unversioned, Versioned, lend};
 use crate::error::raise;
+use crate::signals::heeding_signals;
 
 #[pyclass(frozen, module = "anyccl._native")]
 pub struct Window {
@@ -43,7 +44,7 @@ impl Window {
     ) -> PyResult<()> {
         let (window, stream) = (self.open()?, stream.as_ref().map(|stream| &stream.get().0));
         py.detach(move || {
-            lock(&self.in_use).retain(|(end, _)| end.is_complete() == Ok(false));
+            lock(&self.in_use).retain(|(end, _)| end.is_complete() != Ok(true));
             let Some(stream) = stream else {
                 // SAFETY: `owners` outlives the call.
                 return heeding_signals(ptr::null(), |keep_waiting| unsafe {

@@ -10,9 +10,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::raise;
-
-/// How long Ctrl-C may go unnoticed.
-pub const BETWEEN_SIGNALS: Duration = Duration::from_millis(50);
+use crate::signals::BETWEEN_SIGNALS;
 
 /// A value whose changes can be waited for.
 #[derive(Default)]

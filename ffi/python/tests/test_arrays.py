@@ -109,11 +109,11 @@ class Calls(unittest.TestCase):
 
     def test_a_group_has_one_id_and_takes_ranks_of_the_world(self):
         group = dist.new_group([LAST, 0])
-        self.assertEqual(dist.get_rank(group), {LAST: 0, 0: 1}.get(RANK, -1))
+        self.assertEqual(dist.get_rank(group), {0: 0, LAST: 1}.get(RANK, -1))
         if RANK in (0, LAST):
             dist.broadcast(it := values(RANK, 4), 0, group)
             same(it, values(0, 4))
-            same(functional.all_gather(np.array(RANK), group), [LAST, 0])
+            same(functional.all_gather(np.array(RANK), group), [0, LAST])
             dist.destroy_process_group(group)
         self.assertRaisesRegex(ValueError, "destroyed|not this one", dist.barrier, group)
 

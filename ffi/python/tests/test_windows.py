@@ -65,7 +65,9 @@ class Windows(unittest.TestCase):
         ctypes.c_uint8.from_address(self.window.addresses()[NEXT] + 1).value = RANK + 2
         self.window.barrier()
         same(np.from_dlpack(Unversioned(self.window))[:3], [PREVIOUS + 1, PREVIOUS + 2, 0])
-        self.assertEqual(ctypes.c_uint64.from_address(self.window.descriptor()).value, RANK)
+        self.assertEqual(
+            (ctypes.c_uint64 * 2).from_address(self.window.descriptor())[:], [96, RANK]
+        )
         self.assertRaises(BufferError, self.window.__dlpack__, copy=True)
 
         self.window.barrier()
@@ -84,7 +86,7 @@ class Windows(unittest.TestCase):
     def test_bad_calls_are_refused_by_name(self):
         window, byte = self.window, np.ones(1, "B")
         for words, call in (
-            ("out of the window's", lambda: window.put(byte, NEXT, window.size)),
+            ("out of the window's", lambda: window.put(byte, NEXT, window.nbytes)),
             ("offset is -1", lambda: window.get(byte, NEXT, -1)),
             (f"peer {RANKS} is not", lambda: window.view(RANKS)),
             ("slot 16 is not", lambda: window.wait(window.SLOTS, 0)),

@@ -226,7 +226,8 @@ fn replace_withheld() {
     }
 }
 
-fn identity_of(descriptor: RawFd) -> Option<Identity> {
+/// The device and the inode behind a descriptor. With `None`, `errno` says why.
+pub fn identity_of(descriptor: RawFd) -> Option<Identity> {
     let mut status = MaybeUninit::uninit();
     // SAFETY: any number may be asked about, and a call that succeeds fills in the status.
     let status = unsafe {

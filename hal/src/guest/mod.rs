@@ -4,6 +4,6 @@ mod fork;
 mod signals;
 mod thread;
 
-pub use fork::{GlobalGuard, Local, Origin, lock_global, withhold};
+pub use fork::{GlobalGuard, Local, Origin, identity_of, lock_global, withhold};
 pub use signals::{keeping_signal_handlers, with_signals_blocked, without_sigpipe};
 pub use thread::{Worker, spawn};

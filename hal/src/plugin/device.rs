@@ -158,7 +158,7 @@ unsafe impl Device for PluginDevice {
         if self.plugin.table().synchronize_default_stream.is_none() {
             return Ok(());
         }
-        // SAFETY: the device is open, and the entry writes only to what is lent to it here.
+        // SAFETY: the device is open.
         unsafe { call!(self.plugin, synchronize_default_stream(self.handle)) }
     }
 
@@ -212,7 +212,10 @@ unsafe impl Device for PluginDevice {
         // SAFETY: the device is open, and the entry writes only to what is lent to it here.
         let mut ask =
             || unsafe { call!(self.plugin, can_reduce(self.handle, data_type as u32, &mut can)) };
-        self.plugin.table().can_reduce.is_none() || (ask().is_ok() && can != 0)
+        match self.plugin.table().can_reduce {
+            None => data_type.is_in_first_release(),
+            Some(_) => ask().is_ok() && can != 0,
+        }
     }
 
     unsafe fn reduce(

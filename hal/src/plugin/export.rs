@@ -45,9 +45,7 @@ fn guard(body: impl FnOnce() -> Result<()>) -> u32 {
         Ok(Ok(())) => return ANYCCL_BACKEND_OK,
         Ok(Err(error)) => error,
         Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Error::Driver(format!("the backend panicked: {text}"))
+            Error::Driver(format!("the backend panicked: {}", crate::panic_text(&*panic)))
         }
     };
     let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
@@ -231,7 +229,10 @@ pub fn export<B: Backend + 'static>(make: impl FnOnce() -> B) -> Option<Table> {
             let launch = &*launch;
             let words = slice::from_raw_parts(launch.words, launch.word_count);
             let streams = slice::from_raw_parts(launch.streams.cast(), launch.stream_count);
-            let turns = slice::from_raw_parts(launch.turns.cast(), launch.turn_count);
+            let turns = match launch.turn_count {
+                0 => &[],
+                count => slice::from_raw_parts(launch.turns.cast(), count),
+            };
             let tapes = Tapes::new(words, (launch.teams, launch.team_blocks), streams, turns);
             run.write(device.run_tapes(&tapes)?.0)
         }),

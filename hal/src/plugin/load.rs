@@ -41,6 +41,12 @@ pub(super) fn is_name(name: &str) -> bool {
     (1..64).contains(&name.len()) && name.bytes().all(is_allowed) && name != "auto"
 }
 
+impl std::fmt::Debug for Plugin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Plugin").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
 impl Plugin {
     /// Loads the library at `path`. That runs its code, so it is trusted as the program itself is.
     pub fn load(path: &Path) -> Result<Self> {
@@ -78,11 +84,15 @@ impl Plugin {
     /// # Safety
     ///
     /// `table` is null, or is as long as it says and keeps the header's promises for good.
+    #[doc(hidden)]
     pub unsafe fn from_table(table: *const Table) -> Result<Self> {
         // SAFETY: the contracts are the same.
         unsafe { Self::read(table) }.map_err(|why| Error::Unavailable(format!("a plug-in {why}")))
     }
 
+    /// # Safety
+    ///
+    /// As for [`from_table`](Self::from_table).
     unsafe fn read(theirs: *const Table) -> std::result::Result<Self, String> {
         if theirs.is_null() {
             return Err("gave no table".into());

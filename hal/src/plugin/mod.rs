@@ -1,6 +1,6 @@
-//! Backends as shared libraries, behind a versioned [table] of C functions.
+//! Backends as shared libraries, behind a versioned table of C functions.
 //!
-//! [`select`] and [`Plugin`] load one. [`export_backend!`](crate::export_backend) makes one of any
+//! [`Plugin`] loads one. [`export_backend!`](crate::export_backend) makes one of any
 //! [`Backend`](crate::Backend), and `anyccl_backend.h` declares the same table for C.
 
 mod convert;
@@ -10,8 +10,11 @@ mod home;
 mod load;
 mod screen;
 mod search;
+#[doc(hidden)]
 pub mod table;
 
+#[doc(hidden)]
 pub use export::export;
 pub use load::Plugin;
+#[doc(hidden)]
 pub use search::{SearchPath, anchor, is_path, select};

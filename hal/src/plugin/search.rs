@@ -31,7 +31,7 @@ pub fn anchor(choice: &str) -> Result<OsString> {
     })
 }
 
-/// Like [`select`](crate::select), but loads a plug-in for a path, or for a name that none of
+/// Like `select`, but loads a plug-in for a path, or for a name that none of
 /// `backends` has. `auto` loads none.
 pub fn select(
     backends: &[Arc<dyn Backend>],

@@ -62,7 +62,7 @@ pub fn run(
     {
         last.outcome = failure;
     }
-    Ok(Report { ranks, backends, cases })
+    Ok(Report { backends, cases })
 }
 
 fn choose_links(

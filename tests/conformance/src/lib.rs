@@ -36,7 +36,8 @@ use std::time::Duration;
 use anyccl::Transport;
 
 pub use driver::run;
-pub use reference::Op;
+#[doc(hidden)]
+pub use reference::{Op, float};
 pub use report::{Case, Outcome, Report};
 
 /// Which cases to run. All ranks pass the same.
@@ -55,6 +56,7 @@ pub struct Options {
 
 /// Where a run has got to. It is given before each case.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Progress<'a> {
     /// The number of cases that have ended.
     pub done: usize,

@@ -7,9 +7,8 @@ use quick_xml::events::{BytesDecl, Event};
 
 /// The result of a run, which is the same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Report {
-    /// The number of ranks.
-    pub ranks: usize,
     /// Each rank's backend, by name.
     pub backends: Vec<String>,
     /// The cases, in the order that they ran.
@@ -18,6 +17,7 @@ pub struct Report {
 
 /// One combination of parameters.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Case {
     /// Its group and then its parameters, separated by slashes.
     pub name: String,
@@ -34,6 +34,13 @@ pub enum Outcome {
     Failed(String),
     /// The reason why some rank could not run it.
     Skipped(String),
+}
+
+impl Case {
+    /// The fields say what these are.
+    pub fn new(name: impl Into<String>, outcome: Outcome) -> Self {
+        Self { name: name.into(), outcome }
+    }
 }
 
 impl Report {
@@ -58,7 +65,7 @@ impl Report {
 
     /// Writes the report as JUnit XML, with each case's group as its class.
     pub fn write_junit(&self, out: &mut dyn io::Write) -> io::Result<()> {
-        let mut xml = Writer::new_with_indent(io::BufWriter::new(out), ' ', 2);
+        let mut xml = Writer::new_with_indent(io::BufWriter::new(out), b' ', 2);
         xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
         xml.create_element("testsuites").write_inner_content(|xml| self.write_suite(xml))?;
         let mut out = xml.into_inner();
@@ -113,7 +120,7 @@ mod tests {
             case("reduce/b", Outcome::Failed("\"1\" < 2\0& 3".into())),
             case("hal/c", Outcome::Skipped("no peer".into())),
         ];
-        let report = Report { ranks: 2, backends: vec!["host".into(), "cuda".into()], cases };
+        let report = Report { backends: vec!["host".into(), "cuda".into()], cases };
         let mut xml = Vec::new();
         report.write_junit(&mut xml).unwrap();
         let expected = r#"<?xml version="1.0" encoding="UTF-8"?>

@@ -65,9 +65,10 @@ fn serve(comm: Arc<Communicator>, jobs: &Receiver<(Seed, Body)>, verdicts: &Send
     for (seed, body) in jobs {
         let run = AssertUnwindSafe(|| rig.run(seed, |rig| body(rig, &comm)));
         let verdict = panic::catch_unwind(run).unwrap_or_else(|payload| {
-            let text = payload.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Err(Problem::new(Kind::Broken, format!("panicked: {text}")))
+            Err(Problem::new(
+                Kind::Broken,
+                format!("panicked: {}", anyccl::hal::panic_text(&*payload)),
+            ))
         });
         let is_wrecked = verdict.as_ref().is_err_and(|problem| problem.kind.leaves_wreckage());
         let _ = verdicts.send(verdict);

@@ -24,7 +24,7 @@ fn one_rank_passes() {
 fn three_ranks_pass() {
     let report = run_ranks(3, &Options::default(), |_, config| config);
     assert_all_passed(&report, &["shm", "tcp"]);
-    assert_eq!((report.ranks, report.backends), (3, vec!["host".to_owned(); 3]));
+    assert_eq!(report.backends, ["host"; 3]);
 }
 
 #[test]

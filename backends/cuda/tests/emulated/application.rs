@@ -15,6 +15,7 @@ use crate::support::{SUM, Word, double, driver_counter, isolated, open, read, wr
 fn create_context(device: i32) -> sys::CUcontext {
     let mut context = null_mut();
     result::init().unwrap();
+    // SAFETY: it only writes the handle.
     unsafe { sys::cuCtxCreate_v2(&mut context, 0, device) }.result().unwrap();
     context
 }
@@ -47,6 +48,7 @@ fn its_context_is_adopted_and_stays_current() {
             let context = create_context(1);
             assert_eq!(CudaBackend.current_device(), Some(1));
             let (device, other) = (open(1), open(0));
+            // SAFETY: a context is current.
             let address = unsafe { result::malloc_sync(4) }.unwrap();
             let word = || NonNull::new(address as *mut u8).unwrap();
             assert_eq!(device.locate(word().as_ptr()), Ok(Location::Device));
@@ -56,6 +58,7 @@ fn its_context_is_adopted_and_stays_current() {
             assert_eq!(read(&*device, word()), 42);
             drop((device, other));
             assert_eq!(current_context(), Some(context));
+            // SAFETY: both are this test's, and nothing uses them after.
             unsafe { result::free_sync(address).and(sys::cuCtxDestroy_v2(context).result()) }
                 .unwrap();
         }
@@ -72,6 +75,7 @@ fn a_device_opens_again_after_a_reset() {
             assert_eq!(word.atomic().load(Acquire), 8);
             drop(word);
             drop(device);
+            // SAFETY: nothing of the context is used after.
             unsafe { sys::cuDevicePrimaryCtxReset_v2(0) }.result().unwrap();
         }
     });
@@ -79,6 +83,7 @@ fn a_device_opens_again_after_a_reset() {
 
 #[test]
 fn its_own_and_the_default_streams_are_borrowed() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         create_context(0);
         let (device, own) = (open(0), create_stream());
@@ -104,6 +109,7 @@ fn its_own_and_the_default_streams_are_borrowed() {
 
 #[test]
 fn the_per_thread_stream_is_each_threads_own() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let device = open(0);
         let (stream, never) = (device.borrow_stream(2 as _).unwrap(), Word::pinned(&*device, 0));
@@ -123,6 +129,7 @@ fn the_per_thread_stream_is_each_threads_own() {
 
 #[test]
 fn what_is_given_back_after_a_reset_touches_nothing() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     let body = || unsafe {
         result::init().unwrap();
         result::ctx::set_current(result::primary_ctx::retain(0).unwrap()).unwrap();
@@ -148,6 +155,7 @@ fn what_is_given_back_after_a_reset_touches_nothing() {
 
 #[test]
 fn a_capture_is_refused_and_left_whole() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         create_context(0);
         let (device, own) = (open(0), create_stream());
@@ -184,6 +192,7 @@ fn a_capture_is_refused_and_left_whole() {
 
 #[test]
 fn a_device_opens_while_another_waits_to_load_its_kernels() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let opened = open(1);
         let gate = Word::pinned(&*opened, 0);

@@ -60,6 +60,7 @@ fn a_driver_that_cannot_map_host_memory() {
     isolated(&[("EMULATED_FAIL", "cuMemHostRegister:1:801,cuMemHostRegister:2:1")], || {
         let mut pages = Pages::boxed();
         for _ in 0..2 {
+            // SAFETY: it is a whole page, and the mapping is refused.
             let refusal = unsafe { open(0).map_host(NonNull::from(&mut pages.0).cast(), 4096) };
             assert!(matches!(refusal, Err(Error::Unsupported(_))), "{refusal:?}");
         }
@@ -75,6 +76,7 @@ fn a_driver_that_calls_an_unknown_address_invalid() {
 
 #[test]
 fn a_failed_context_fails_its_streams_and_is_not_waited_for() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     let body = || unsafe {
         let device = open(0);
         let (stream, never) = (device.create_stream().unwrap(), Word::pinned(&*device, 0));
@@ -117,10 +119,12 @@ fn use_every_call(errors: &RefCell<Vec<Error>>) -> Result<()> {
     let mut cleanup = Cleanup { steps: Vec::new(), errors };
     let mut allocate = |kind| -> Result<_> {
         let ptr = device.allocate(4, kind)?;
+        // SAFETY: it was allocated with this kind, and is freed once.
         cleanup.add(move || unsafe { device.free(ptr, kind) });
         Ok(ptr)
     };
     let (word, counter) = (allocate(MemoryKind::Device)?, allocate(MemoryKind::Pinned)?);
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     unsafe {
         let mapped = device.map_host(pages, size_of::<Pages>())?;
         cleanup.add(move || device.unmap_host(pages));

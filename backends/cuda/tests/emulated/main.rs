@@ -4,8 +4,6 @@
 //! The tests play an application, which uses the driver through cudarc. Each keeps the contracts of
 //! the HAL and of the driver, on handles and memory of its own.
 
-#![allow(clippy::undocumented_unsafe_blocks)]
-
 mod application;
 #[path = "../child/mod.rs"]
 mod child;

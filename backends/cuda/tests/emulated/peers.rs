@@ -21,6 +21,7 @@ pub fn given_export() -> Option<ExportedMemory> {
 /// The export of `word`, in a file.
 pub fn export_to_file(owner: &dyn Device, word: &Word) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
+    // SAFETY: it is a live allocation of the device.
     std::fs::write(&file, unsafe { owner.export(word.ptr) }.unwrap().bytes).unwrap();
     file
 }
@@ -30,6 +31,7 @@ fn import_on_both_devices(export: &ExportedMemory, has_access: bool) {
     let owner = open(0).info().clone();
     for (device, has_access) in [(open(0), true), (open(1), has_access)] {
         assert_eq!(device.can_access_peer(&owner), Ok(has_access));
+        // SAFETY: its owner outlives the imports.
         let imports = [(); 2].map(|()| unsafe { device.import(export) });
         if !has_access {
             let refusal = imports[0].clone().unwrap_err().to_string();
@@ -37,9 +39,11 @@ fn import_on_both_devices(export: &ExportedMemory, has_access: bool) {
             continue;
         }
         let [first, second] = imports.map(Result::unwrap);
+        // SAFETY: it was imported, and is not used after.
         unsafe { device.release_import(first) }.unwrap();
         assert_eq!(device.locate(second.as_ptr()), Ok(Location::Device));
         double(&*device, second);
+        // SAFETY: as above.
         unsafe { device.release_import(second) }.unwrap();
     }
     assert_eq!((driver_counter(c"host_bytes"), driver_counter(c"live_imports")), (0, 0));
@@ -56,6 +60,7 @@ fn share(has_access: bool, import: impl FnOnce(&dyn Device, &Word)) {
 
 fn within_a_process(has_access: bool) {
     share(has_access, |owner, word| {
+        // SAFETY: it is a live allocation of the device.
         import_on_both_devices(&unsafe { owner.export(word.ptr) }.unwrap(), has_access);
     });
 }
@@ -100,12 +105,15 @@ fn strange_peers_and_exports_are_refused() {
         assert_eq!(device.can_access_peer(&unseen), Ok(false));
 
         let word = Word::new(&*device, MemoryKind::Device).unwrap();
+        // SAFETY: it is a live allocation of the device.
         let mut export = unsafe { device.export(word.ptr) }.unwrap();
         // With the same process id in another namespace, its address must not be trusted.
         export.bytes[0] ^= 1;
+        // SAFETY: the backend checks the bytes, and refuses them.
         let refusal = unsafe { device.import(&export) }.unwrap_err().to_string();
         assert!(refusal.starts_with("cuIpcOpenMemHandle failed"), "{refusal}");
         export.bytes.truncate(3);
+        // SAFETY: as above.
         let refusal = unsafe { device.import(&export) }.unwrap_err().to_string();
         assert_eq!(refusal, "3 bytes are no export of CUDA memory");
     });

@@ -12,6 +12,7 @@ use crate::support::{Pages, SUM, Word, driver_counter, isolated, open, run, writ
 
 #[test]
 fn copies_between_pinned_buffers_wait_on_the_stream_alone() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let device = open(0);
         let [gate, from, whole, part] = [0; 4].map(|value| Word::pinned(&*device, value));
@@ -31,6 +32,7 @@ fn copies_between_pinned_buffers_wait_on_the_stream_alone() {
 fn tables_last_while_their_stream_is_held_and_are_then_reused() {
     // More than the first slabs hold.
     const FOLDS: u32 = 200;
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let device = open(0);
         let [gate, one, total] = [0, 1, 0].map(|value| Word::pinned(&*device, value));
@@ -55,6 +57,7 @@ fn tables_last_while_their_stream_is_held_and_are_then_reused() {
 
 #[test]
 fn an_abort_leaves_passed_counters_alone_and_outlasts_signals() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let (device, again) = (open(0), open(0));
         let [reused, mark, counter] = [5, 0, 0].map(|value| Word::pinned(&*device, value));
@@ -83,6 +86,7 @@ fn an_abort_leaves_passed_counters_alone_and_outlasts_signals() {
 #[test]
 fn an_abort_frees_a_thread_that_a_full_queue_blocks() {
     const DEPTH: u32 = 16;
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[("EMULATED_QUEUE_DEPTH", &DEPTH.to_string())], || unsafe {
         let device = open(0);
         let (stream, never) = (device.create_stream().unwrap(), Word::pinned(&*device, 0));
@@ -106,6 +110,7 @@ fn an_abort_frees_a_thread_that_a_full_queue_blocks() {
 
 #[test]
 fn a_free_lets_in_the_work_that_releases_a_held_stream() {
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     isolated(&[], || unsafe {
         let (device, other) = (open(0), open(1));
         let (stream, gate) = (device.create_stream().unwrap(), Word::pinned(&*device, 0));
@@ -127,6 +132,7 @@ fn a_free_lets_in_the_work_that_releases_a_held_stream() {
 fn aborts_a_wait_on_mapped_memory(locations: [Location; 2]) {
     let (device, mut pages) = (open(0), Pages::boxed());
     let host = NonNull::from(&mut pages.0).cast();
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     unsafe {
         let mapped = device.map_host(host, size_of::<Pages>()).unwrap();
         assert_eq!([host, mapped].map(|it| device.locate(it.as_ptr()).unwrap()), locations);
@@ -157,6 +163,7 @@ fn a_wait_that_no_abort_could_end_is_refused() {
         let device = open(0);
         let counter = Word::new(&*device, MemoryKind::Device).unwrap();
         run(&*device, |stream| {
+            // SAFETY: the counter and the stream outlive the call.
             let refusal = unsafe { device.wait(counter.address(), 1, stream) };
             assert!(matches!(refusal, Err(Error::Unsupported(_))), "{refusal:?}");
             Ok(())

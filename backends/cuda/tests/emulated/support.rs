@@ -25,6 +25,7 @@ pub fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) {
 
 pub fn driver_counter(name: &CStr) -> u64 {
     type Read = unsafe extern "C" fn(*const c_char) -> u64;
+    // SAFETY: the emulated driver exports it with this type.
     unsafe { cudarc::driver::sys::culib().get::<Read>("emulated_counter").unwrap()(name.as_ptr()) }
 }
 
@@ -66,6 +67,7 @@ impl<'a> Word<'a> {
 
     pub fn atomic(&self) -> &AtomicU32 {
         assert_eq!(self.kind, MemoryKind::Pinned);
+        // SAFETY: the word is aligned, and lives as long as `self`.
         unsafe { AtomicU32::from_ptr(self.address()) }
     }
 }
@@ -74,6 +76,7 @@ impl Drop for Word<'_> {
     fn drop(&mut self) {
         // A free would wait for the streams that a failed test left held. Leaks are counted.
         if !std::thread::panicking() {
+            // SAFETY: it was allocated with this kind, and is freed once.
             let _ = unsafe { self.device.free(self.ptr, self.kind) };
         }
     }
@@ -83,6 +86,7 @@ impl Drop for Word<'_> {
 pub fn run(device: &dyn Device, enqueue: impl FnOnce(StreamHandle) -> Result<()>) {
     let stream = device.create_stream().unwrap();
     enqueue(stream).unwrap();
+    // SAFETY: the test made the handles and the memory, and keeps them until the work has run.
     unsafe {
         device.synchronize_stream(stream).unwrap();
         device.destroy_stream(stream).unwrap();
@@ -91,16 +95,19 @@ pub fn run(device: &dyn Device, enqueue: impl FnOnce(StreamHandle) -> Result<()>
 
 pub fn read(device: &dyn Device, word: NonNull<u8>) -> u32 {
     let mut value = 0_u32;
+    // SAFETY: `run` waits for the copy.
     run(device, |stream| unsafe { device.copy((&raw mut value).cast(), word.as_ptr(), 4, stream) });
     value
 }
 
 pub fn write(device: &dyn Device, word: NonNull<u8>, value: u32) {
+    // SAFETY: `run` waits for the signal.
     run(device, |stream| unsafe { device.signal(word.as_ptr().cast(), value, stream) });
 }
 
 /// With a kernel, which unlike a copy needs the device to reach the word.
 pub fn double(device: &dyn Device, word: NonNull<u8>) {
     let word = word.as_ptr();
+    // SAFETY: `run` waits for the reduction.
     run(device, |stream| unsafe { device.reduce(&SUM, &[word, word], &[word], 1, stream) });
 }

@@ -47,6 +47,9 @@ pub unsafe fn copy_long<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize
     lines::fence(sinks);
 }
 
+/// # Safety
+///
+/// As for [`copy`], and the range lies within every buffer.
 #[inline(always)]
 unsafe fn copy_lines<P: Path>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
     let mut offset = range.start;
@@ -64,6 +67,9 @@ unsafe fn copy_lines<P: Path>(source: *const u8, sinks: &[Sink], range: Range<us
     }
 }
 
+/// # Safety
+///
+/// As for [`copy`], and the range lies within every buffer.
 #[inline(always)]
 unsafe fn copy_edge(source: *const u8, sinks: &[Sink], range: Range<usize>) {
     for sink in sinks {

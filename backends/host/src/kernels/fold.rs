@@ -84,6 +84,9 @@ pub unsafe fn fold_body<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize
     }
 }
 
+/// # Safety
+///
+/// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
 unsafe fn fold_lines<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
     sources: &[*const u8],
@@ -126,6 +129,10 @@ pub unsafe fn fold_edge<P: Path, E: Element, R: Rule<E::Wide>, const SHORT: usiz
 }
 
 /// Folds as many blocks of `N` elements as the range holds, and returns the rest of it.
+///
+/// # Safety
+///
+/// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
 unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     sources: &[*const u8],
@@ -147,6 +154,9 @@ unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     range
 }
 
+/// # Safety
+///
+/// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
 unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     sources: &[*const u8],
@@ -166,6 +176,9 @@ unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     }
 }
 
+/// # Safety
+///
+/// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
 unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wide; N] {
     // SAFETY: the caller vouches for the block and the CPU.

@@ -37,6 +37,7 @@ pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
                 DataType::Bf16 => kernel!(Bf16, $rule),
                 DataType::F32 => kernel!(F32, $rule),
                 DataType::F64 => kernel!(F64, $rule),
+                _ => unreachable!("every type of this release is listed"),
             }
         };
         ($rule:ty) => {
@@ -60,6 +61,7 @@ pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
         (Operator::And, _) => (kernel!(u8, And), 0),
         (Operator::Or, _) => (kernel!(u8, Or), 0),
         (Operator::Xor, _) => (kernel!(u8, Xor), 0),
+        _ => unreachable!("every fold of this release is listed"),
     }
 }
 

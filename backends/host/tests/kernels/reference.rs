@@ -33,12 +33,14 @@ fn fold_integers(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> 
         Operator::And => a & b,
         Operator::Or => a | b,
         Operator::Xor => a ^ b,
+        operator => panic!("{operator} has no reference"),
     };
     let folded = elements.map(|bits| wrap(bits.into())).reduce(combine).unwrap();
     let finished = match reduction.finish {
         Finish::Keep => folded,
         Finish::Divide(divisor) => folded / i128::from(divisor.get()),
         Finish::Multiply(factor) => folded.wrapping_mul(wrap(factor.0.into())),
+        finish => panic!("{finish:?} has no reference"),
     };
     finished as u64 & (u64::MAX >> (64 - 8 * reduction.data_type.size()))
 }
@@ -61,6 +63,7 @@ fn fold_floats(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> u6
         Finish::Keep => folded,
         Finish::Divide(divisor) => folded / f64::from(divisor.get()),
         Finish::Multiply(factor) => folded * decode(data_type, factor.0),
+        finish => panic!("{finish:?} has no reference"),
     };
     encode(data_type, round(finished))
 }

@@ -4,7 +4,6 @@
 //! drivers close both kinds, and its older ones neither. An open one keeps the device's memory.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use rustix::io::fcntl_dupfd_cloexec;
@@ -53,15 +52,7 @@ impl DriverDescriptor {
 }
 
 fn file_of(number: RawFd) -> io::Result<(libc::dev_t, libc::ino_t)> {
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: any number may be asked about, and success fills the status.
-    unsafe {
-        if libc::fstat(number, status.as_mut_ptr()) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        let status = status.assume_init();
-        Ok((status.st_dev, status.st_ino))
-    }
+    anyccl_hal::guest::identity_of(number).ok_or_else(io::Error::last_os_error)
 }
 
 #[cfg(test)]

@@ -3,12 +3,10 @@
 mod descriptor;
 mod mapping;
 mod sharing;
-mod table;
 
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
@@ -18,7 +16,6 @@ use level_zero_sys::*;
 use self::descriptor::DriverDescriptor;
 use self::mapping::Mapping;
 use self::sharing::Import;
-pub use self::table::Table;
 use crate::call::{Outcome, output};
 use crate::driver::Driver;
 use crate::gpu::Gpu;
@@ -84,6 +81,7 @@ impl Memory {
                     self.allocate_device(gpu, ptr::from_ref(&exportable).cast(), bytes)
                 }
                 MemoryKind::Device => self.allocate_device(gpu, limits, bytes),
+                _ => unreachable!("every kind of this release is listed"),
             }
         };
         let ptr = non_null(allocated.map_err(|failure| match failure.code {
@@ -161,7 +159,7 @@ impl Memory {
             }
             ZE_MEMORY_TYPE_UNKNOWN if self.is_mapped(ptr) => Location::Shared,
             // Device memory of another context, driver or vendor is unknown too.
-            ZE_MEMORY_TYPE_UNKNOWN if !faults(ptr) => Location::Host,
+            ZE_MEMORY_TYPE_UNKNOWN if anyccl_hal::cpu_can_read(ptr) => Location::Host,
             _ => Location::Unreachable,
         })
     }
@@ -182,14 +180,4 @@ impl Memory {
 
 fn non_null(ptr: *mut c_void) -> Result<NonNull<u8>> {
     NonNull::new(ptr.cast()).ok_or_else(|| Error::Driver("the driver gave a null address".into()))
-}
-
-/// Whether the kernel says that the CPU cannot read `ptr`. A sandbox may keep it from saying.
-fn faults(ptr: *const u8) -> bool {
-    let mut byte = 0u8;
-    let local = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    let remote = libc::iovec { iov_base: ptr.cast_mut().cast(), iov_len: 1 };
-    // SAFETY: it writes only `byte`, and the kernel checks the other address.
-    let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
-    read < 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }

@@ -24,8 +24,8 @@ use crate::call::Outcome;
 use crate::context::Context;
 use crate::event::{Events, SharedEvent};
 use crate::gpu::Gpu;
-use crate::memory::Table;
 use crate::shelf::{Loan, Shelf};
+use crate::table::Table;
 
 /// What streams borrow from. It is destroyed in this order.
 struct Stock {
@@ -134,8 +134,13 @@ impl Streams {
         const PATIENCE_NANOSECONDS: u64 = 100_000_000;
         let drain = || -> Result<()> {
             let mark = self.enqueue(stream, Work::Mark)?;
-            while !mark.wait_for(PATIENCE_NANOSECONDS)? && !self.relay.lanes().get(stream)?.is_lost
-            {
+            while !mark.wait_for(PATIENCE_NANOSECONDS)? {
+                // Only relaying takes the device's pulse, and the relay's own thread may be parked.
+                let mut lanes = self.relay.lanes();
+                lanes.relay();
+                if lanes.get(stream)?.is_lost {
+                    break;
+                }
             }
             Ok(())
         };

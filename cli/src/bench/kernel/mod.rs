@@ -6,16 +6,17 @@ use std::time::Instant;
 
 use anyccl::{Config, DataType, Device, Error, Stream};
 
-use super::args::{Choice, Memory, data_types, ops};
-use super::buffer::{Buffer, check_main_memory};
-use super::operation::Segment;
+use super::args::{Choice, data_types, ops};
 use super::sweep::{distinct, pairs};
 use super::timing::{Measurement, Timing, repeat};
-use super::values::{Op, Origin, Series, Values};
-use super::{is_host, verdict};
 use crate::failure::{Failure, Result};
 use crate::output;
 use crate::sizes::size;
+use crate::workload::Memory;
+use crate::workload::operation::Segment;
+use crate::workload::values::{Op, Origin, Series, Values};
+use crate::workload::{Buffer, check_main_memory};
+use crate::workload::{is_host, verdict};
 use report::Report;
 
 /// Every type divides it, so that all rows have the same size.

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use crate::bench::report::verdict_line;
 use crate::bench::timing::Measurement;
-use crate::bench::values::Values;
 use crate::devices::DeviceLabel;
 use crate::output;
+use crate::workload::values::Values;
 
 #[derive(Serialize)]
 pub struct Report {

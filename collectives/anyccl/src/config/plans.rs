@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use anyccl_hal::Keyword;
+use anyccl_plan::custom::MOST_FILE_BYTES;
 use sha2::{Digest, Sha256};
 
 use super::files::{read_up_to, summary};
 use crate::log::{self, Level};
-use crate::plan::{MOST_FILE_BYTES, Proved, Schedule};
+use crate::plan::{Proved, Schedule};
 use crate::{Algorithm, Error, Result};
 
 /// A message's fingerprint has seven bits for the plan that it belongs to.

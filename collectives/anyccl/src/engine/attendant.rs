@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
 use anyccl_hal::{self as hal, Keyword, RunHandle};
-use anyccl_runner::commands::{Reprieve, Resources};
-use anyccl_runner::tapes::{Mapped, Sighting, TAPE_FORMAT};
+use anyccl_runner::commands::{Mapped, Reprieve, Resources};
+use anyccl_runner::tapes::{Sighting, TAPE_FORMAT};
 use anyccl_transport::{Awaited, Endpoint, FailureKind, Fingerprint, Watch};
 
 use super::blame::Witness;

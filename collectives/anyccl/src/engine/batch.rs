@@ -12,13 +12,21 @@ use super::gate::Gate;
 use super::launch::address;
 use super::wait::{Spin, drive};
 use super::{Core, Task};
-use crate::{Keyword, Result, window};
+use crate::{Keyword, Result};
+
+/// A call that runs no Program, such as one on a window.
+pub trait SideTask: Send {
+    fn core(&self) -> &Core;
+    fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>>;
+    /// Fails if the device is known to be lost.
+    fn notice_loss(&self, watch: &Watch) -> Result<()>;
+}
 
 /// A call, for the runner that suits its rank's device.
 pub enum AnyTask<'a, C: Deref<Target = Core>> {
     Host(Task<'a, C>),
     Device(DeviceTask<C>),
-    Window(Box<window::Task>),
+    Window(Box<dyn SideTask>),
     Attendant(Box<Attendant>),
 }
 
@@ -36,7 +44,7 @@ impl<C: Deref<Target = Core>> AnyTask<'_, C> {
         match self {
             Self::Host(task) => task.track_id(),
             Self::Device(task) => task.track_id(),
-            Self::Window(task) => address(&**task),
+            Self::Window(task) => (&raw const **task).addr(),
             Self::Attendant(task) => address(&**task),
         }
     }

@@ -73,12 +73,16 @@ impl Witness {
     }
 }
 
-pub const SPOKESMAN: Spokesman = Spokesman {
-    fields,
-    window_call: crate::window::describe,
-    show: |report| log::emit(Level::Error, format_args!("{report}")),
-    warn: |news| log::emit(Level::Warn, format_args!("{news}")),
-};
+pub type DescribeWindowCall = fn(&Fingerprint) -> String;
+
+pub fn spokesman(window_call: DescribeWindowCall) -> Spokesman {
+    Spokesman {
+        fields,
+        window_call,
+        show: |report| log::emit(Level::Error, format_args!("{report}")),
+        warn: |news| log::emit(Level::Warn, format_args!("{news}")),
+    }
+}
 
 /// Causes come before their effects: a different count may lead to a different algorithm.
 fn fields(fingerprint: &Fingerprint) -> Vec<(&'static str, String)> {

@@ -12,16 +12,16 @@ use anyccl_runner::commands::Resources;
 use anyccl_transport::{Endpoint, FailureKind, Suspicion, TrackId, Transport, Watch};
 
 use super::attendant::Post;
-use super::blame::SPOKESMAN;
+use super::blame::{DescribeWindowCall, spokesman};
 use super::choice::Chooser;
 use super::recorder::{Recorder, Recording};
 use super::route::Route;
 use super::wait::Spin;
 use super::{setup, streams};
+use crate::call::check::{Checked, check};
+use crate::call::{Call, reach};
 use crate::config::Settings;
 use crate::device::Equipment;
-use crate::raw::check::{Checked, check};
-use crate::raw::{Call, reach};
 use crate::{Collective, Device, Error, Result};
 
 type PeerRoutes = Box<[OnceLock<Box<Route>>]>;
@@ -62,7 +62,12 @@ fn model_for(endpoint: &Endpoint) -> Model {
 }
 
 impl Core {
-    pub fn new(endpoint: Endpoint, equipment: Equipment, settings: &Settings) -> Self {
+    pub fn new(
+        endpoint: Endpoint,
+        equipment: Equipment,
+        settings: &Settings,
+        describe: DescribeWindowCall,
+    ) -> Self {
         let Equipment { device, resources } = equipment;
         let ranks = endpoint.size();
         let mut topology = Topology::new((0..).zip(endpoint.hosts()).map(|(rank, host)| Seat {
@@ -80,7 +85,7 @@ impl Core {
         let peer_routes = || (0..ranks).map(|_| OnceLock::new()).collect();
         // SAFETY: the HAL's device is shared, and so stays put for as long as `device` is kept here.
         let kernels = unsafe { &*Arc::as_ptr(device.hal()) }.host_kernels();
-        endpoint.watch(SPOKESMAN);
+        endpoint.watch(spokesman(describe));
         Self {
             rank: endpoint.rank() as usize,
             size: ranks as usize,

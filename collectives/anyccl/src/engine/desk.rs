@@ -3,24 +3,24 @@
 //! The desk knows how far the track will have come, until a call is captured into a graph. Replays
 //! then move it on unseen, and so from then on that knowledge is kept in the monitor's ledger.
 
-use std::thread;
 use std::time::Duration;
 
-use anyccl_hal::{Backoff, Pause};
+use anyccl_hal::Backoff;
 use anyccl_plan::{Geometry, Program};
 use anyccl_runner::Job;
 use anyccl_runner::commands::{Composer, Opener, Script, Trouble};
 use anyccl_runner::tapes::{Monitor, Position, Recipe, Tape};
 use anyccl_transport::Fingerprint;
 
+use super::Member;
 use super::blame::Witness;
 use super::programs::Programs;
 use super::route::Route;
 use super::setup::Past;
 use super::{Core, setup};
 use crate::Error;
-use crate::raw::check::Checked;
-use crate::raw::{Call, Member};
+use crate::call::Call;
+use crate::call::check::Checked;
 
 #[derive(Default)]
 pub struct Desk {
@@ -57,9 +57,7 @@ impl Desk {
         let mut backoff = Backoff::new(0);
         // SAFETY: the core's resources keep the event.
         while !core.endpoint.has_failed() && !unsafe { core.device.hal().query_event(turn) }? {
-            if let Pause::Sleep(time) = backoff.pause() {
-                thread::sleep(time.min(LONGEST_SLEEP));
-            }
+            backoff.pause_for_at_most(LONGEST_SLEEP);
         }
         let ended;
         (ended, self.past.0) = self.composer.reclaim(monitor);

@@ -13,8 +13,8 @@ use super::blame::Witness;
 use super::desk::Desk;
 use super::recorder::Recording;
 use super::track::Ticket;
-use crate::raw::Call;
-use crate::raw::check::Checked;
+use crate::call::Call;
+use crate::call::check::Checked;
 use crate::{Collective, Error, Result};
 
 pub struct DeviceTask<C: Deref<Target = Core>> {

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyccl_hal::lock;
 use anyccl_runner::commands::{Script, Trouble, queue_ahead};
 
+use super::Member;
 use super::batch::AnyTask;
 use super::blame::Witness;
 use super::desk::Desk;
@@ -19,7 +20,6 @@ use super::gate::Claim;
 use super::route::Route;
 use super::streams::Streams;
 use super::{Batch, Core, Held, Task};
-use crate::raw::Member;
 use crate::{Collective, Result};
 
 /// Makes calls that have no streams, and polls them to their end on this thread.

@@ -14,6 +14,7 @@ mod desk;
 mod device_task;
 pub mod gate;
 pub mod launch;
+mod member;
 mod programs;
 mod progress;
 mod recorder;
@@ -26,10 +27,10 @@ mod task;
 mod track;
 mod wait;
 
-pub use batch::{AnyTask, Batch};
+pub use batch::{AnyTask, Batch, SideTask};
+pub use member::Member;
 pub use progress::Progress;
 pub use task::{Held, Task};
 pub use wait::{Spin, block_on, drive};
 
 pub use self::core::Core;
-pub use recorder::Recorder;

@@ -9,10 +9,10 @@ use std::task::Poll;
 use anyccl_hal::guest::{Worker, spawn};
 use anyccl_transport::{Bell, Watch};
 
+use super::Member;
 use super::launch::launch;
 use super::wait::{Spin, drive};
 use super::{Batch, Core, taped};
-use crate::raw::Member;
 use crate::{Error, Result, lock};
 
 pub type OnEnd = Box<dyn FnOnce(Result<()>) + Send>;

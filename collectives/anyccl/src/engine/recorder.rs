@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -12,10 +12,10 @@ use std::time::{Instant, SystemTime};
 use anyccl_hal::guest::lock_global;
 use sha2::{Digest, Sha256};
 
+use crate::call::Call;
+use crate::call::sides::{Side, sides};
 use crate::log::{self, Level};
-use crate::raw::Call;
-use crate::raw::sides::{Side, sides};
-use crate::{Collective, DataType, Error, Result, lock};
+use crate::{Collective, DataType, Keyword, lock};
 
 /// A rank's files serve all of its communicators, for as long as its process lives.
 static JOURNALS: Mutex<Vec<(u32, PathBuf, Shared)>> = Mutex::new(Vec::new());
@@ -129,14 +129,6 @@ pub struct Recording {
 }
 
 impl Recorder {
-    /// Makes the folders, so that a bad one is an error before the ranks meet.
-    pub fn prepare(folder: &Path) -> Result<PathBuf> {
-        let made = fs::create_dir_all(folder.join("timeline")).and_then(|()| folder.canonicalize());
-        made.map_err(|error| {
-            Error::Config(format!("ANYCCL_TRACE: cannot create {}: {error}", folder.display()))
-        })
-    }
-
     pub fn new(folder: &Path, members: Vec<u32>, rank: usize) -> Self {
         let journal = Journal::of(folder, members[rank]);
         let mut open = lock(&journal);
@@ -256,5 +248,6 @@ fn type_name(data_type: DataType) -> &'static str {
         F64 => "float64",
         F8E4M3 => "float8_e4m3fn",
         F8E5M2 => "float8_e5m2",
+        _ => data_type.name(),
     }
 }

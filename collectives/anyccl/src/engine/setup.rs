@@ -8,14 +8,12 @@ use anyccl_transport::{Fingerprint, LinkKey, RING_DEPTH};
 use super::Core;
 use super::choice::{Choice, Facts};
 use super::programs::Key;
+use crate::call::Call;
+use crate::call::check::Checked;
+use crate::call::sides::{Side, sides};
 use crate::log::{self, Level};
-use crate::raw::Call;
-use crate::raw::check::Checked;
-use crate::raw::sides::{Side, sides};
 use crate::{Algorithm, Collective, Parts};
 
-/// Point-to-point traffic has links of its own, apart from any Plan's channels.
-const POINT_TO_POINT_CHANNEL: u16 = u16::MAX;
 /// Below this, what a message costs outweighs what a finer pipeline gains.
 const SHORTEST_MESSAGE: usize = 16 << 10;
 
@@ -120,7 +118,7 @@ pub fn build(core: &Core, key: Key, peer: usize) -> Program {
     };
     for link in &mut program.links {
         if key.collective.is_point_to_point() {
-            link.channel = POINT_TO_POINT_CHANNEL;
+            link.channel = LinkKey::POINT_TO_POINT_CHANNEL;
         }
         core.endpoint.open(LinkKey { peer: link.peer, channel: link.channel });
     }

@@ -12,8 +12,8 @@ use super::choice::Choice;
 use super::programs::Programs;
 use super::setup::Past;
 use super::{Core, setup};
-use crate::raw::Call;
-use crate::raw::check::Checked;
+use crate::call::Call;
+use crate::call::check::Checked;
 use crate::{Algorithm, Collective, DataType, ReduceOp};
 
 struct Link {

@@ -8,11 +8,11 @@ use anyccl_runner::Direction;
 use anyccl_runner::commands::{Ahead, Precedence, Trouble};
 
 use super::Core;
+use super::Member;
 use super::blame::Witness;
 use super::device_task::DeviceTask;
 use super::gate::Claim;
 use super::launch::address;
-use crate::raw::Member;
 use crate::{Collective, Stream};
 
 /// How many queues a driver is taken to have for a device, which is CUDA's default.

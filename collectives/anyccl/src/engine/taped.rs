@@ -8,12 +8,12 @@ use anyccl_runner::tapes::{Tape, reaches};
 use anyccl_transport::FailureKind;
 
 use super::Core;
+use super::Member;
 use super::attendant::{Duty, Ending, Run};
 use super::blame::Witness;
 use super::launch::{Desks, address};
 use super::progress::OnEnd;
 use super::streams::Streams;
-use crate::raw::Member;
 use crate::{Error, Result, Stream};
 
 /// A call that the kernel can run.
@@ -171,6 +171,9 @@ impl<'a> Launch<'a> {
         Ok(Self { ranks, tapes, turns, witnesses })
     }
 
+    /// # Safety
+    ///
+    /// As for [`try_launch`].
     unsafe fn start(self, ending: &Option<Arc<Ending>>) -> Result<()> {
         let Self { ranks, tapes, turns, witnesses } = self;
         let Eligible { core: first, capture, .. } = *ranks[0][0];

@@ -11,8 +11,8 @@ use super::blame::Witness;
 use super::recorder::Recording;
 use super::track::Ticket;
 use super::wait::drive;
-use crate::raw::Call;
-use crate::raw::check::Checked;
+use crate::call::Call;
+use crate::call::check::Checked;
 use crate::{Collective, Result};
 
 /// Unlike a `Cow` it is small, and a tiny call's time shows each copy of its task.

@@ -5,6 +5,7 @@ mod shrink;
 mod site;
 mod split;
 
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -37,7 +38,7 @@ impl Config {
     /// one is set, devices are dealt to them in turn.
     pub fn connect_all(&self, ranks: usize) -> Result<Vec<Communicator>> {
         World { rank: 0, size: ranks }.checked()?;
-        let mut settings = self.resolve()?;
+        let mut settings = self.clone().rank(0, ranks).resolve()?;
         settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
         let devices: Vec<_> =
             Device::for_all(&settings, ranks)?.into_iter().map(Equipment::new).collect();
@@ -134,6 +135,12 @@ pub struct Joining(Local<Option<Stage>>);
 enum Stage {
     Ready(Result<Communicator>),
     Meeting(Meeting, Equipment, Box<Settings>),
+}
+
+impl fmt::Debug for Joining {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Joining").finish_non_exhaustive()
+    }
 }
 
 impl Joining {

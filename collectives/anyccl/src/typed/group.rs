@@ -1,3 +1,4 @@
+use std::fmt;
 use std::rc::Rc;
 
 use super::measure::aim;
@@ -34,6 +35,12 @@ pub struct Group<'a> {
     calls: raw::Group<'a>,
     /// Unlike a `Box`, an `Rc` can move without invalidating pointers taken from its contents.
     buffers: Vec<Rc<dyn Held + 'a>>,
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.calls.fmt(f)
+    }
 }
 
 impl<'a> Group<'a> {

@@ -1,8 +1,8 @@
 //! From typed buffers to a raw call's count and pointers, which then cannot reach outside them.
 
 use super::buffers::{Slice, View};
-use crate::raw::check::{check_root, refusal};
-use crate::raw::sides::{Side, sides};
+use crate::call::check::{check_root, refusal};
+use crate::call::sides::{Side, sides};
 use crate::{Communicator, Parts, Result, raw};
 
 pub fn aim(call: &mut raw::Call<'_>, view: View, comm: &Communicator) -> Result<()> {

@@ -8,11 +8,12 @@ use std::task::{Context, Poll, Waker};
 use anyccl_hal::guest::Origin;
 
 use super::measure::aim;
-use crate::raw::Member;
+use crate::engine::Member;
 use crate::{Call, Communicator, Error, Result, Stream, lock};
 
 impl Communicator {
-    /// Makes a call and returns at once. The call owns its buffers, and the future hands them back.
+    /// Makes a call and returns, on a GPU once the work on its default stream has run. The call owns
+    /// its buffers, and the future hands them back.
     ///
     /// Its place among the communicator's calls is fixed here, and it runs whether or not the
     /// future is polled or kept.
@@ -45,8 +46,10 @@ impl Communicator {
         let shared = state.clone();
         let on_end = Box::new(move |outcome| end(&shared, outcome));
         let launched = aim(&mut call, view, self).and_then(|()| {
-            let checked = self.core.check(&call)?;
-            let member = Member { comm: self, call, checked, stream };
+            let member = Member::new(self, call, stream)?;
+            if stream.is_none() {
+                self.core.await_default_stream()?;
+            }
             // SAFETY: the call lies within the buffers, which `on_end` keeps alive and nothing
             // touches until it has run.
             unsafe { self.progress.submit(&[member], Some(on_end)) }

@@ -4,8 +4,8 @@ use anyccl_hal::{Location, cpu_can_read};
 
 use super::board::{SLOTS, State};
 use super::pane::Pane;
+use crate::call::reach;
 use crate::engine::Core;
-use crate::raw::reach;
 use crate::{Error, Result};
 
 /// One call on a [`Window`](super::Window). Sizes and offsets are in bytes.

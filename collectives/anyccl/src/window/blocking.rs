@@ -11,7 +11,7 @@ use super::task::{Step, Task};
 use super::waiting::Waiting;
 use crate::Result;
 use crate::engine::gate::STAGING_BYTES;
-use crate::engine::{Spin, drive};
+use crate::engine::{SideTask, Spin, drive};
 
 /// How often a wait reads its counter before it takes the slower way, which can sleep.
 const QUICK_READS: usize = 512;
@@ -64,6 +64,9 @@ impl Share {
         unsafe { self.finish(step, keep_waiting) }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Window::submit`](super::Window::submit).
     #[inline(never)]
     unsafe fn relay_from_device(
         self: &Arc<Self>,

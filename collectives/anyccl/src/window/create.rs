@@ -18,8 +18,6 @@ use super::{Share, Window};
 use crate::engine::Core;
 use crate::{Communicator, Error, Memory, Result, Transport, lock};
 
-/// A driver may pack smaller allocations together, and export them all as one.
-const LEAST_DEVICE_BYTES: usize = 2 << 20;
 const ZEROS_AT_ONCE: usize = 4 << 20;
 
 impl Communicator {
@@ -27,7 +25,7 @@ impl Communicator {
     /// the same size, in its order of collective calls.
     pub fn create_window(&self, bytes: usize) -> Result<Window> {
         self.open_window(bytes, |relay| {
-            let least = if self.core.device_is_cpu { 0 } else { LEAST_DEVICE_BYTES };
+            let least = if self.core.device_is_cpu { 0 } else { anyccl_hal::LEAST_EXPORT_BYTES };
             let memory = self.device().allocate(bytes.max(least))?;
             let zeros = vec![0u8; bytes.min(ZEROS_AT_ONCE)];
             for done in (0..bytes).step_by(ZEROS_AT_ONCE) {
@@ -43,14 +41,8 @@ impl Communicator {
     /// [allocated](crate::Device::allocate). It keeps its contents, and may differ in where it starts.
     pub fn register_window(&self, memory: Arc<Memory>, range: Range<usize>) -> Result<Window> {
         self.open_window(range.len(), |_| {
-            let (ours, theirs, size) =
-                (self.device().info(), memory.device().info(), memory.bytes());
-            if ours != theirs {
-                return Err(Error::InvalidArgument(format!(
-                    "the rank is on {} device {}, but the memory is on {} device {}",
-                    ours.backend, ours.index, theirs.backend, theirs.index
-                )));
-            }
+            self.device().require_same("rank", memory.device(), "memory")?;
+            let size = memory.bytes();
             if range.start > range.end || range.end > size {
                 let problem =
                     format!("the range {range:?} is out of the allocation's {size} bytes");

@@ -17,6 +17,7 @@ use crate::{Device, Error, Memory, Result};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Fields {
+    struct_bytes: u64,
     rank: u64,
     size: u64,
     bytes: u64,
@@ -94,6 +95,7 @@ impl Descriptor {
         let array =
             |nth: usize| word(memory.as_ptr()) + (size_of::<Fields>() + nth * array_bytes) as u64;
         let fields = Fields {
+            struct_bytes: size_of::<Fields>() as u64,
             rank: rank as u64,
             size: size as u64,
             bytes: pane.bytes as u64,
@@ -110,7 +112,9 @@ impl Descriptor {
         image.resize(memory.bytes() / size_of::<u64>(), 0);
         // SAFETY: both have that many bytes.
         unsafe { relay.copy(memory.as_ptr(), image.as_ptr().cast(), memory.bytes()) }?;
-        Ok(Self { memory, outbox: Outbox::new(rows, &far), _boards: boards })
+        // SAFETY: the rows were pinned and zeroed above.
+        let outbox = unsafe { Outbox::new(rows, &far) };
+        Ok(Self { memory, outbox, _boards: boards })
     }
 }
 

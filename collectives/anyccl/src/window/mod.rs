@@ -31,7 +31,6 @@ use pane::{Address, Pane};
 pub use relay::Hub;
 use relay::Relay;
 pub use stall::describe;
-pub use task::Task;
 
 use crate::engine::Core;
 use crate::{Device, Element, Error, Result, Stream, lock};

@@ -36,13 +36,7 @@ impl Share {
     ) -> Result<()> {
         Error::unless_at_home(stream.origin)?;
         let core = &self.relay.core;
-        let (ours, theirs) = (core.device.info(), stream.device().info());
-        if ours != theirs {
-            return Err(Error::InvalidArgument(format!(
-                "the window is on {} device {}, but the stream is on {} device {}",
-                ours.backend, ours.index, theirs.backend, theirs.index
-            )));
-        }
+        core.device.require_same("window", stream.device(), "stream")?;
         let mut queue = Queue { share: self, progress, claim: stream.claim(), has_begun: false };
         // SAFETY: the caller's promise.
         let queued = unsafe {
@@ -70,6 +64,9 @@ impl Share {
 }
 
 impl Queue<'_> {
+    /// # Safety
+    ///
+    /// As for [`Window::submit`](super::Window::submit).
     unsafe fn transfer(&mut self, transfer: Transfer) -> Result<()> {
         // SAFETY: the caller's promise, and the stream's order keeps the staging memory's users apart.
         unsafe {
@@ -91,6 +88,9 @@ impl Queue<'_> {
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Window::submit`](super::Window::submit).
     unsafe fn staged(&mut self, transfer: Transfer) -> Result<()> {
         let staging = self.claim.staging()?;
         for slice in transfer.slices(STAGING_BYTES) {
@@ -114,6 +114,9 @@ impl Queue<'_> {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// As for [`Window::submit`](super::Window::submit).
     unsafe fn copy(&mut self, (to, from): (*mut u8, *mut u8), bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise. A later step keeps the window until the copy has run.
         unsafe { self.claim.stream.copy(to, from, bytes) }.map(|()| self.has_begun = true)
@@ -121,6 +124,10 @@ impl Queue<'_> {
 
     /// Has the progress thread do a step when the stream gets here. The stream waits for that, unless
     /// there is nothing to do.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Window::submit`](super::Window::submit).
     unsafe fn step(&mut self, step: Step) -> Result<()> {
         let (deliver, holds) = (self.progress.courier(None)?, !matches!(step, Step::Done));
         let gate = self.claim.announce()?;

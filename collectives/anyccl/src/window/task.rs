@@ -13,7 +13,7 @@ use super::pane::Address;
 use super::relay::{Errand, Exchange};
 use super::waiting::Waiting;
 use crate::Result;
-use crate::engine::Core;
+use crate::engine::{Core, SideTask};
 
 /// What is still to be done.
 pub enum Step {
@@ -57,12 +57,14 @@ impl Task {
     pub unsafe fn new(share: &Arc<Share>, step: Step) -> Self {
         Self { step, barrier: None, share: share.clone() }
     }
+}
 
-    pub fn core(&self) -> &Core {
+impl SideTask for Task {
+    fn core(&self) -> &Core {
         &self.share.relay.core
     }
 
-    pub fn notice_loss(&self, watch: &Watch) -> Result<()> {
+    fn notice_loss(&self, watch: &Watch) -> Result<()> {
         self.core().device_loss(watch).map_or(Ok(()), |error| {
             let number = self.share.pane.number;
             let problem = format!("the device failed in a call on window {number}: {error}");
@@ -70,7 +72,7 @@ impl Task {
         })
     }
 
-    pub fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
+    fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
         self.core().status()?;
         let Share { pane, relay } = &*self.share;
         loop {

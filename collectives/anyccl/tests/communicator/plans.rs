@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyccl::Collective::{self, *};
-use anyccl::plan::{Draft, Placement, Schedule, Shape, input, output, scratch};
+use anyccl::plan::{Draft, Placement, Schedule, input, output, scratch};
 use anyccl::{Algorithm, Communicator, Config, DataType, Error, Keyword, ReduceOp, raw};
 
 use crate::{config, in_parallel, on_ranks, transports};
@@ -14,8 +14,7 @@ const FILES: [&str; 2] = [
 ];
 
 fn exported(algorithm: Algorithm, collective: Collective, ranks: u32) -> Schedule {
-    let root = if collective.has_root() { ranks - 1 } else { 0 };
-    Schedule::of_built_in(algorithm, Shape { collective, ranks, root }).unwrap()
+    Schedule::of_built_in(algorithm, collective, ranks, ranks - 1).unwrap()
 }
 
 /// Makes one call by the plan and one by a built-in, and compares all the memory of the two.

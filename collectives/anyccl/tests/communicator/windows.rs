@@ -155,3 +155,16 @@ fn threads_share_a_window_beside_collectives() {
         });
     }
 }
+
+#[test]
+fn a_signal_on_a_stream_ends_a_peers_wait() {
+    on_ranks(&config(), 2, |comm| {
+        let (window, stream) =
+            (comm.create_window(8).unwrap(), Stream::new(comm.device()).unwrap());
+        window.enqueue_signal(1 - comm.rank(), 3, &stream).unwrap();
+        window.wait(3, 1).unwrap();
+        stream.synchronize().unwrap();
+        assert_eq!((window.signals(3), window.signals(2)), (Ok(1), Ok(0)));
+        comm.barrier().unwrap();
+    });
+}

@@ -53,6 +53,7 @@ fn a_child_gets_errors_from_its_parents_handles_and_cannot_harm_them() {
                     pending.take().unwrap().wait().unwrap_err().error,
                     streams[0].synchronize().unwrap_err(),
                     raw::Group::new().add(&own[0], barrier, Some(&streams[0])).unwrap_err(),
+                    own[0].enqueue(Call::barrier(), &streams[0]).wait().unwrap_err().error,
                     own_streams[0].wait(&event).unwrap_err(),
                     own_streams[0].record(&event).unwrap_err(),
                 ] {

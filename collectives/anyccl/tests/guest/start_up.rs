@@ -107,3 +107,17 @@ fn the_file_of_a_job_that_hangs_holds_nobody_up() {
     let_ranks_arrive();
     crate::exercise(&[config.rank(0, 2).connect().unwrap(), early.wait().unwrap()]);
 }
+
+#[test]
+fn a_few_local_ranks_of_a_larger_job_need_not_fit_its_table() {
+    crate::process::alone(|| {
+        let table = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/tuning/format_1.json");
+        let connect = || config().tuning(table).connect_all(3);
+        assert!(connect().unwrap_err().to_string().contains("was made for 2 ranks"));
+        for (name, value) in [("RANK", "0"), ("WORLD_SIZE", "4")] {
+            // SAFETY: no other thread of this process reads the environment now.
+            unsafe { std::env::set_var(name, value) };
+        }
+        assert_eq!(connect().unwrap().len(), 3);
+    });
+}

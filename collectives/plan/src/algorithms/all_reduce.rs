@@ -52,5 +52,5 @@ pub fn double_sums(b: &mut Builder, mut sum: Place) {
 pub fn tree(b: &mut Builder) {
     let tree = tree::binomial(b);
     rooted::reduce(b, &tree);
-    rooted::spread_chunk(b, &tree, 0);
+    rooted::spread(b, &tree);
 }

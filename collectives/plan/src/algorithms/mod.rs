@@ -20,8 +20,7 @@ use reduce_scatter::Target;
 type Steps = fn(&mut Builder);
 
 impl Algorithm {
-    /// Whether it can perform `collective`. Send and receive need no algorithm: their Plans are
-    /// [`Plan::send`] and [`Plan::recv`].
+    /// Whether it can perform `collective`. Send and receive need no algorithm.
     #[inline]
     pub fn serves(self, collective: Collective) -> bool {
         self.flat_steps(collective).is_some()
@@ -36,12 +35,14 @@ impl Algorithm {
 
     /// The steps of `rank`, or `None` if it does not serve the collective, or if the rank, the root
     /// or the number of ranks is out of range. The ranks are taken to be one island.
+    #[doc(hidden)]
     pub fn plan(self, shape: Shape, rank: u32) -> Option<Plan> {
         self.plan_on(&Topology::single(shape.ranks.min(MAX_RANKS as u32)), shape, rank)
     }
 
     /// As [`plan`](Self::plan), for a `topology`, which only the hierarchical algorithms heed. It is
     /// also `None` if that has another number of ranks than `shape`.
+    #[doc(hidden)]
     pub fn plan_on(self, topology: &Topology, shape: Shape, rank: u32) -> Option<Plan> {
         if !self.serves(shape.collective)
             || rank.max(shape.root) >= shape.ranks

@@ -9,30 +9,26 @@ pub fn broadcast(b: &mut Builder, tree: &Tree) {
     if tree.parent.is_none() {
         b.copy(input(0), output(0));
     }
-    spread_chunk(b, tree, 0);
+    spread(b, tree);
 }
 
-/// Copies a chunk of the root's output to every other rank's.
-pub fn spread_chunk(b: &mut Builder, tree: &Tree, chunk: u32) {
+/// Copies the root's output to every other rank's.
+pub fn spread(b: &mut Builder, tree: &Tree) {
     if let Some(parent) = tree.parent {
-        b.recv(parent, output(chunk));
+        b.recv(parent, output(0));
     }
-    b.send(output(chunk), tree.children.iter().copied());
-}
-
-pub fn reduce(b: &mut Builder, tree: &Tree) {
-    reduce_chunk(b, tree, 0);
+    b.send(output(0), tree.children.iter().copied());
 }
 
 /// Each rank folds its input with its children's sums, in rank order, and passes the sum up.
-pub fn reduce_chunk(b: &mut Builder, tree: &Tree, chunk: u32) {
+pub fn reduce(b: &mut Builder, tree: &Tree) {
     let rank = b.rank;
     let mut contributors = [&tree.children[..], &[rank]].concat();
     contributors.sort_unstable();
-    let sources = contributors.iter().map(|&r| if r == rank { input(chunk) } else { link(r) });
+    let sources = contributors.iter().map(|&r| if r == rank { input(0) } else { link(r) });
     match tree.parent {
-        None => b.final_fold(sources, output(chunk)),
-        Some(parent) if tree.children.is_empty() => b.send(input(chunk), [parent]),
+        None => b.final_fold(sources, output(0)),
+        Some(parent) if tree.children.is_empty() => b.send(input(0), [parent]),
         Some(parent) => b.fold(sources, link(parent)),
     }
 }

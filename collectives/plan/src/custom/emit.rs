@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Kind, Operation, Rank, Worker};
-use crate::verify::Buffers;
+use crate::buffers::Buffers;
 use crate::{Chunk, LinkId, StepId};
 
 /// The accesses that later ones must follow, by cell. `T` names a step.

@@ -4,15 +4,21 @@ use super::emit::{Emitter, Operands};
 use super::{Goal, Kind, Rejection, Schedule};
 use crate::verify::{Terms, verify_on};
 use crate::{
-    Algorithm, Buffer, Chunk, Inputs, Move, Operand, Placement, Program, Shape, VerifyOptions,
-    lower,
+    Algorithm, Buffer, Chunk, Collective, Inputs, Move, Operand, Placement, Program, Shape,
+    VerifyOptions, lower,
 };
 
 impl Schedule {
     /// The steps of a built-in, for ranks that are one island. Its folds of several operands become
-    /// folds of two, so narrow floats may round differently.
-    pub fn of_built_in(algorithm: Algorithm, shape: Shape) -> Result<Self, Rejection> {
-        let Shape { collective, ranks, root } = shape;
+    /// folds of two, so narrow floats may round differently. A collective with no root ignores `root`.
+    pub fn of_built_in(
+        algorithm: Algorithm,
+        collective: Collective,
+        ranks: u32,
+        root: u32,
+    ) -> Result<Self, Rejection> {
+        let root = if collective.has_root() { root } else { 0 };
+        let shape = Shape { collective, ranks, root };
         let goal = |split| Goal::Standard { collective, split, root };
         goal(1).check(ranks).map_err(|problem| Rejection::at(None, problem))?;
         let program = |rank| algorithm.plan(shape, rank).map(|plan| lower(&plan, Inputs::Plain));

@@ -1,7 +1,7 @@
 //! Bounds on a schedule, which keep the time and memory of its proof within reason.
 
-use super::{Rejection, Schedule};
-use crate::Buffer;
+use super::{Goal, Postcondition, Rejection, Schedule};
+use crate::{Buffer, Collective, Shape};
 
 /// The largest file that is read.
 pub const MOST_FILE_BYTES: usize = 64 << 20;
@@ -40,5 +40,53 @@ impl Schedule {
             ));
         }
         Ok(self)
+    }
+}
+
+impl Goal {
+    pub(super) fn check(&self, ranks: u32) -> Result<(), String> {
+        if !(1..=MOST_RANKS).contains(&ranks) {
+            return Err(format!("it has {ranks} ranks; expected 1 to {MOST_RANKS}"));
+        }
+        let Shape { collective, root, .. } = self.shape(ranks);
+        if collective.is_uneven()
+            || collective.is_point_to_point()
+            || collective == Collective::Barrier
+        {
+            return Err(format!("a plan cannot be for {collective}"));
+        }
+        if root >= ranks {
+            return Err(format!("the root is {root}, but there are {ranks} ranks"));
+        }
+        let sizes = (self.split() <= MOST_CHUNKS).then(|| self.sizes(ranks));
+        if !sizes.is_some_and(|(a, b)| a.min(b) > 0 && a.max(b) <= MOST_CHUNKS) {
+            return Err(format!(
+                "the input and the output must each have 1 to {MOST_CHUNKS} chunks"
+            ));
+        }
+        if let Self::Own(goal) = self { goal.check(ranks) } else { Ok(()) }
+    }
+}
+
+impl Postcondition {
+    fn check(&self, ranks: u32) -> Result<(), String> {
+        if self.expected.is_empty() {
+            return Err(
+                "the collective expects nothing of any output, so nothing can be proved".into()
+            );
+        }
+        for (&(rank, index), inputs) in &self.expected {
+            if rank >= ranks || index >= self.outputs {
+                return Err(format!(
+                    "output {index} of rank {rank} is expected, but does not exist"
+                ));
+            }
+            if inputs.is_empty() || inputs.iter().any(|it| it.0 >= ranks || it.1 >= self.inputs) {
+                return Err(format!(
+                    "output {index} of rank {rank} must be made of inputs that exist"
+                ));
+            }
+        }
+        Ok(())
     }
 }

@@ -26,7 +26,6 @@ mod adapt;
 mod draft;
 mod emit;
 mod export;
-mod goal;
 mod limits;
 mod prove;
 mod xml;
@@ -35,11 +34,11 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 pub use draft::{Chunks, Draft, input, output, scratch};
-pub(crate) use goal::Goal;
-pub use goal::Postcondition;
 pub use limits::MOST_FILE_BYTES;
 pub use prove::{Event, Proved};
 
+use crate::goal::Goal;
+pub use crate::goal::Postcondition;
 use crate::{Action, Chunk, Collective, End, LinkId, Placement, Step, StepId};
 
 /// Every rank's steps for one collective on a fixed number of ranks, which have yet to be proved right.

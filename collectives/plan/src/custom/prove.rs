@@ -146,6 +146,7 @@ impl Proved {
     }
 
     /// Whether a call of `count` elements must work on copies of its buffers.
+    #[doc(hidden)]
     pub fn needs_staging(&self, count: usize, placement: Placement) -> bool {
         !count.is_multiple_of(self.schedule.goal.split() as usize)
             || !self.direct.contains(&placement)
@@ -153,6 +154,7 @@ impl Proved {
 
     /// The Program of one of its ranks. Each part of a call is [cut](crate::Layout::set_parts) into the
     /// Program's `split` chunks.
+    #[doc(hidden)]
     pub fn program(&self, rank: u32, is_staged: bool, inputs: Inputs) -> Program {
         lower(&self.plan(rank, if is_staged { self.staged } else { Form::Direct }), inputs)
     }

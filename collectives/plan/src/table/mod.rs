@@ -22,6 +22,8 @@ const ONE_SHOT_BYTES: usize = 16 * KIB;
 /// The same for two ranks, where it sends no more than any other algorithm, and where ranks
 /// outnumber cores, so that the round it saves is a turn on the scheduler.
 const ONE_SHOT_BYTES_FAVOURED: usize = 64 * KIB;
+/// Above this size a ring is fastest where ranks outnumber cores.
+const CROWDED_RING_BYTES: usize = 192 * KIB;
 /// No larger part is relayed across the network, which the model takes to be otherwise idle.
 const RELAYED_PART_BYTES: usize = 4 * KIB;
 /// Algorithms are compared at every power of two up to this one, and its winner takes the rest.
@@ -58,8 +60,10 @@ impl DecisionTable {
             if let Some(forced) = forced.filter(|&forced| allowed(forced)) {
                 return Rule::always(forced);
             }
-            let rule = if is_small(topology) || (deterministic && collective.reduces()) {
+            let rule = if deterministic && collective.reduces() {
                 fewest_steps(collective, topology)
+            } else if is_small(topology) {
+                with_ring_if_crowded(fewest_steps(collective, topology), collective, topology)
             } else {
                 fastest(collective, topology, model)
             };
@@ -139,6 +143,19 @@ fn fewest_steps(collective: Collective, topology: &Topology) -> Rule {
         }
         _ => Rule::always(Algorithm::Direct),
     }
+}
+
+/// Where ranks take turns on the cores, a message waits long for its reader, and the slots of all pairs
+/// push each other out of the cache. A ring's few links stay there.
+fn with_ring_if_crowded(rule: Rule, collective: Collective, topology: &Topology) -> Rule {
+    use Collective::*;
+    let is_crowded = topology.oversubscribed && topology.ranks() > 2 && !topology.has_devices();
+    if !(is_crowded && matches!(collective, AllReduce | AllGather | ReduceScatter)) {
+        return rule;
+    }
+    let [small, medium, _] = rule.algorithms;
+    let up_to = [rule.up_to[0].min(CROWDED_RING_BYTES), CROWDED_RING_BYTES];
+    Rule { up_to, algorithms: [small, medium, Algorithm::Ring], ..rule }
 }
 
 /// The plans with few links that suit a collective, from small calls to large ones. Each ends with

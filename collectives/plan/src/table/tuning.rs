@@ -1,7 +1,6 @@
 //! Measured choices, and the file that holds them.
 
-use anyccl_hal::Keyword;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::JobShape;
 use crate::{Algorithm, Collective};
@@ -20,14 +19,14 @@ pub struct Tuning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TunedRule {
     /// The operation.
-    #[serde(serialize_with = "write_keyword", deserialize_with = "read_keyword")]
+    #[serde(with = "crate::by_name")]
     pub collective: Collective,
     /// The least size of the larger buffer.
     pub min_bytes: usize,
     /// The greatest.
     pub max_bytes: usize,
     /// What those calls use.
-    #[serde(serialize_with = "write_keyword", deserialize_with = "read_keyword")]
+    #[serde(with = "crate::by_name")]
     pub algorithm: Algorithm,
 }
 
@@ -110,12 +109,4 @@ impl TunedRule {
                 .then(|| format!("min_bytes is {min_bytes}, and max_bytes only {max_bytes}"))
         }
     }
-}
-
-fn write_keyword<S: Serializer>(word: &impl Keyword, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(word.name())
-}
-
-fn read_keyword<'de, K: Keyword, D: Deserializer<'de>>(deserializer: D) -> Result<K, D::Error> {
-    K::parse(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }

@@ -2,11 +2,12 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::contract::{Buffers, Contract, Terms};
+use super::contract::{Contract, Terms};
 use super::graph::{Graph, Node, NodeId};
 use super::structure::chunks;
 use super::values::{Expression, Value, Values};
 use super::{Contents, Length, Report, Site, Violation, Wait};
+use crate::buffers::Buffers;
 use crate::{Action, Buffer, Chunk, Inputs, Operand};
 
 /// Also says of each move whether all that it produces is a fold over as many inputs as there are ranks.

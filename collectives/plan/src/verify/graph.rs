@@ -74,7 +74,7 @@ impl<'a> Graph<'a> {
         let mut traffic = vec![Traffic::default(); program.links.len()];
         for lane in 0..program.lanes.len() {
             for (index, instruction) in (0..).zip(program.lane(lane)) {
-                let at = program.site(rank, lane, index);
+                let at = Site::of(program, rank, lane, index);
                 let join = |users: &mut Vec<NodeId>, link: usize| {
                     let other_lane = users.last().map_or(at.lane, |&last| self.nodes[last].at.lane);
                     if other_lane != at.lane {

@@ -14,30 +14,17 @@ mod evaluate;
 mod graph;
 mod ordering;
 mod structure;
+mod symbols;
 mod values;
 mod violation;
 
 use crate::program::RING_DEPTH;
-use crate::{Collective, Inputs, Program, Shape};
+use crate::{Collective, Inputs, Placement, Program, Shape};
 use contract::Contract;
-pub(crate) use contract::{Buffers, Terms};
+pub(crate) use contract::Terms;
 use graph::Graph;
-pub use violation::{Blocked, Contents, Length, Site, Term, Violation, Wait};
-
-/// Whether a call's input and output share memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
-    /// They are apart.
-    OutOfPlace,
-    /// They are one buffer, or the smaller is the rank's own part of the larger.
-    InPlace,
-}
-
-impl std::fmt::Display for Placement {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(if *self == Self::InPlace { "in place" } else { "out of place" })
-    }
-}
+pub use symbols::{Contents, Length, Term};
+pub use violation::{Blocked, Site, Violation, Wait};
 
 /// The conditions under which Programs are to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +46,7 @@ impl Default for VerifyOptions {
 
 /// How correct Programs round. Both hold for a collective that does not reduce.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Report {
     /// Whether ranks that get the same sum get it by the same folds, and so get the same bits.
     pub ranks_fold_alike: bool,

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::Range;
 
-use super::contract::{Buffers, Contract, Terms};
+use super::contract::{Contract, Terms};
 use super::{Site, Violation};
+use crate::buffers::Buffers;
 use crate::program::links;
 use crate::{
     Action, Buffer, Chunk, Collective, MAX_RANKS, Move, Operand, PartOrder, Program, Shape,
@@ -56,7 +57,7 @@ pub fn check_program(contract: &Contract, rank: u32, program: &Program) -> Resul
     let buffers = contract.buffers(rank, program);
     for lane in 0..program.lanes.len() {
         for (index, instruction) in (0..).zip(program.lane(lane)) {
-            let at = program.site(rank, lane, index);
+            let at = Site::of(program, rank, lane, index);
             check_references(program, at, instruction)
                 .and_then(|()| check_action(contract, instruction))
                 .map_err(|problem| Violation::MalformedMove { at, problem })?;

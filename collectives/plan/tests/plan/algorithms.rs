@@ -54,7 +54,8 @@ fn all_reduce_verifies_at_1024_ranks() {
         let program = |rank| lower(&algorithm.plan(shape, rank).unwrap(), Inputs::Plain);
         let programs: Vec<_> = (0..shape.ranks).map(program).collect();
         let report = verify(shape, &programs, VerifyOptions::default());
-        assert_eq!(report, Ok(Report { ranks_fold_alike: true, folds_in_rank_order: false }));
+        let report = report.unwrap();
+        assert!(report.ranks_fold_alike && !report.folds_in_rank_order);
     }
 }
 
@@ -102,6 +103,7 @@ fn each_collective_has_its_documented_algorithms() {
             AllToAll => &[Direct, Bruck, Pairwise],
             AllToAllV => &[Direct, Pairwise],
             Barrier => &[Direct, Tree, Bruck, HierarchicalDoubling, HierarchicalTree],
+            _ => panic!("{collective} is not documented"),
         };
         for &algorithm in Algorithm::ALL {
             let serves = expected.contains(&algorithm);

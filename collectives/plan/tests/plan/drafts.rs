@@ -141,7 +141,7 @@ fn every_built_in_is_exported_as_a_file_that_is_proved() {
         for ranks in [1, 2, 5, 8].into_iter().filter(|_| algorithm.serves(collective)) {
             let root = if collective.has_root() { ranks / 2 } else { 0 };
             let shape = Shape { collective, ranks, root };
-            let text = Schedule::of_built_in(algorithm, shape).unwrap().to_xml();
+            let text = Schedule::of_built_in(algorithm, collective, ranks, root).unwrap().to_xml();
             // Other generators leave the root to be inferred.
             let bare = Schedule::from_xml(text.replace(" root=", " ignored=").as_bytes()).unwrap();
             assert_eq!(bare.to_xml(), text, "{algorithm} {shape:?}");

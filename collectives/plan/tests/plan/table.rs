@@ -213,3 +213,21 @@ fn islands_on_one_host_take_hierarchical_plans_for_large_calls() {
         }
     }
 }
+
+#[test]
+fn ranks_that_outnumber_their_cores_take_a_ring_for_large_calls() {
+    let choices = |ranks, deterministic, collective| {
+        let mut topology = Topology::single(ranks);
+        topology.oversubscribed = true;
+        let table = DecisionTable::new(
+            &topology,
+            &Model::default(),
+            Policy { forced: None, deterministic },
+        );
+        [1 << 10, 128 << 10, 256 << 10].map(|bytes| table.choose(collective, bytes, None))
+    };
+    assert_eq!(choices(8, false, Collective::AllReduce), [OneShot, Direct, Ring]);
+    assert_eq!(choices(8, true, Collective::AllGather), [Direct, Direct, Ring]);
+    assert_eq!(choices(8, true, Collective::AllReduce), [OneShot, Direct, Direct]);
+    assert_eq!(choices(2, false, Collective::AllReduce), [OneShot, Direct, Direct]);
+}

@@ -242,10 +242,11 @@ fn a_final_fold_that_is_early_or_missing() {
 #[test]
 fn ranks_that_fold_in_different_orders_are_reported() {
     let mut case = one_shot();
+    let alike_and_in_order = |it: Report| (it.ranks_fold_alike, it.folds_in_rank_order);
     case.steps(1)[1].sources.reverse();
-    assert_eq!(case.verify(), Ok(Report { ranks_fold_alike: false, folds_in_rank_order: false }));
+    assert_eq!(case.verify().map(alike_and_in_order), Ok((false, false)));
     case.steps(0)[1].sources.reverse();
-    assert_eq!(case.verify(), Ok(Report { ranks_fold_alike: true, folds_in_rank_order: false }));
+    assert_eq!(case.verify().map(alike_and_in_order), Ok((true, false)));
 }
 
 /// Every number in `program`.

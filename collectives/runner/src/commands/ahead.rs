@@ -119,6 +119,9 @@ pub unsafe fn queue_ahead(mut calls: Vec<Ahead>, mut fail: impl FnMut(usize, &Er
 }
 
 impl Ahead {
+    /// # Safety
+    ///
+    /// As for [`queue_ahead`].
     unsafe fn queue(&mut self, nth: usize) -> anyccl_hal::Result<()> {
         let (_, lane, mark, works) = &self.moves[nth];
         let Some(Lane { counters, queued, .. }) = &mut self.lanes[*lane] else {
@@ -137,6 +140,10 @@ impl Ahead {
     }
 
     /// Lets the script of a failed call drain, though not all of its moves were queued.
+    ///
+    /// # Safety
+    ///
+    /// As for [`queue_ahead`].
     unsafe fn cut_short(&self) {
         let unfinished = self.lanes.iter().flatten().filter(|lane| lane.queued != Some(lane.last));
         for &Lane { counters, last, .. } in unfinished {

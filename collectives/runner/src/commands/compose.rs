@@ -7,13 +7,13 @@ use anyccl_hal::{Location, MemoryKind};
 use anyccl_plan::{Geometry, Move, Operand, Program, StepId};
 use anyccl_transport::{LinkKey, Receiver, Sender};
 
+use super::AnyPort;
 use super::script::{Entry, Lane, Messages};
 use super::slots::{Opener, Ports};
 use super::stage::{Arena, Stager, Stages};
 use super::work::Address;
 use super::{Resources, Script, Trouble};
 use crate::Job;
-use crate::tapes::End;
 
 /// Composes the calls of one track, in their order.
 #[derive(Debug, Default)]
@@ -208,13 +208,15 @@ impl Draft<'_> {
             let (port, slots) = self.composer.receivers.get(link, opener)?;
             self.script
                 .resumes
-                .extend(slots.take_skip().map(|at| (End::Receiver(port.clone()), at)));
+                .extend(slots.take_skip().map(|at| (AnyPort::Receiver(port.clone()), at)));
             addresses.push(slots.next(len, for_device, opener)?);
             messages.receives.push(port.clone());
         }
         for link in links(destinations) {
             let (port, slots) = self.composer.senders.get(link, opener)?;
-            self.script.resumes.extend(slots.take_skip().map(|at| (End::Sender(port.clone()), at)));
+            self.script
+                .resumes
+                .extend(slots.take_skip().map(|at| (AnyPort::Sender(port.clone()), at)));
             addresses.push(slots.next(len, for_device, opener)?);
             messages.sends.push(port.clone());
             let buffered = &mut self.script.buffered;

@@ -16,6 +16,7 @@
 mod ahead;
 mod compose;
 mod health;
+mod mapped;
 mod port;
 mod reaper;
 mod resources;
@@ -27,7 +28,8 @@ mod work;
 pub use ahead::{Ahead, Precedence, queue_ahead};
 pub use compose::Composer;
 pub(crate) use compose::{in_order, locate};
-pub(crate) use port::Port;
+pub use mapped::{Mapped, Words};
+pub(crate) use port::AnyPort;
 pub use reaper::{Reprieve, discard, discard_promptly};
 pub use resources::Resources;
 pub use script::Script;

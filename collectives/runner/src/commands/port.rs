@@ -1,6 +1,6 @@
 //! An end of a link, as the calls that run use it.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyccl_hal::lock;
 use anyccl_transport::{Fingerprint, LinkError, RING_DEPTH, Receiver, Sender, Watch};
@@ -119,4 +119,10 @@ impl Port<Receiver> {
             unsafe { state.end.release() }
         })
     }
+}
+
+#[derive(Debug)]
+pub enum AnyPort {
+    Sender(Arc<Port<Sender>>),
+    Receiver(Arc<Port<Receiver>>),
 }

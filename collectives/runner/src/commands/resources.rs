@@ -16,7 +16,7 @@ use anyccl_transport::{
 
 use super::discard;
 use super::health::Health;
-use crate::tapes::Slab;
+use super::mapped::Slab;
 
 /// One rank's memory, mappings and stream. Dropping it never waits for the device.
 pub struct Resources {
@@ -161,8 +161,7 @@ impl Resources {
         let landing = match landings.entry(link) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                // A driver may pack smaller allocations together, and export them all as one.
-                let bytes = (RING_DEPTH * size.bytes()).max(2 << 20);
+                let bytes = (RING_DEPTH * size.bytes()).max(anyccl_hal::LEAST_EXPORT_BYTES);
                 let start = self.device.allocate(bytes, MemoryKind::Device)?;
                 let held = Held(self.device.clone(), Thing::Memory(start, MemoryKind::Device));
                 entry.insert(Landing { start, held, leases: Vec::new() })

@@ -7,11 +7,11 @@ use anyccl_hal::{HostKernels, counter_reached};
 use anyccl_transport::{Fingerprint, Receiver, Sender, Watch};
 use smallvec::SmallVec;
 
+use super::AnyPort;
 use super::port::Port;
 use super::resources::Counters;
 use super::work::Work;
 use super::{Resources, Trouble};
-use crate::tapes::End;
 use crate::{Direction, Fault, Status};
 
 /// Keeps a lane's share of a driver's queue small, so that queueing a move never blocks a poller.
@@ -81,7 +81,7 @@ pub struct Script {
     /// The senders whose messages can linger in this process.
     pub(super) buffered: Vec<Arc<Port<Sender>>>,
     /// The ends that the kernel has used since the last script, and their counts of messages.
-    pub(super) resumes: Vec<(End, u32)>,
+    pub(super) resumes: Vec<(AnyPort, u32)>,
     pub(super) is_queued_ahead: bool,
     pub(super) is_followed: bool,
 }
@@ -106,8 +106,8 @@ impl Script {
     ) -> Result<Status, Trouble> {
         for (end, count) in self.resumes.drain(..) {
             match end {
-                End::Sender(port) => port.update(|end| end.resume_at(count)),
-                End::Receiver(port) => port.update(|end| end.resume_at(count)),
+                AnyPort::Sender(port) => port.update(|end| end.resume_at(count)),
+                AnyPort::Receiver(port) => port.update(|end| end.resume_at(count)),
             }
         }
         let mut status = Status::Done;
@@ -139,6 +139,10 @@ impl Script {
     }
 
     /// Stops for a while now and then, so that the caller gets to look at other work.
+    ///
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
     unsafe fn advance(
         &mut self,
         lane: usize,
@@ -160,6 +164,10 @@ impl Script {
     }
 
     /// Admits a lane's next entry, or changes nothing and says why not.
+    ///
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
     unsafe fn admit(
         &mut self,
         index: usize,
@@ -208,6 +216,9 @@ impl Script {
         Ok(None)
     }
 
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
     unsafe fn queue_now(
         &self,
         works: &[Work],
@@ -229,6 +240,10 @@ impl Script {
     }
 
     /// Retires a lane's oldest entry, if the device has done it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
     unsafe fn retire(
         &mut self,
         index: usize,

@@ -3,20 +3,20 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use anyccl_hal::{Backoff, Pause};
+use anyccl_hal::Backoff;
 use anyccl_kernels::{Link, LinkWords, Slots as Strided};
 use anyccl_transport::{
     COUNTER_START, Endpoint, LinkError, LinkKey, RING_DEPTH, Receiver, Ring, Sender,
 };
 
+use super::AnyPort;
+use super::mapped::{Mapped, required};
 use super::port::Port;
 use super::work::Address;
 use super::{Resources, Trouble};
 use crate::Fault;
-use crate::tapes::{self, Mapped, Monitor, required};
 
 /// The slots of one direction of a link, as composing sees them: ahead of the calls that run.
 #[derive(Debug)]
@@ -66,9 +66,7 @@ impl Opener<'_> {
             if start.elapsed() >= self.timeout {
                 return Err(Trouble::Unanswered(peer));
             }
-            if let Pause::Sleep(time) = backoff.pause() {
-                thread::sleep(time.min(LONGEST_SLEEP));
-            }
+            backoff.pause_for_at_most(LONGEST_SLEEP);
         }
     }
 }
@@ -152,7 +150,7 @@ pub trait End: Sized {
     const IS_OUTGOING: bool;
     fn take(endpoint: &Endpoint, link: LinkKey) -> Result<Option<Self>, LinkError>;
     fn ring(&self) -> &Ring;
-    fn either(port: Arc<Port<Self>>) -> tapes::End;
+    fn either(port: Arc<Port<Self>>) -> AnyPort;
 }
 
 impl End for Sender {
@@ -162,8 +160,8 @@ impl End for Sender {
         endpoint.take_sender(link)
     }
 
-    fn either(port: Arc<Port<Self>>) -> tapes::End {
-        tapes::End::Sender(port)
+    fn either(port: Arc<Port<Self>>) -> AnyPort {
+        AnyPort::Sender(port)
     }
 
     fn ring(&self) -> &Ring {
@@ -178,8 +176,8 @@ impl End for Receiver {
         endpoint.take_receiver(link)
     }
 
-    fn either(port: Arc<Port<Self>>) -> tapes::End {
-        tapes::End::Receiver(port)
+    fn either(port: Arc<Port<Self>>) -> AnyPort {
+        AnyPort::Receiver(port)
     }
 
     fn ring(&self) -> &Ring {
@@ -223,11 +221,12 @@ impl<E: End> Ports<E> {
     }
 
     /// How the kernel finds a link, its count of messages so far, and its payloads of `len` bytes.
+    /// `watch` is told of a link the first time.
     pub fn on_tape(
         &mut self,
         link: LinkKey,
         len: usize,
-        monitor: &Monitor,
+        watch: impl FnOnce(AnyPort, Mapped<LinkWords>),
         opener: Opener<'_>,
     ) -> Result<(Link, u32, Strided), Trouble> {
         let (port, slots) = self.get(link, opener)?;
@@ -235,7 +234,7 @@ impl<E: End> Ports<E> {
             Some((on_device, _)) => *on_device,
             None => {
                 let (on_device, words) = slots.taped.insert(slots.describe(opener.resources)?);
-                monitor.watch(E::either(port.clone()), words.clone());
+                watch(E::either(port.clone()), words.clone());
                 *on_device
             }
         };

@@ -5,15 +5,12 @@
 //! a call, but a [`Monitor`] follows it: to keep the flight recorder, to carry rings over a network,
 //! and to find out why it is stuck.
 
-mod mapped;
 mod monitor;
 mod record;
 
 pub use anyccl_kernels::{Position, TAPE_FORMAT, Tape};
-pub use mapped::{Mapped, Words};
-pub(crate) use mapped::{Slab, required};
-pub(crate) use monitor::End;
 pub use monitor::{Monitor, Sighting};
 pub use record::{Recipe, reaches};
 
 const _: () = assert!(anyccl_kernels::RING_DEPTH as usize == anyccl_transport::RING_DEPTH);
+const _: () = assert!(anyccl_plan::RING_DEPTH == anyccl_transport::RING_DEPTH);

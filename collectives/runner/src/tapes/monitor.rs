@@ -1,25 +1,18 @@
 //! Following the kernel's calls on one track.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
-use std::sync::{Arc, Mutex};
 
 use anyccl_hal::{Result, lock};
 use anyccl_kernels::{LOGGED_CALLS, Ledger, LinkWords};
-use anyccl_transport::{Fingerprint, LinkError, Log, Receiver, Sender, Watch};
+use anyccl_transport::{Fingerprint, LinkError, Log, Watch};
 
-use super::Mapped;
 use crate::Fault;
-use crate::commands::{Port, Resources};
+use crate::commands::{AnyPort, Mapped, Resources};
 
 /// Of the calls that the ledger remembers, those that the kernel cannot be about to overwrite.
 const READABLE_CALLS: u64 = LOGGED_CALLS as u64 - 2;
-
-#[derive(Debug)]
-pub enum End {
-    Sender(Arc<Port<Sender>>),
-    Receiver(Arc<Port<Receiver>>),
-}
 
 /// One track's ledger, and the links that the kernel has used in it.
 #[derive(Debug)]
@@ -30,7 +23,7 @@ pub struct Monitor {
 
 #[derive(Debug, Default)]
 struct State {
-    links: Vec<(End, Mapped<LinkWords>)>,
+    links: Vec<(AnyPort, Mapped<LinkWords>)>,
     begun: u64,
     ended: u64,
     moves: u64,
@@ -55,7 +48,7 @@ impl Monitor {
         Ok(Self { ledger: resources.share()?, state: Mutex::default() })
     }
 
-    pub(crate) fn watch(&self, end: End, words: Mapped<LinkWords>) {
+    pub(crate) fn watch(&self, end: AnyPort, words: Mapped<LinkWords>) {
         lock(&self.state).links.push((end, words));
     }
 
@@ -123,7 +116,7 @@ impl Monitor {
 
 /// Gives the link's peer if the call with this number waits for it.
 fn relay(
-    end: &End,
+    end: &AnyPort,
     words: &LinkWords,
     number: Option<u32>,
     has_moved: bool,
@@ -134,11 +127,11 @@ fn relay(
         (Some((word >> 32) as u32) == number).then_some(word as u32)
     };
     let (peer, is_free) = match end {
-        End::Receiver(port) => {
+        AnyPort::Receiver(port) => {
             check(port.peer, &words.port)?;
             (port.peer, port.with_end(|end| end.relay(wanted(&words.port), has_moved, watch))?)
         }
-        End::Sender(port) => {
+        AnyPort::Sender(port) => {
             let mut is_free =
                 port.with_end(|end| end.relay(wanted(&words.port), has_moved, watch))?;
             if let Some(count) =

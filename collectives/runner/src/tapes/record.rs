@@ -211,8 +211,8 @@ impl Recording<'_> {
         let Composer { senders, receivers, .. } = &mut *self.composer;
         let needs_flushing = side == 1 && senders.get(key, opener)?.0.needs_flushing();
         let (on_device, composed, payloads) = match side {
-            0 => receivers.on_tape(key, len, monitor, opener),
-            _ => senders.on_tape(key, len, monitor, opener),
+            0 => receivers.on_tape(key, len, |port, words| monitor.watch(port, words), opener),
+            _ => senders.on_tape(key, len, |port, words| monitor.watch(port, words), opener),
         }?;
         let count = if let Position::Known { .. } = position { composed } else { 0 };
         let next = Message { link: on_device, count };

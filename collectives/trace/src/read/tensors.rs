@@ -4,7 +4,7 @@ use anyccl_hal::DataType;
 use serde_json::Value;
 
 use super::builder::Sizes;
-use super::names::{Element, element};
+use super::names::{Element, clipped, element};
 use super::nodes::Arguments;
 use crate::Result;
 
@@ -29,7 +29,8 @@ impl Tensors {
                 [Value::Number(_), _, _, count, size, ..] => {
                     let sizes = count.as_u64().zip(size.as_u64().filter(|&size| size <= 64));
                     let (count, size) = sizes.ok_or_else(|| {
-                        format!("a tensor has {count:.40} elements of {size:.40} bytes")
+                        let [count, size] = [count, size].map(|it| clipped(&it.to_string()));
+                        format!("a tensor has {count} elements of {size} bytes")
                     })?;
                     // A type that is not known is moved as its bytes.
                     let known = names.next().and_then(|name| element(name).ok());

@@ -101,8 +101,12 @@ pub fn is_forbidden(error: &io::Error) -> bool {
         || matches!(Errno::from_io_error(error), Some(Errno::AFNOSUPPORT | Errno::NOSYS))
 }
 
+pub fn abstract_name(name: Id) -> String {
+    format!("\0anyccl-{:016x}", u64::from_le_bytes(name))
+}
+
 pub fn unix_address(name: Id) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0anyccl-{:016x}", u64::from_le_bytes(name)))
+    SockAddr::unix(abstract_name(name))
 }
 
 /// Sockets that queue connections from the moment that they are bound.

@@ -1,23 +1,19 @@
 //! A control connection, Unix or TCP, which never reads ahead and so can become a link.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyccl_hal::guest::withhold;
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage,
-};
+use rustix::net::{self, RecvFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::link::SEND_FLAGS;
+use crate::descriptor;
 
 const BACKLOG_RETRY: Duration = Duration::from_millis(2);
 
@@ -142,21 +138,17 @@ impl Socket {
     }
 
     fn try_write(&self, bytes: &[u8], passed: Option<BorrowedFd<'_>>) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if passed.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(passed.as_slice()));
-        }
-        Ok(retry_on_intr(|| {
-            net::sendmsg(&self.fd, &[IoSlice::new(bytes)], &mut control, SEND_FLAGS)
-        })?)
+        descriptor::send(&self.fd, bytes, passed)
     }
 
     pub async fn read(&mut self, mut into: &mut [u8]) -> io::Result<()> {
         while !into.is_empty() {
-            let descriptor = &mut self.descriptor;
-            let read =
-                self.fd.async_io(Interest::READABLE, |fd| try_read(fd, into, descriptor)).await?;
+            let mut keep =
+                |passed: Option<OwnedFd>| self.descriptor = passed.or(self.descriptor.take());
+            let read = self
+                .fd
+                .async_io(Interest::READABLE, |fd| descriptor::receive(fd, into, &mut keep))
+                .await?;
             if read == 0 {
                 return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
             }
@@ -248,24 +240,6 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
     bytes[..4].copy_from_slice(&len.to_le_bytes());
     Ok(bytes)
-}
-
-fn try_read(
-    fd: &socket2::Socket,
-    into: &mut [u8],
-    descriptor: &mut Option<OwnedFd>,
-) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut into = [IoSliceMut::new(into)];
-    let received =
-        retry_on_intr(|| net::recvmsg(fd, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC))?;
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-            *descriptor = descriptors.last();
-        }
-    }
-    Ok(received.bytes)
 }
 
 #[cfg(test)]

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::Case;
 use super::testimony::{Evidence, TrackId};
-use super::words::{names, verb};
+use super::words::verb;
+use crate::agreement::names;
 use crate::{Failure, FailureKind, Fingerprint};
 
 /// The ranks that made one call in one way.

@@ -15,8 +15,8 @@ mod words;
 
 pub use journal::{Journal, Log};
 pub use overdue::Patience;
-pub use testimony::{Awaited, Evidence, Suspicion, Testimony, TrackId, Witness};
-pub use words::{Spokesman, names};
+pub use testimony::{Awaited, Evidence, Suspicion, Testimony, TrackId, Witness, silent_among};
+pub use words::Spokesman;
 
 /// What one rank has heard from all of them.
 #[derive(Clone, Copy)]

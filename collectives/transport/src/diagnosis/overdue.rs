@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::Case;
 use super::testimony::{Awaited, Record, Testimony, TrackId, Witness};
-use super::words::{names, verb};
+use super::words::verb;
+use crate::agreement::names;
 use crate::{Failure, FailureKind};
 
 /// A rank, and its call that waits.
@@ -103,8 +104,7 @@ impl<'a> Case<'a> {
     fn absence(self, peer: u32, (waiter, record): Waiter<'_>, timeout: Duration) -> Failure {
         let call = self.spokesman.last_call(record);
         // It may be waiting for such a rank in another communicator.
-        let silent = (0..).zip(self.witnesses).filter(|(_, witness)| **witness == Witness::Silent);
-        let silent: Vec<_> = silent.map(|(rank, _)| rank).collect();
+        let silent = super::silent_among(self.witnesses);
         if !silent.is_empty() {
             return silence(&silent, timeout, &call);
         }

@@ -136,3 +136,8 @@ impl Witness {
         }
     }
 }
+
+pub fn silent_among(witnesses: &[Witness]) -> Vec<u32> {
+    let silent = (0..).zip(witnesses).filter(|(_, witness)| **witness == Witness::Silent);
+    silent.map(|(rank, _)| rank).collect()
+}

@@ -3,9 +3,6 @@
 use super::testimony::{Record, TrackId};
 use crate::Fingerprint;
 
-/// A message names this many ranks, and counts the rest.
-const MOST_NAMED: usize = 8;
-
 /// What the layer above knows: the meaning of a fingerprint, and where the user reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Spokesman {
@@ -42,16 +39,6 @@ impl Spokesman {
     pub(super) fn last_call(&self, record: &Record) -> String {
         self.call(record.track, record.begun, record.calls.last())
     }
-}
-
-/// As in `rank 1, rank 3`.
-pub fn names(ranks: &[u32]) -> String {
-    let mut names: Vec<_> =
-        ranks.iter().take(MOST_NAMED).map(|rank| format!("rank {rank}")).collect();
-    if ranks.len() > MOST_NAMED {
-        names.push(format!("{} more", ranks.len() - MOST_NAMED));
-    }
-    names.join(", ")
 }
 
 /// The verb that suits that many.

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::switchboard::{Job, MESSAGE_LIMIT, Request, Switchboard};
 use crate::control::handshake::HandshakeError;
-use crate::diagnosis::{Case, Testimony, Witness};
+use crate::diagnosis::{Case, Testimony, Witness, silent_among};
 use crate::{Failure, FailureKind, Spokesman, Suspicion, lock};
 
 /// How long a rank has to answer once the communicator has failed.
@@ -170,9 +170,4 @@ impl Switchboard {
     pub fn case<'a>(&self, witnesses: &'a [Witness], spokesman: &'a Spokesman) -> Case<'a> {
         Case { rank: self.rank, witnesses, spokesman }
     }
-}
-
-pub fn silent_among(witnesses: &[Witness]) -> Vec<u32> {
-    let silent = (0..).zip(witnesses).filter(|(_, witness)| **witness == Witness::Silent);
-    silent.map(|(rank, _)| rank).collect()
 }

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use super::switchboard::{Request, Switchboard};
 use crate::control::handshake::HandshakeError;
 use crate::control::socket::Socket;
-use crate::link::SEND_FLAGS;
+use crate::descriptor::SEND_FLAGS;
 use crate::{Failure, FailureKind, lock};
 
 const HELLO: u8 = 1;

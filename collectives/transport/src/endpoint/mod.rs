@@ -1,37 +1,35 @@
 //! A rank's end of a communicator's transport.
 
-pub(crate) mod card;
+mod candidate;
+mod card;
 mod inquest;
 mod lifeline;
 mod loan;
 mod network;
+pub(crate) mod roster;
 mod shrink;
 mod status;
 pub(crate) mod switchboard;
 mod table;
 mod tenant;
+mod transport;
 mod vigil;
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
 
-use card::Roster;
-pub use card::{Card, Profile, Reach, Transport};
-use loan::Requests;
+pub use candidate::Candidate;
+pub use card::{Card, Profile, Reach};
 pub use loan::{Lease, Lender, Loan};
-use status::Status;
 use switchboard::{Job, Switchboard};
-use table::{Halves, LinkTable};
+use table::Halves;
 pub use tenant::{Tenant, WindowPart};
+pub use transport::Transport;
 
-use crate::control::address::Listener;
 use crate::control::handshake::Key;
 use crate::control::thread::ControlThread;
-use crate::diagnosis::Journal;
-use crate::link::Fabric;
 use crate::{
     Failure, FailureKind, LinkError, Log, Receiver, Sender, SlotSize, Spokesman, Suspicion,
     TrackId, control,
@@ -52,86 +50,11 @@ pub struct LinkKey {
 }
 
 impl LinkKey {
+    /// Point-to-point traffic has links of its own, apart from any Plan's channels.
+    pub const POINT_TO_POINT_CHANNEL: u16 = u16::MAX;
     /// The channels that windows use. Their payloads lie in the rings, even between devices that
     /// reach each other.
     pub const WINDOW_CHANNELS: [u16; 2] = [u16::MAX - 1, u16::MAX - 2];
-}
-
-/// A rank that is listening, but does not know its peers yet.
-#[derive(Debug)]
-pub struct Candidate {
-    pub(crate) profile: Profile,
-    pub(crate) thread: Arc<ControlThread>,
-    listener: Listener,
-    fabric: Option<Fabric>,
-    card: Card,
-}
-
-impl Candidate {
-    /// Starts to listen.
-    pub fn new(profile: Profile) -> Result<Self, Failure> {
-        Self::open(profile, true)
-    }
-
-    fn open(profile: Profile, may_need_fabric: bool) -> Result<Self, Failure> {
-        let listener = match profile.transport {
-            Transport::Shm => Listener::unix(),
-            _ => Listener::on_interfaces(profile.interfaces.as_deref()),
-        }?;
-        let fabric = match may_need_fabric {
-            true => network::open_fabric(profile.transport, listener.address())?,
-            false => None,
-        };
-        let mut card = Card::new(&profile, listener.address().clone());
-        card.fabric = fabric.as_ref().map(|fabric| fabric.address.clone());
-        Ok(Self { profile, thread: ControlThread::shared()?, listener, fabric, card })
-    }
-
-    /// The same, for a communicator of some of `parent`'s ranks, whose hosts are already proved.
-    pub fn under(parent: &Endpoint, profile: Profile) -> Result<Self, Failure> {
-        let Switchboard { roster, fabric, rank, .. } = &*parent.switchboard;
-        let twin = roster.cards[*rank as usize].twin;
-        let chooses_alike = [roster.transport, profile.transport] == [Transport::Auto; 2];
-        Self::open(profile, fabric.is_some() || !chooses_alike)
-            .map(|new| Self { card: new.card.on_twin(twin), ..new })
-    }
-
-    /// What its peers need to know.
-    pub fn card(&self) -> &Card {
-        &self.card
-    }
-
-    /// Becomes the rank that has its card among `cards`. Peers must prove that they know `key`.
-    pub(crate) fn join(self, cards: Vec<Card>, key: Key) -> Result<Endpoint, Failure> {
-        let rank =
-            cards.iter().position(|card| card.address == self.card.address).ok_or_else(|| {
-                FailureKind::Mismatch.because("this rank is missing from the list of ranks")
-            })?;
-        let (jobs, queue) = mpsc::unbounded_channel();
-        let (rank, roster) = (rank as u32, Roster::new(cards, self.profile.transport)?);
-        let is_on_fabric = |peer| roster.transport_between(rank, peer) == Transport::Ofi;
-        let fabric = self.fabric.filter(|_| (0..roster.cards.len() as u32).any(is_on_fabric));
-        let switchboard = Arc::new(Switchboard {
-            rank,
-            roster,
-            fabric: fabric.map(Arc::new),
-            key,
-            timeout: self.profile.timeout,
-            status: Status::default(),
-            links: LinkTable::default(),
-            loans: Requests::default(),
-            lender: self.profile.reach.map(|reach| reach.lender),
-            shrinks: shrink::Shrinks::default(),
-            journal: Journal::default(),
-            spokesman: OnceLock::new(),
-            coroner: inquest::NO_CORONER.into(),
-            watchers: lifeline::Watchers::new(),
-            saw_die: Mutex::default(),
-            jobs,
-        });
-        self.thread.spawn(switchboard.clone().serve(self.listener, queue));
-        Ok(Endpoint { switchboard, _thread: self.thread })
-    }
 }
 
 /// A rank among its peers. It opens links on demand, and knows whether the communicator has failed.

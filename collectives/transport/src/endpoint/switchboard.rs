@@ -13,10 +13,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::card::Roster;
 use super::inquest::MOST_AT_ONCE;
 use super::lifeline::Watchers;
 use super::loan::{Lease, Lender, Loan, Requests};
+use super::roster::Roster;
 use super::status::{ANNOUNCE_FOR, Status};
 use super::table::{Halves, LinkTable};
 use super::{LinkKey, Transport, WindowPart, shrink};

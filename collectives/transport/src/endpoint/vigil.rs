@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::inquest::{ANSWER_WITHIN, silent_among};
+use super::inquest::ANSWER_WITHIN;
 use super::switchboard::Switchboard;
-use crate::diagnosis::{Patience, Witness};
+use crate::diagnosis::{Patience, Witness, silent_among};
 use crate::{Awaited, FailureKind, Spokesman, TrackId};
 
 const TICK: Duration = Duration::from_millis(100);

@@ -1,28 +1,17 @@
 //! The socket behind a link.
 
 use std::collections::VecDeque;
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use rustix::event::PollFlags;
-use rustix::io::retry_on_intr;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown,
-};
+use rustix::net::{self, Shutdown};
 
 use super::LinkError;
 use super::ring::Ring;
+use crate::descriptor::{self, SEND_FLAGS};
 use crate::lock;
-
-const DESCRIPTOR_SPACE: [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(1))] =
-    [MaybeUninit::uninit(); _];
-
-/// A host program may not have ignored SIGPIPE.
-pub const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
 /// Over TCP the socket carries the messages. Over shared memory it wakes a sleeping peer, and passes
 /// the files that messages refer to. Either way the kernel closes it when the peer dies, which is how the link finds out.
@@ -78,10 +67,7 @@ impl Connection {
 
     /// Sends a descriptor, and says whether it went.
     pub(super) fn pass(&self, descriptor: BorrowedFd<'_>) -> bool {
-        let (descriptors, mut space) = ([descriptor], DESCRIPTOR_SPACE);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors))
-            && net::sendmsg(&self.socket, &[IoSlice::new(&[0])], &mut control, SEND_FLAGS).is_ok()
+        descriptor::send(&self.socket, &[0], Some(descriptor)).is_ok()
     }
 
     /// The next descriptor that the peer has passed.
@@ -93,22 +79,8 @@ impl Connection {
 
     /// Reads wake-ups as far as the next descriptor, and says whether there were any.
     fn drain(&self, passed: &mut VecDeque<Option<OwnedFd>>) -> bool {
-        let (mut wake_ups, mut space) = ([0; 256], DESCRIPTOR_SPACE);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let (mut into, flags) =
-            ([IoSliceMut::new(&mut wake_ups)], RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
-        let Ok(received) =
-            retry_on_intr(|| net::recvmsg(&self.socket, &mut into, &mut control, flags))
-        else {
-            return false;
-        };
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                passed.extend(descriptors.map(Some));
-            }
-        }
-        passed.extend(received.flags.contains(ReturnFlags::CTRUNC).then_some(None));
-        received.bytes > 0
+        descriptor::receive(&self.socket, &mut [0; 256], |it| passed.push_back(it))
+            .is_ok_and(|bytes| bytes > 0)
     }
 }
 

@@ -12,10 +12,10 @@ impl SlotSize {
     /// Between CPUs a slice stays in the cache on its way.
     pub const FOR_CPUS: Self = Self(128 << 10);
     /// A device pays several driver calls for each slice.
-    pub const FOR_DEVICES: Self = Self(2 << 20);
+    pub(crate) const FOR_DEVICES: Self = Self(2 << 20);
 
     /// It leaves a head's top byte free.
-    pub const LARGEST: Self = Self(8 << 20);
+    pub(crate) const LARGEST: Self = Self(8 << 20);
 
     /// What a rank wants unless it is told otherwise.
     pub const fn usual(has_device: bool) -> Self {
@@ -57,7 +57,7 @@ pub struct Fingerprint {
     pub count: u64,
     /// The call's number among the communicator's collectives, or among the sends on this link.
     pub sequence: u32,
-    /// A digest of an uneven split that all ranks know.
+    /// A digest of an uneven split that all ranks know, and of earlier rooted calls.
     pub parts: u32,
     /// The root.
     pub root: u32,

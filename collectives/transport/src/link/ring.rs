@@ -28,7 +28,7 @@ pub struct Flags {
     pub writer_asleep: AtomicU32,
     /// The abort word: not zero once either end has failed.
     pub aborted: AtomicU32,
-    /// Not zero once the writer's device may overwrite slots that have not been read.
+    /// Not zero once payloads that have not been read may be overwritten.
     pub spoiled: AtomicU32,
 }
 

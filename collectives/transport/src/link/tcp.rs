@@ -11,11 +11,12 @@ use std::slice;
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer};
 
-use super::connection::{Connection, SEND_FLAGS};
+use super::connection::Connection;
 use super::cursor::{COUNTER_START, Consumer, Producer};
 use super::header::{Head, INLINE_BYTES, trailing_bytes};
 use super::ring::Ring;
 use super::{Fingerprint, LinkError, Watch};
+use crate::descriptor::SEND_FLAGS;
 
 const HEAD_BYTES: usize = size_of::<Head>();
 /// A frame up to this size takes one system call to read, and copying it costs less than another.
@@ -93,8 +94,7 @@ impl Outbound {
         socket: &Connection,
         watch: &mut Watch,
     ) -> Result<bool, LinkError> {
-        // SAFETY: the ring is private, and this thread is also its producer, so nothing writes
-        // these bytes meanwhile.
+        // SAFETY: the slot is published and not yet released, so its producer leaves it alone.
         let mut frame = unsafe {
             let trailing = trailing_bytes(ring.read_header(slot).0);
             [(ring.head(slot).cast_const().cast(), HEAD_BYTES), (payload, trailing)]

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::header::Head;
+use super::header::INLINE_BYTES;
 use super::*;
 
 const SIZE: SlotSize = SlotSize::FOR_CPUS;

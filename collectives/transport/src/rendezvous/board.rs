@@ -16,7 +16,7 @@ pub type StoreError = Box<dyn std::error::Error + Send + Sync>;
 /// A key-value store that all ranks can reach, such as a launcher's. Implement it with
 /// `#[async_trait]`.
 ///
-/// It is polled on the library's own thread, inside a tokio runtime, and must not block there.
+/// It is polled on the library's own thread, and must not block there.
 /// Values are under 256 bytes. Whoever can read them, and knows the secret if one is set, can join.
 #[async_trait::async_trait]
 pub trait Store: Send + Sync {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::board::Board;
-use super::messages::{Join, Reply, Word, read_cards};
+use super::messages::{Join, Reply, Word, name_of_host, read_cards};
 use super::probe::{self, Beacon};
 use super::{Invitation, host, loopback_address};
 use crate::control::address::{Address, Listener};
@@ -251,13 +251,6 @@ struct Seat(Socket);
 impl Drop for Seat {
     fn drop(&mut self) {
         let _ = self.0.send_now(&Word::Withdraw);
-    }
-}
-
-pub fn name_of_host(rank: Option<u32>) -> String {
-    match rank {
-        Some(rank) => format!("rank {rank}, the host of the rendezvous,"),
-        None => "the process that made the unique id".into(),
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::messages::{Join, Reply, Word, write_cards};
+use super::messages::{Join, Reply, Word, name_of_host, write_cards};
 use super::probe::{Role, number_twins};
 use super::register::Register;
 use crate::control::address::{Id, Listener, is_local_shortage, process_id};
@@ -44,7 +44,7 @@ pub async fn run(
             Reply::Met { entries: write_cards(&cards, &twins), salt }
         }),
         Err(error) => {
-            let host = super::guest::name_of_host(room.host);
+            let host = name_of_host(room.host);
             let advice = match is_local_shortage(&error) {
                 true => "; it needs a descriptor for each rank, so see ulimit -n",
                 false => "",

@@ -97,6 +97,13 @@ pub fn read_cards(entries: Vec<Entry>, size: u32) -> Result<Vec<Card>, Failure> 
     entries.into_iter().enumerate().map(named).collect()
 }
 
+pub fn name_of_host(rank: Option<u32>) -> String {
+    match rank {
+        Some(rank) => format!("rank {rank}, the host of the rendezvous,"),
+        None => "the process that made the unique id".into(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

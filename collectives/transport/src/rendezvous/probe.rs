@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::control::address::{Id, id_of, is_forbidden, listen, place_id, unix_address};
+use crate::control::address::{
+    Id, abstract_name, id_of, is_forbidden, listen, place_id, unix_address,
+};
 use crate::control::socket::{is_of_this_user, open, register};
 
 const RETRY: Duration = Duration::from_millis(1);
@@ -58,10 +60,7 @@ pub async fn sign_in(nonce: Id, rank: u32) -> io::Result<(Role, Option<Beacon>)>
 async fn visit(name: Id, rank: u32) -> io::Result<()> {
     let address = unix_address(name)?;
     let socket = open(&address)?;
-    socket.bind(&socket2::SockAddr::unix(format!(
-        "\0anyccl-{:016x}-{rank}",
-        u64::from_le_bytes(name)
-    ))?)?;
+    socket.bind(&socket2::SockAddr::unix(format!("{}-{rank}", abstract_name(name)))?)?;
     let mut refusals = 0;
     loop {
         match socket.connect(&address) {

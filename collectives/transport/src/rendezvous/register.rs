@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::messages::Join;
-use crate::agreement::{majority, require, some_of};
+use crate::agreement::{majority, names, require, some_of};
 use crate::{Failure, FailureKind};
 
 #[derive(Default)]
@@ -31,6 +31,10 @@ impl Register {
     /// The rank may come back.
     pub fn withdraw(&mut self, rank: u32) {
         self.present.remove(&rank);
+        if self.sizes_differ {
+            let mut sizes = self.present.values().map(|join| join.size);
+            self.sizes_differ = sizes.next().is_some_and(|first| sizes.any(|size| size != first));
+        }
     }
 
     pub fn lose(&mut self, rank: u32) {
@@ -65,14 +69,13 @@ impl Register {
 
     /// Every rank's card, or why there is no communicator. The timeout was `patience`.
     pub fn conclude(self, patience: Duration) -> Result<Vec<Vec<u8>>, Failure> {
-        let name = |rank: u32| format!("rank {rank}");
         if !self.lost.is_empty() {
-            let lost = some_of(self.lost.iter().copied().map(name), self.lost.len());
+            let lost = names(&self.lost);
             let problem = format!("{lost} exited, was killed or was cut off during start-up");
             return Err(FailureKind::Remote.because(problem));
         }
         if !self.silent.is_empty() {
-            let silent = some_of(self.silent.iter().copied().map(name), self.silent.len());
+            let silent = names(&self.silent);
             let problem = format!("{silent} stopped answering during start-up");
             return Err(FailureKind::Timeout.because(problem));
         }
@@ -87,7 +90,10 @@ impl Register {
         }
         let size = self.size().unwrap_or(0);
         let absent = (0..size).filter(|rank| !self.present.contains_key(rank));
-        let absent = some_of(absent.map(name), (size as usize).saturating_sub(self.present.len()));
+        let absent = some_of(
+            absent.map(|rank| format!("rank {rank}")),
+            (size as usize).saturating_sub(self.present.len()),
+        );
         Err(FailureKind::Timeout
             .because(format!("{absent} did not join within {patience:?}, or left again")))
     }
@@ -96,6 +102,21 @@ impl Register {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rank_may_withdraw_a_wrong_size_and_come_back() {
+        let join = |rank, size| {
+            let (protocol, timeout, process, card) = Default::default();
+            Join { protocol, rank, size, timeout, process, card }
+        };
+        let mut register = Register::default();
+        register.arrive(join(0, 2));
+        register.arrive(join(1, 3));
+        assert!(register.is_doomed());
+        register.withdraw(1);
+        register.arrive(join(1, 2));
+        assert!(!register.is_doomed() && register.conclude(Duration::ZERO).is_ok());
+    }
 
     #[test]
     fn a_rank_with_another_protocol_is_a_mismatch() {

@@ -1,9 +1,8 @@
 //! Waiting for several ranks to join at once.
 
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll, Waker};
 
 use anyccl::{Communicator, Config, Joining};
 
@@ -39,26 +38,18 @@ impl Join {
     }
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 /// Waits until all have joined or any has failed, since the rest may be waiting for that one.
 pub fn finish_all(joins: &mut [Join]) -> Result<Vec<(&Out<anycclComm_t>, Communicator)>> {
     if joins.is_empty() {
         return Ok(Vec::new());
     }
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    loop {
-        joins.iter_mut().try_for_each(|join| join.advance(&waker))?;
+    anyccl::block_on(poll_fn(|context| -> Poll<Result<()>> {
+        joins.iter_mut().try_for_each(|join| join.advance(context.waker()))?;
         if joins.iter().all(|join| join.joined.is_some()) {
-            let made = joins.iter_mut().filter_map(|join| Some((&join.out, join.joined.take()?)));
-            return Ok(made.collect());
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
         }
-        thread::park();
-    }
+    }))?;
+    Ok(joins.iter_mut().filter_map(|join| Some((&join.out, join.joined.take()?))).collect())
 }

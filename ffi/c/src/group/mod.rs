@@ -95,8 +95,8 @@ pub extern "C" fn anycclGroupCancel() -> anycclResult_t {
 /// would take one after another by the cost model, whose speeds are assumed and not measured. With
 /// several ranks that is the slowest one's. An inner group is only closed, and gives 0.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn anycclGroupSimulateEnd(seconds: *mut f64) -> anycclResult_t {
-    guard("anycclGroupSimulateEnd", || {
+pub unsafe extern "C" fn anycclGroupEstimateEnd(seconds: *mut f64) -> anycclResult_t {
+    guard("anycclGroupEstimateEnd", || {
         let Group { batch, refusal } = leave()?.unwrap_or_default();
         // SAFETY: the header's contract.
         let out = unsafe { Out::new(seconds, "seconds") }?;

@@ -153,10 +153,10 @@ static void a_simulated_group_is_not_run(anycclComm_t *comms) {
   double seconds = 0;
   OK(anycclGroupStart());
   list_sums(comms, values, NULL);
-  OK(anycclGroupSimulateEnd(&seconds));
+  OK(anycclGroupEstimateEnd(&seconds));
   CHECK(seconds > 0 && seconds < 1);
   HOLDS(values, 1, 2, 3);
-  FAILS(anycclGroupSimulateEnd(&seconds), anycclInvalidUsage, "no open group");
+  FAILS(anycclGroupEstimateEnd(&seconds), anycclInvalidUsage, "no open group");
 }
 
 static void a_communicator_waits_for_its_calls_on_a_stream(anycclComm_t *comms) {

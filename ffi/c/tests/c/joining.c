@@ -122,7 +122,7 @@ static void by_store(void) {
   anycclComm_t comms[RANKS];
   struct table *table = calloc(1, sizeof *table);
   CHECK(table && pthread_mutex_init(&table->lock, NULL) == 0);
-  anycclStore_t store = {table, table_set, table_get};
+  anycclStore_t store = {sizeof store, table, table_set, table_get};
   OK(anycclGroupStart());
   for (int r = RANKS; r-- > 0;) {
     OK(anycclCommInitRankStore(&comms[r], RANKS, &store, "job-7", r, NULL));
@@ -132,11 +132,14 @@ static void by_store(void) {
   free(table);
   use_and_destroy(comms, RANKS);
 
-  store = (anycclStore_t){NULL, broken_set, oversized_get};
+  store = (anycclStore_t){sizeof store, NULL, broken_set, oversized_get};
   FAILS(anycclCommInitRankStore(comms, 2, &store, "k", 0, NULL), anycclSystemError, "returned 11");
   FAILS(anycclCommInitRankStore(comms, 2, &store, "k", 1, NULL), anycclSystemError, "257 bytes");
   REFUSED(anycclCommInitRankStore(comms, 2, &store, NULL, 0, NULL), "key is null");
   REFUSED(anycclCommInitRankStore(comms, 2, NULL, "k", 0, NULL), "store is null");
+  store.size--;
+  REFUSED(anycclCommInitRankStore(comms, 2, &store, "k", 0, NULL), "the store's size");
+  store.size++;
   store.get = NULL;
   REFUSED(anycclCommInitRankStore(comms, 2, &store, "k", 0, NULL), "callback");
 }
@@ -259,13 +262,11 @@ static void a_config_from_a_later_release_is_accepted(void) {
   use_and_destroy(&comm, 1);
 }
 
-static void a_config_from_an_earlier_release_is_read_only_to_its_size(void) {
-  anycclConfig_t earlier = ANYCCL_CONFIG_INITIALIZER;
+static void a_config_shorter_than_any_release_is_refused(void) {
+  anycclConfig_t cut = ANYCCL_CONFIG_INITIALIZER;
   anycclComm_t comm;
-  earlier.size = offsetof(anycclConfig_t, pluginPath);
-  earlier.pluginPath = "relative, and so refused if it is read";
-  OK(anycclCommInitFromEnvConfig(&comm, &earlier));
-  use_and_destroy(&comm, 1);
+  cut.size = offsetof(anycclConfig_t, tuning);
+  REFUSED(anycclCommInitFromEnvConfig(&comm, &cut), "ANYCCL_CONFIG_INITIALIZER");
 }
 
 void test_joining(void) {
@@ -278,5 +279,5 @@ void test_joining(void) {
   only_the_same_secret_joins();
   host_ids_part_the_ranks();
   a_config_from_a_later_release_is_accepted();
-  a_config_from_an_earlier_release_is_read_only_to_its_size();
+  a_config_shorter_than_any_release_is_refused();
 }

@@ -16,6 +16,7 @@ static void memory(anycclComm_t comm) {
   REFUSED(anycclMemcpy(out, NULL, 1, comm, NULL), "src is null");
   REFUSED(anycclMemcpy(in + 1, in, 2 * sizeof *in, comm, NULL), "overlap");
   REFUSED(anycclMemcpy(out, in, SIZE_MAX, comm, NULL), "overflows");
+  REFUSED(anycclMemcpy(out, (void *)256, 1, comm, NULL), "neither the host's memory");
 
   OK(anycclMemFree(device, comm));
   REFUSED(anycclMemFree(device, comm), "not a live allocation");

@@ -1,12 +1,14 @@
 """Element types and operators, and what the library makes of them."""
 
 import functools
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Op = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
 
 
-class PreMulSum(NamedTuple):
+@dataclass(frozen=True)
+class PreMulSum:
     """A sum, after each rank has multiplied its input by its own factor."""
 
     factor: float

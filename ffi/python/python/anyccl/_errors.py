@@ -40,6 +40,10 @@ class AbortedError(AnycclError):
 class UnsupportedError(AnycclError):
     """The hardware cannot do it, such as address a window on another host."""
 
+    __module__ = "anyccl"
+
 
 class PlanError(ValueError):
     """An algorithm cannot be read or made, or is not right."""
+
+    __module__ = "anyccl.plan"

@@ -72,8 +72,8 @@ def is_initialized() -> bool:
 
 
 def new_group(ranks: Iterable[int]) -> int:
-    """Makes a group of these ranks, in this order. Every rank calls it, and gets the same id."""
-    world, ranks = communicator(WORLD), list(ranks)
+    """Makes a group of these ranks, in rising order. Every rank calls it, and gets the same id."""
+    world, ranks = communicator(WORLD), sorted(ranks)
     if not ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world.size)):
         raise ValueError(f"ranks is {ranks}; expected different ones from 0 to {world.size - 1}")
     is_member = world.rank in ranks
@@ -97,9 +97,9 @@ def new_stream(handle: int | None = None) -> _native.Stream:
     return communicator(WORLD).stream(handle)
 
 
-def allocate(size: int) -> _native.Memory:
+def allocate(nbytes: int) -> _native.Memory:
     """Allocates that many bytes on this rank's device, for a runtime with no allocator there."""
-    return communicator(WORLD).allocate(size)
+    return communicator(WORLD).allocate(nbytes)
 
 
 def report(group: int = WORLD) -> str:

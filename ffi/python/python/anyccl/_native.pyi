@@ -84,7 +84,7 @@ class Proved:
     rounds: int
     ranks_fold_alike: bool
     @staticmethod
-    def draft(
+    def _draft(
         heading: tuple[str, int, bool, int],
         goal: tuple[object, object, object],
         sizes: tuple[int, int],

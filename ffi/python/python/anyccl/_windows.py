@@ -59,14 +59,17 @@ class Window:
     """Memory of one size on every rank of a group, which any of them can read and write.
 
     As an array it is this rank's memory. Peers are ranks of the group, and offsets are in
-    bytes. A call blocks, or with `stream` runs in that stream's order.
+    bytes. A call blocks, or with `stream` runs in that stream's order. Only `create_window`
+    makes one.
     """
 
     SLOTS = _native.Window.SLOTS
 
-    def __init__(self, comm: _native.Communicator, size: int, memory: Memory | None = None) -> None:
-        self._window, self._comm = comm.create_window(_natural(size, "size"), memory), comm
-        self.rank, self.ranks, self.size = comm.rank, comm.size, size
+    def __init__(
+        self, comm: _native.Communicator, nbytes: int, memory: Memory | None = None
+    ) -> None:
+        self._window, self._comm = comm.create_window(_natural(nbytes, "nbytes"), memory), comm
+        self.rank, self.ranks, self.nbytes = comm.rank, comm.size, nbytes
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.view(self.rank).__dlpack_device__()

@@ -7,7 +7,8 @@ Roots and peers are ranks of the world, whatever the group. A call blocks and gi
 import array
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypedDict, Unpack
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
 
 from ._arrays import ArrayBatch
 from ._elements import Op, PreMulSum
@@ -211,7 +212,8 @@ def irecv(tensor: Any, src: int, group: int = WORLD, *, stream: Stream | None = 
     return _start(group, lambda it: it.recv(tensor, rank_in(group, src, "src")), stream)
 
 
-class P2POp(NamedTuple):
+@dataclass(frozen=True)
+class P2POp:
     """One call of a batch. `op` is `isend` or `irecv`."""
 
     op: Callable[..., Work]
@@ -227,18 +229,19 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp], *, stream: Stream | None = N
         raise ValueError("p2p_op_list must hold isend and irecv calls of one group")
 
     def add(batch: ArrayBatch) -> None:
-        for op, tensor, peer, group in p2p_op_list:
-            (batch.send if op is isend else batch.recv)(tensor, rank_in(group, peer, "peer"))
+        for each in p2p_op_list:
+            call = batch.send if each.op is isend else batch.recv
+            call(each.tensor, rank_in(each.group, each.peer, "peer"))
 
     return [_start(groups.pop(), add, stream)]
 
 
-def create_window(size: int, group: int = WORLD, *, memory: Memory | None = None) -> Window:
-    """Makes a window of `size` zero bytes on each rank's device. The whole group calls it.
+def create_window(nbytes: int, group: int = WORLD, *, memory: Memory | None = None) -> Window:
+    """Makes a window of `nbytes` zero bytes on each rank's device. The whole group calls it.
 
     With `memory` from `allocate`, the window is the start of that, and keeps its contents.
     """
-    return Window(communicator(group), size, memory)
+    return Window(communicator(group), nbytes, memory)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: int = WORLD) -> None:

@@ -22,30 +22,30 @@ __all__ = [
     "reduce_scatter_shape",
 ]
 
-Array = TypeVar("Array")
-Shape = tuple[int, ...]
+_Array = TypeVar("_Array")
+_Shape = tuple[int, ...]
 # Makes an array like the given one, of the given shape.
-Allocate = Callable[[Array, Shape], Array]
+_Allocate = Callable[[_Array, _Shape], _Array]
 
 
-def all_reduce_shape(shape: Sequence[int], ranks: int) -> Shape:
+def all_reduce_shape(shape: Sequence[int], ranks: int) -> _Shape:
     return tuple(shape)
 
 
-def all_gather_shape(shape: Sequence[int], ranks: int) -> Shape:
+def all_gather_shape(shape: Sequence[int], ranks: int) -> _Shape:
     """The ranks' arrays, end to end along dimension 0. A scalar counts as one row."""
     rows, *rest = shape or (1,)
     return (rows * ranks, *rest)
 
 
-def reduce_scatter_shape(shape: Sequence[int], ranks: int) -> Shape:
+def reduce_scatter_shape(shape: Sequence[int], ranks: int) -> _Shape:
     """One rank's equal share of dimension 0."""
     if not shape or shape[0] % ranks:
         raise ValueError(f"{ranks} ranks cannot share the rows of shape {tuple(shape)} equally")
     return (shape[0] // ranks, *shape[1:])
 
 
-def empty_like(array: Any, shape: Shape) -> Any:
+def _empty_like(array: Any, shape: _Shape) -> Any:
     if is_numpy(array):
         return sys.modules["numpy"].empty(shape, array.dtype)
     if hasattr(array, "__array_namespace__"):
@@ -56,19 +56,19 @@ def empty_like(array: Any, shape: Shape) -> Any:
 
 
 def _result(
-    array: Any, rule: Callable[[Sequence[int], int], Shape], group: int, allocate: Allocate[Any]
+    array: Any, rule: Callable[[Sequence[int], int], _Shape], group: int, allocate: _Allocate[Any]
 ) -> Any:
     return allocate(array, rule(tuple(array.shape), get_world_size(group)))
 
 
 def all_reduce(
-    tensor: Array,
+    tensor: _Array,
     op: Op | PreMulSum = "sum",
     group: int = WORLD,
     *,
-    allocate: Allocate[Array] = empty_like,
-) -> Array:
-    result: Array = _result(tensor, all_reduce_shape, group, allocate)
+    allocate: _Allocate[_Array] = _empty_like,
+) -> _Array:
+    result: _Array = _result(tensor, all_reduce_shape, group, allocate)
     batch = ArrayBatch(communicator(group))
     batch.all_reduce(tensor, op, result)
     batch.run()
@@ -76,20 +76,20 @@ def all_reduce(
 
 
 def all_gather(
-    tensor: Array, group: int = WORLD, *, allocate: Allocate[Array] = empty_like
-) -> Array:
-    result: Array = _result(tensor, all_gather_shape, group, allocate)
+    tensor: _Array, group: int = WORLD, *, allocate: _Allocate[_Array] = _empty_like
+) -> _Array:
+    result: _Array = _result(tensor, all_gather_shape, group, allocate)
     distributed.all_gather_into_tensor(result, tensor, group)
     return result
 
 
 def reduce_scatter(
-    tensor: Array,
+    tensor: _Array,
     op: Op | PreMulSum = "sum",
     group: int = WORLD,
     *,
-    allocate: Allocate[Array] = empty_like,
-) -> Array:
-    result: Array = _result(tensor, reduce_scatter_shape, group, allocate)
+    allocate: _Allocate[_Array] = _empty_like,
+) -> _Array:
+    result: _Array = _result(tensor, reduce_scatter_shape, group, allocate)
     distributed.reduce_scatter_tensor(result, tensor, op, group)
     return result

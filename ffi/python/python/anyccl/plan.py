@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ._errors import PlanError
 from ._native import Proved
@@ -12,18 +12,19 @@ from ._native import Proved
 __all__ = ["Chunks", "Plan", "PlanError", "Postcondition", "Proved"]
 
 _INPUT, _OUTPUT, _SCRATCH = range(3)
+_Place = tuple[int, int, int, int]
 
 
-class Chunks(NamedTuple):
+@dataclass(frozen=True)
+class Chunks:
     """One chunk of some rank's, or several in a row: a place, whatever it holds at the time."""
 
-    rank: int
-    buffer: int
-    first: int
-    length: int
+    # The rank, the buffer, the first index and the count.
+    _place: _Place
 
 
-class Postcondition(NamedTuple):
+@dataclass(frozen=True)
+class Postcondition:
     """A collective of your own, in which each rank has so many chunks of input and of output.
 
     `expected` gives an output's `(rank, index)` those of the inputs whose reduction it must hold.
@@ -64,7 +65,7 @@ class Plan:
             expected = [(output, list(inputs)) for output, inputs in collective.expected.items()]
             self._goal = (collective.inputs, collective.outputs, expected)
         self._sizes = (min_bytes, max_bytes)
-        self._transfers: list[tuple[Chunks, Chunks, bool, int, int]] = []
+        self._transfers: list[tuple[_Place, _Place, bool, int, int]] = []
 
     def input(self, rank: int, index: int, count: int = 1) -> Chunks:
         """Only in place can it be written."""
@@ -78,20 +79,20 @@ class Plan:
         """It starts unwritten."""
         return _chunks(rank, _SCRATCH, index, count)
 
-    def copy(self, source: Chunks, to: Chunks, channel: int = 0) -> Chunks:
+    def copy(self, source: Chunks, to: Chunks, *, channel: int = 0) -> Chunks:
         """Copies `source` over `to`, and gives `to`."""
-        self._transfers.append((source, to, False, channel, _callers_line()))
+        self._transfers.append((_place_of(source), _place_of(to), False, channel, _callers_line()))
         return to
 
-    def reduce(self, source: Chunks, into: Chunks, channel: int = 0) -> Chunks:
+    def reduce(self, source: Chunks, into: Chunks, *, channel: int = 0) -> Chunks:
         """Reduces `source` into what `into` holds, and gives `into`."""
-        self._transfers.append((source, into, True, channel, _callers_line()))
+        self._transfers.append((_place_of(source), _place_of(into), True, channel, _callers_line()))
         return into
 
     def verify(self) -> Proved:
         """Proves it right, or raises `PlanError` with the line that is to blame."""
         try:
-            return Proved.draft(self._heading, self._goal, self._sizes, self._transfers)
+            return Proved._draft(self._heading, self._goal, self._sizes, self._transfers)
         except OverflowError as error:
             raise PlanError(f"a number is negative, or too large: {error}") from None
 
@@ -104,4 +105,10 @@ def _chunks(rank: int, buffer: int, index: int, count: int) -> Chunks:
     for name, number in ("rank", rank), ("index", index), ("count", count):
         if number < 0:
             raise PlanError(f"{name} is {number}, which is negative")
-    return Chunks(rank, buffer, index, count)
+    return Chunks((rank, buffer, index, count))
+
+
+def _place_of(chunks: Chunks) -> _Place:
+    if not isinstance(chunks, Chunks):
+        raise TypeError(f"{chunks!r} is not from a plan's input, output or scratch")
+    return chunks._place

@@ -1,5 +1,6 @@
 //! One-sided windows. Every rank is both the caller and a target of every other.
 
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -66,11 +67,16 @@ fn submit(rig: &Rig, window: &Window, access: Access, mode: Mode) -> anyccl::Res
     unsafe { window.submit(access, (mode != Mode::Blocking).then_some(&rig.stream)) }
 }
 
+/// A case that stops early leaks its window, since a queued copy may still use a view of it.
+fn create(comm: &Communicator, bytes: usize) -> anyccl::Result<ManuallyDrop<Window>> {
+    comm.create_window(bytes).map(ManuallyDrop::new)
+}
+
 /// Keeps the window until no rank uses it.
-fn close(rig: &Rig, comm: &Communicator, window: Window) -> Attempt {
+fn close(rig: &Rig, comm: &Communicator, window: ManuallyDrop<Window>) -> Attempt {
     rig.settle()?;
     comm.barrier()?;
-    drop(window);
+    drop(ManuallyDrop::into_inner(window));
     Ok(())
 }
 
@@ -109,7 +115,7 @@ fn transfers(
     mode: Mode,
 ) -> Attempt {
     let (rank, ranks) = (comm.rank(), comm.size());
-    let window = comm.create_window(2 * EDGE + ranks * bytes)?;
+    let window = create(comm, 2 * EDGE + ranks * bytes)?;
     let (shape, offset) = ((ranks, bytes), EDGE + rank * bytes);
     let gate = (mode == Mode::Held).then(|| rig.gate(rig.stream.handle())).transpose()?;
     let sent = parts(rig, ("source", true), shape, place, |peer| (rank, peer))?;
@@ -155,7 +161,7 @@ fn transfers(
 /// Slots and barriers serve round after round, and no signal is lost, doubled or misplaced.
 fn counters(rig: &mut Rig, comm: &Communicator, mode: Mode) -> Attempt {
     const ROUNDS: usize = 2 * Window::SLOTS + 1;
-    let (window, ranks) = (comm.create_window(0)?, comm.size());
+    let (window, ranks) = (create(comm, 0)?, comm.size());
     let mut expected = [0; Window::SLOTS];
     for slot in (0..Window::SLOTS).cycle().take(ROUNDS) {
         for peer in 0..ranks {
@@ -176,7 +182,7 @@ fn counters(rig: &mut Rig, comm: &Communicator, mode: Mode) -> Attempt {
 
 /// The last rank comes only when each other has told it, by a message, that it is still held.
 fn holds(rig: &mut Rig, comm: &Communicator, is_barrier: bool) -> Attempt {
-    let (window, ranks) = (comm.create_window(0)?, comm.size());
+    let (window, ranks) = (create(comm, 0)?, comm.size());
     let late = ranks - 1;
     let take_part = |mode| match is_barrier {
         true => submit(rig, &window, Access::Barrier, mode),
@@ -201,7 +207,7 @@ fn holds(rig: &mut Rig, comm: &Communicator, is_barrier: bool) -> Attempt {
 /// A store through a pointer lands in the peer's window, and a rank with none is told why.
 fn pointers(rig: &mut Rig, comm: &Communicator, links: Links) -> Attempt {
     let (rank, ranks) = (comm.rank(), comm.size());
-    let (window, shape) = (comm.create_window(ranks * SMALL)?, (ranks, SMALL));
+    let (window, shape) = (create(comm, ranks * SMALL)?, (ranks, SMALL));
     let sent = parts(rig, ("source", true), shape, Place::Device, |peer| (rank, peer))?;
     let destination = parts(rig, ("window", false), shape, Place::Host, |peer| (peer, rank))?;
     for peer in 0..ranks {
@@ -229,12 +235,14 @@ fn pointers(rig: &mut Rig, comm: &Communicator, links: Links) -> Attempt {
 fn registered(rig: &mut Rig, comm: &Communicator) -> Attempt {
     let (rank, ranks) = (comm.rank(), comm.size());
     let (start, shape) = (1 + 100 * rank, (ranks, SMALL));
-    let memory = Arc::new(comm.device().allocate(start + ranks * SMALL)?);
+    let memory = ManuallyDrop::new(Arc::new(comm.device().allocate(start + ranks * SMALL)?));
     let contents = parts(rig, ("contents", true), shape, Place::Pinned, |peer| (rank, peer))?;
     let got = parts(rig, ("destination", false), shape, Place::Device, |peer| (peer, rank))?;
     rig.copy(memory.as_ptr().wrapping_add(start), contents, ranks * SMALL, rig.stream.handle())?;
     rig.settle()?;
-    let window = comm.register_window(memory, start..start + ranks * SMALL)?;
+    let window = ManuallyDrop::new(
+        comm.register_window(ManuallyDrop::into_inner(memory), start..start + ranks * SMALL)?,
+    );
     for peer in 0..ranks {
         let (destination, offset) = (got.wrapping_add(peer * SMALL), rank * SMALL);
         submit(
@@ -248,7 +256,7 @@ fn registered(rig: &mut Rig, comm: &Communicator) -> Attempt {
 }
 
 fn refusals(rig: &mut Rig, comm: &Communicator, mode: Mode) -> Attempt {
-    let (window, ranks) = (comm.create_window(SMALL)?, comm.size());
+    let (window, ranks) = (create(comm, SMALL)?, comm.size());
     let image = Image::new("refused buffer", DataType::U8, SMALL + 1, 0, rig.own_seed());
     let (buffer, peer) = (rig.place(image, Place::Device)?.ptr(), (comm.rank() + 1) % ranks);
     let put = |source, bytes, peer, offset, slot| Access::Put {

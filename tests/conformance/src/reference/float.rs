@@ -16,11 +16,11 @@ pub fn mantissa_bits(data_type: DataType) -> u32 {
     }
 }
 
-pub fn sign_bit(data_type: DataType) -> u64 {
+pub(crate) fn sign_bit(data_type: DataType) -> u64 {
     1 << (8 * data_type.size() - 1)
 }
 
-pub fn power_of_two(exponent: i32) -> f64 {
+pub(crate) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 

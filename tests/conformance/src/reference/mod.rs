@@ -109,12 +109,14 @@ fn fold_integers(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u
         Operator::And => a & b,
         Operator::Or => a | b,
         Operator::Xor => a ^ b,
+        _ => unreachable!("every operator of this release is listed"),
     });
     let folded = folded.expect("a fold has a source");
     let finished = match reduction.finish {
         Finish::Keep => folded,
         Finish::Divide(divisor) => (widen(folded) / i128::from(divisor.get())) as u64,
         Finish::Multiply(Scalar(factor)) => folded.wrapping_mul(factor),
+        _ => unreachable!("every finish of this release is listed"),
     };
     finished & mask(reduction.data_type)
 }
@@ -138,6 +140,7 @@ fn fold_floats(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u64
         Finish::Keep => folded,
         Finish::Divide(divisor) => round(folded / f64::from(divisor.get())),
         Finish::Multiply(Scalar(factor)) => round(folded * float::decode(data_type, factor)),
+        _ => unreachable!("every finish of this release is listed"),
     };
     float::encode(data_type, finished)
 }

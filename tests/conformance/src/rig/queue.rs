@@ -1,5 +1,5 @@
-//! The HAL's stream operations, on what a rig owns. A case uses handles and addresses only from its
-//! own rig, and keeps within its buffers.
+//! The HAL's stream operations, on what a rig owns. A case uses only its own rig's handles, and
+//! keeps within memory that lasts until the stream has passed the work.
 
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
@@ -132,7 +132,7 @@ macro_rules! forward {
     ($($name:ident = $method:ident($($argument:ident: $type:ty),*) -> $output:ty;)+) => {
         impl Rig {$(
             pub fn $name(&self, $($argument: $type),*) -> Result<$output> {
-                // SAFETY: the rig keeps its handles and memory until their work has ended.
+                // SAFETY: the rig keeps its handles and memory, and the case any other.
                 unsafe { self.hal.$method($($argument),*) }
             }
         )+}

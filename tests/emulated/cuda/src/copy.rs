@@ -83,6 +83,9 @@ pub unsafe fn copy(
     capture::submit(stream.unwrap_or(stream::NULL), enqueue)
 }
 
+/// # Safety
+///
+/// As for the driver's own copies.
 unsafe fn copy_on(
     stream: &Stream,
     (destination, to): (usize, Declared),

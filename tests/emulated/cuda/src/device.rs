@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use crate::driver::{Out, capability, machine, registers_in_place, write_text};
 use crate::error::{Error, Result, require};
 
-pub const MOST_THREADS: u32 = 1024;
-pub const MOST_BLOCKS: u32 = i32::MAX as u32;
+pub use emulated_ptx::{MOST_BLOCKS, MOST_THREADS};
+
 pub const SHARED_BYTES: u32 = 48 << 10;
 const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
 /// Few, so that modest buffers make a kernel stride.

@@ -137,7 +137,7 @@ impl View {
     }
 }
 
-// SAFETY: `used` keeps each region's bytes mapped until the launch ends.
+// SAFETY: `used` holds each region, whose bytes then last until the launch ends.
 unsafe impl emulated_ptx::Memory for View {
     fn resolve(&self, address: u64, _write: bool) -> Option<emulated_ptx::Region> {
         let span = reach(&self.context, address as usize, 1);

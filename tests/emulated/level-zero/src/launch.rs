@@ -109,7 +109,8 @@ fn resolve(
     Ok(found.ok_or_else(|| format!("{address:#x} is not memory that a device can reach"))?.0)
 }
 
-impl Reach for Launch {
+// SAFETY: the launch holds each region that it gives.
+unsafe impl Reach for Launch {
     fn window(&mut self, address: u64) -> Result<Window, String> {
         let allocation = resolve(self.driver, self.kernel.module.context, self.device, address)?;
         let region = &allocation.region;

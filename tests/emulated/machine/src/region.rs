@@ -58,7 +58,8 @@ pub(crate) enum Backing {
     Application,
 }
 
-/// Memory that devices can reach. Its bytes outlast its release while anything holds it.
+/// Memory that devices can reach. Its bytes outlast its release while anything holds it, unless
+/// they are the application's. It keeps those until they are unregistered, which waits for every queue.
 pub struct Region {
     /// What it is.
     pub kind: Kind,
@@ -161,7 +162,7 @@ impl Span {
         if !pointer.is_aligned() || self.bytes < size_of::<u32>() {
             violation(format!("{user} has no aligned word {} into {}", self.offset, self.region));
         }
-        // SAFETY: It is aligned and within the region, which `self` keeps mapped.
+        // SAFETY: It is aligned and within the region, whose bytes last: see [`Region`].
         unsafe { AtomicU32::from_ptr(pointer) }
     }
 }

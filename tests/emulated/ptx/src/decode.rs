@@ -7,10 +7,11 @@ use std::sync::atomic::fence;
 use crate::arithmetic::{canonical, insert_field, permute, round_to_f16, widen_f16};
 use crate::execute::{Action, Frame};
 use crate::memory::{Strong, Witness, access_strongly, load, store};
-use crate::operands::{Operands, Type};
+use crate::operands::Operands;
 use crate::races::Scope;
 use crate::registers::{Lanes, Value, vectorised};
 use crate::tokens::Parsed;
+use crate::types::Type;
 
 /// Evaluates `$body` with `$T` as the Rust type for `$name`, if that is in one of the sets.
 macro_rules! typed {

@@ -11,8 +11,10 @@ use crate::memory::{Bus, Memory, Refusal, Traffic, Witness};
 use crate::races::Race;
 use crate::registers::{LANES, Lanes, Layout, Registers, vectorised};
 
-const MOST_THREADS: u32 = 1024;
-const MOST_BLOCKS: u32 = i32::MAX as u32;
+/// In a block.
+pub const MOST_THREADS: u32 = 1024;
+/// In a grid.
+pub const MOST_BLOCKS: u32 = i32::MAX as u32;
 
 /// Why a launch was refused or stopped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -16,10 +16,11 @@ mod races;
 mod registers;
 mod schedule;
 mod tokens;
+mod types;
 
 use std::collections::HashMap;
 
-pub use execute::{Fault, Kernel};
+pub use execute::{Fault, Kernel, MOST_BLOCKS, MOST_THREADS};
 pub use memory::{Memory, Place, Region, Traffic};
 pub use schedule::{Progress, Run, Scheduler};
 

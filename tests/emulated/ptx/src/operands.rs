@@ -4,60 +4,9 @@ use std::collections::HashMap;
 
 use crate::registers::{Layout, SPECIAL};
 use crate::tokens::{Parsed, Tokens, integer};
+use crate::types::{Class, Type};
 
 const MOST_REGISTERS: u64 = 1 << 16;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Class {
-    Predicate,
-    Bits,
-    Unsigned,
-    Signed,
-    Float,
-}
-
-#[derive(Clone, Copy)]
-pub struct Type {
-    pub class: Class,
-    pub bits: u32,
-    /// The register may be wider than this, as for `ld`, `st` and `cvt`.
-    is_relaxed: bool,
-}
-
-impl Type {
-    pub const PREDICATE: Self = Self { class: Class::Predicate, bits: 1, is_relaxed: false };
-    pub const U32: Self = Self { class: Class::Unsigned, bits: 32, is_relaxed: false };
-    pub const U64: Self = Self { bits: 64, ..Self::U32 };
-
-    pub fn named(name: &str) -> Option<Self> {
-        let (class, bits) = match name.split_at_checked(1)? {
-            ("p", "red") => return Some(Self::PREDICATE),
-            ("b", bits) => (Class::Bits, bits),
-            ("u", bits) => (Class::Unsigned, bits),
-            ("s", bits) => (Class::Signed, bits),
-            ("f", bits) if bits != "8" => (Class::Float, bits),
-            _ => return None,
-        };
-        let bits = bits.parse().ok().filter(|bits| [8, 16, 32, 64].contains(bits))?;
-        Some(Self { class, bits, is_relaxed: false })
-    }
-
-    pub fn relaxed(self) -> Self {
-        Self { is_relaxed: self.class != Class::Float, ..self }
-    }
-
-    fn is_wide(self) -> bool {
-        self.bits == 64
-    }
-
-    fn accepts(self, register: Self) -> bool {
-        let is_float = |of: Self| of.class == Class::Float;
-        let classes_agree = [self.class, register.class].contains(&Class::Bits)
-            || is_float(self) == is_float(register);
-        let is_wider = register.bits > self.bits && !register.is_wide();
-        classes_agree && (register.bits == self.bits || self.is_relaxed && is_wider)
-    }
-}
 
 /// Registers declared together, as `%r<9>`.
 struct Family<'a> {

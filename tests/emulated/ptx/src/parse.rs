@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use crate::decode::instruction;
 use crate::execute::{Action, Instruction, Kernel};
-use crate::operands::{Operands, Scope, Type};
+use crate::operands::{Operands, Scope};
 use crate::tokens::{Parsed, Tokens, unexpected};
+use crate::types::Type;
 use crate::{Module, ParseError};
 
 pub fn module(text: &str) -> Result<Module, ParseError> {

@@ -42,7 +42,7 @@ pub struct Run<M> {
     /// What it can reach.
     pub memory: M,
     bus: Bus,
-    /// The first threads of the groups that have yet to start, counted through the whole grid.
+    /// The first threads of the groups that have yet to start, as a block and a thread within it.
     unstarted: Vec<(u32, u32)>,
     resident: Vec<(Block, Actor)>,
 }

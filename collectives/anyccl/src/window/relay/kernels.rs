@@ -56,8 +56,10 @@ struct Lane {
 }
 
 impl Outbox {
+    /// # Safety
+    ///
     /// `rows` is pinned memory, with a row of zeros for each of `peers`.
-    pub fn new(rows: Memory, peers: &[usize]) -> Self {
+    pub unsafe fn new(rows: Memory, peers: &[usize]) -> Self {
         assert!(rows.bytes() >= peers.len() * size_of::<Row>());
         let lane = |&peer| Lane { peer, forwarded: [0; COUNTERS], exchange: None };
         Self { rows, lanes: Mutex::new(peers.iter().map(lane).collect()) }

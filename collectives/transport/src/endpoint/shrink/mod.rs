@@ -75,8 +75,10 @@ impl Endpoint {
             .recv()
             .map_err(|_| FailureKind::System.because("the control thread has stopped"))?;
         if !absent.is_empty() {
-            let names: Vec<_> = absent.iter().map(|rank| format!("rank {rank}")).collect();
-            let problem = format!("{} did not join the shrink for {timeout:?}", names.join(", "));
+            let problem = format!(
+                "{} did not join the shrink for {timeout:?}",
+                crate::agreement::names(&absent)
+            );
             return Err(FailureKind::Timeout.because(problem).blaming(absent));
         }
         if !members.contains_key(&self.rank()) {

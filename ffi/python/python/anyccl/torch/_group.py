@@ -34,7 +34,9 @@ _OPERATORS: dict[object, Op] = {
 }
 
 
-def create(options: Any, _backend_options: object) -> "ProcessGroupAnyccl":
+def create(options: Any, pg_options: object) -> "ProcessGroupAnyccl":
+    if pg_options is not None:
+        raise ValueError(f"pg_options is {pg_options!r}, but the backend anyccl takes none")
     bound = getattr(getattr(options, "process_group", None), "bound_device_id", None)
     backend, device = _place(bound)
     members = list(options.global_ranks_in_group or range(options.group_size))
@@ -118,7 +120,7 @@ class ProcessGroupAnyccl(ProcessGroup):
     def __init__(self, comm: _native.Communicator, store: Any, members: Sequence[int]) -> None:
         super().__init__(store, comm.rank, comm.size)
         self._comm, self._launcher = comm, Launcher(comm)
-        self._reporter = Reporter(members)
+        self._reporter = Reporter(members, comm.rank)
         self._coalesced: TensorBatch | None = None
         self._name = self._description = ""
 

@@ -18,7 +18,8 @@ Request = tuple[tuple[int, bool], tuple[str, str]]
 class Reporter:
     """Its nodes have NCCL's arguments, and then what they cannot have as tensors and results."""
 
-    def __init__(self, members: Sequence[int]) -> None:
+    def __init__(self, members: Sequence[int], rank: int) -> None:
+        self._rank = rank
         self._size, self._numbers = len(members), itertools.count(1)
         stride = members[1] - members[0] if len(members) > 1 else 1
         is_regular = stride > 0 and all(b - a == stride for a, b in itertools.pairwise(members))
@@ -41,8 +42,9 @@ class Reporter:
         return request if is_async else None
 
     def _sizes(self, it: Call, sends: Sequence[int], receives: Sequence[int]) -> tuple[int, int]:
-        sent = it.length * (self._size if it.collective in ("reduce_scatter", "all_to_all") else 1)
-        got = it.length * (self._size if it.collective in ("all_gather", "all_to_all") else 1)
+        sent = it.length * (self._size if it.collective == "reduce_scatter" else 1)
+        is_gatherer = it.collective == "gather" and it.root == self._rank
+        got = it.length * (self._size if is_gatherer or it.collective == "all_gather" else 1)
         return sum(sends) if sends else sent, sum(receives) if receives else got
 
 

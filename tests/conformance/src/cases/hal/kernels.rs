@@ -127,6 +127,7 @@ impl Fold {
             Finish::Keep => "keep".into(),
             Finish::Divide(divisor) => format!("divide={divisor}"),
             Finish::Multiply(Scalar(factor)) => format!("multiply={factor:#x}"),
+            other => format!("{other:?}"),
         };
         let placement = if self.in_place { "in_place" } else { "out_of_place" };
         format!(

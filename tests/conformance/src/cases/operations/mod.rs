@@ -276,7 +276,8 @@ impl<'a, 'b> Sweep<'a, 'b> {
         let op = when(collective.reduces(), spec.op.name());
         let placement = if spec.in_place { "in_place" } else { "out_of_place" };
         let root = when(collective.has_root(), &format!("root={}", spec.root));
-        let layout = when(spec.is_uneven(), if spec.gapped { "gapped" } else { "packed" });
+        let layout =
+            when(spec.collective.is_uneven(), if spec.gapped { "gapped" } else { "packed" });
         let alignment = when(spec.misaligned, "misaligned");
         let data = if self.deterministic { "deterministic" } else { "same_bits" };
         format!(

@@ -65,11 +65,6 @@ impl Spec {
         }
     }
 
-    pub fn is_uneven(&self) -> bool {
-        use Collective::*;
-        matches!(self.collective, AllGatherV | ReduceScatterV | GatherV | ScatterV | AllToAllV)
-    }
-
     fn sides(&self) -> (Side, Side) {
         use {Collective::*, Side::*};
         match self.collective {
@@ -111,7 +106,7 @@ impl Spec {
         let mut call = raw::Call::new(self.collective, self.data_type, own_input.1);
         (call.root, call.algorithm) = (self.root, self.algorithm);
         call.op = self.op.argument(self.data_type, factor);
-        if self.is_uneven() {
+        if self.collective.is_uneven() {
             if reads && input_side == Side::PerRank {
                 call.send_parts = input.layout.parts(self.gapped);
             }
@@ -197,7 +192,7 @@ impl Spec {
         let layout = |side, counts, name| {
             // In place, an all-to-all has the same parts on both sides.
             let seed = seed.nth(rank).named(if self.in_place { "both" } else { name });
-            match side == Side::PerRank && self.is_uneven() && self.gapped {
+            match side == Side::PerRank && self.collective.is_uneven() && self.gapped {
                 true => Layout::gapped(counts, seed),
                 false => Layout::packed(counts),
             }

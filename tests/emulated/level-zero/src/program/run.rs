@@ -18,7 +18,11 @@ pub struct Window {
 }
 
 /// What decides which memory a kernel reaches.
-pub trait Reach {
+///
+/// # Safety
+///
+/// The memory that it gives stays mapped until the launch ends.
+pub unsafe trait Reach {
     /// The allocation that holds `address`. It stays valid until the kernel ends.
     fn window(&mut self, address: u64) -> Result<Window, String>;
     /// Ends the process, because the kernel did what `what` says.

@@ -69,6 +69,26 @@ pub struct Segment {
     pub series: Series,
 }
 
+impl Segment {
+    /// A buffer that holds one series.
+    pub fn alone(count: usize, series: Series) -> Vec<Self> {
+        vec![Self { start: 0, count, series }]
+    }
+
+    /// A buffer whose parts lie end to end.
+    pub fn packed(
+        counts: impl Iterator<Item = usize>,
+        series: impl Fn(usize) -> Series,
+    ) -> Vec<Self> {
+        let mut end = 0;
+        let segment = |(part, count)| {
+            end += count;
+            Self { start: end - count, count, series: series(part) }
+        };
+        counts.enumerate().map(segment).collect()
+    }
+}
+
 /// One rank's input and expected output, in elements.
 pub struct Layout {
     pub send: Vec<Segment>,
@@ -96,17 +116,9 @@ impl Layout {
             })
             .collect();
         let (own_start, own_count) = (counts[..rank].iter().sum(), counts[rank]);
-        let single = |origin, part| {
-            vec![Segment { start: 0, count: own_count, series: Series { origin, part } }]
-        };
-        let each = |series: &dyn Fn(usize) -> Series| {
-            let mut end = 0;
-            let segments = counts.iter().enumerate().map(|(part, &count)| {
-                end += count;
-                Segment { start: end - count, count, series: series(part) }
-            });
-            segments.collect::<Vec<_>>()
-        };
+        let single = |origin, part| Segment::alone(own_count, Series { origin, part });
+        let each =
+            |series: &dyn Fn(usize) -> Series| Segment::packed(counts.iter().copied(), series);
         let for_each_rank = || each(&|part| Series { origin: Rank(rank), part });
         let from_each_rank = |part| each(&|peer| Series { origin: Rank(peer), part });
         let on_root = |segments| if rank == root { segments } else { Vec::new() };
@@ -126,6 +138,7 @@ impl Layout {
             }
             AllToAll | AllToAllV => (for_each_rank(), from_each_rank(rank), (0, 0)),
             Barrier => (Vec::new(), Vec::new(), (0, 0)),
+            _ => unreachable!("every collective of this release is listed"),
         };
         Self { send, recv, counts, own_count, in_place_starts }
     }

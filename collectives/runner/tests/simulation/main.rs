@@ -1,13 +1,16 @@
 //! Every algorithm on real bytes, under seeded delays.
 
+mod simulator;
+
 use anyccl_hal::{DataType, Finish, Keyword, Operator, Reduction, Scalar};
 use anyccl_plan::{
     Algorithm, Collective, Inputs, Layout, Plan, Region, Seat, Shape, Topology, lower,
 };
-use anyccl_runner::{Fault, Job, SimulatedCall, SimulationError, simulate};
+use anyccl_runner::{Fault, Job};
 use anyccl_transport::{Fingerprint, RING_DEPTH};
 use fastrand::Rng;
 use proptest::prelude::*;
+use simulator::{SimulatedCall, SimulationError, simulate};
 
 const POISON: u32 = 0xdead_beef;
 const WORD: usize = size_of::<u32>();

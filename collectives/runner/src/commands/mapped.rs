@@ -10,7 +10,7 @@ use anyccl_hal::{Error, Result, lock};
 use anyccl_kernels::{Ledger, LinkWords};
 use anyccl_transport::Pages;
 
-use crate::commands::Resources;
+use super::Resources;
 
 /// What different writers use stays a pair of cache lines apart.
 const SPACING: usize = 128;

@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use super::limits::{MOST_CHUNKS, MOST_RANKS};
-use crate::verify::Buffers;
+use crate::buffers::Buffers;
 use crate::{Collective, Placement, Shape};
 
 /// A collective of the user's own, as what its outputs must hold in the end.
 ///
 /// ```
 /// // Each of three ranks gets the sum of its two neighbours' inputs.
-/// let mut goal = anyccl_plan::custom::Postcondition::new(1, 1);
+/// # use anyccl_plan::custom::Postcondition;
+/// let mut goal = Postcondition::new(1, 1);
 /// for rank in 0..3 {
 ///     goal.expect((rank, 0), [((rank + 1) % 3, 0), ((rank + 2) % 3, 0)]);
 /// }
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Postcondition {
-    inputs: u32,
-    outputs: u32,
+    pub(crate) inputs: u32,
+    pub(crate) outputs: u32,
     pub(crate) expected: BTreeMap<(u32, u32), Vec<(u32, u32)>>,
 }
 
@@ -32,27 +32,6 @@ impl Postcondition {
     /// One for which nothing is expected may hold anything.
     pub fn expect(&mut self, output: (u32, u32), inputs: impl IntoIterator<Item = (u32, u32)>) {
         self.expected.entry(output).or_default().extend(inputs);
-    }
-
-    fn check(&self, ranks: u32) -> Result<(), String> {
-        if self.expected.is_empty() {
-            return Err(
-                "the collective expects nothing of any output, so nothing can be proved".into()
-            );
-        }
-        for (&(rank, index), inputs) in &self.expected {
-            if rank >= ranks || index >= self.outputs {
-                return Err(format!(
-                    "output {index} of rank {rank} is expected, but does not exist"
-                ));
-            }
-            if inputs.is_empty() || inputs.iter().any(|it| it.0 >= ranks || it.1 >= self.inputs) {
-                return Err(format!(
-                    "output {index} of rank {rank} must be made of inputs that exist"
-                ));
-            }
-        }
-        Ok(())
     }
 }
 
@@ -101,28 +80,5 @@ impl Goal {
     /// The memory that the steps of `rank` see, with no scratch counted.
     pub fn buffers(&self, ranks: u32, rank: u32, placement: Placement) -> Buffers {
         Buffers::new(self.sizes(ranks), self.own_part(rank), placement, 0)
-    }
-
-    pub fn check(&self, ranks: u32) -> Result<(), String> {
-        if !(1..=MOST_RANKS).contains(&ranks) {
-            return Err(format!("it has {ranks} ranks; expected 1 to {MOST_RANKS}"));
-        }
-        let Shape { collective, root, .. } = self.shape(ranks);
-        if collective.is_uneven()
-            || collective.is_point_to_point()
-            || collective == Collective::Barrier
-        {
-            return Err(format!("a plan cannot be for {collective}"));
-        }
-        if root >= ranks {
-            return Err(format!("the root is {root}, but there are {ranks} ranks"));
-        }
-        let sizes = (self.split() <= MOST_CHUNKS).then(|| self.sizes(ranks));
-        if !sizes.is_some_and(|(a, b)| a.min(b) > 0 && a.max(b) <= MOST_CHUNKS) {
-            return Err(format!(
-                "the input and the output must each have 1 to {MOST_CHUNKS} chunks"
-            ));
-        }
-        if let Self::Own(goal) = self { goal.check(ranks) } else { Ok(()) }
     }
 }

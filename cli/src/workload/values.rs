@@ -5,6 +5,7 @@
 
 use anyccl::{DataType, ReduceOp};
 pub use anyccl_conformance::Op;
+use anyccl_conformance::float;
 
 /// Whose values a buffer holds.
 #[derive(Clone, Copy)]
@@ -50,21 +51,18 @@ impl Values {
 
     /// The operator that `rank` passes.
     pub fn reduce_op(&self, rank: usize) -> ReduceOp {
-        let factor = match Format::of(self.data_type) {
-            Some(format) => format.encode(factor(rank).into()),
-            None => factor(rank) as u64,
+        let factor = match self.data_type.is_float() {
+            true => float::encode(self.data_type, factor(rank).into()),
+            false => factor(rank) as u64,
         };
         self.op.unwrap_or(Op::Sum).argument(self.data_type, factor)
     }
 
     fn bits(&self, origin: Origin, element: u64) -> u64 {
-        match (self.op.zip(Format::of(self.data_type)), origin) {
-            (Some((op, format)), Origin::Rank(rank)) => {
-                format.encode(self.float_input(op, format, rank, element))
-            }
-            (Some((op, format)), Origin::Reduced) => {
-                format.encode(self.float_result(op, format, element))
-            }
+        let encode = |value| float::encode(self.data_type, value);
+        match (self.op.filter(|_| self.data_type.is_float()), origin) {
+            (Some(op), Origin::Rank(rank)) => encode(self.float_input(op, rank, element)),
+            (Some(op), Origin::Reduced) => encode(self.float_result(op, element)),
             (None, Origin::Rank(rank)) => self.integer_input(rank, element) as u64,
             (None, Origin::Reduced) => self.integer_result(element) as u64,
         }
@@ -115,12 +113,12 @@ impl Values {
         }
     }
 
-    fn float_input(&self, op: Op, format: Format, rank: usize, element: u64) -> f64 {
+    fn float_input(&self, op: Op, rank: usize, element: u64) -> f64 {
         let random = mix(element ^ rank as u64);
         let (sign, random) = (if random & 1 == 0 { 1.0 } else { -1.0 }, random >> 1);
         let turn = self.turn(rank, element) as u64;
         // Every whole number up to this one is exact.
-        let exact = 2u64 << format.mantissa_bits;
+        let exact = 2u64 << float::mantissa_bits(self.data_type);
         let contributors = (self.ranks as u64).min(exact / 2);
         match op {
             Op::Prod if turn == 0 => sign * (1.0 + (random % 4) as f64 / 4.0),
@@ -132,10 +130,10 @@ impl Values {
         }
     }
 
-    fn float_result(&self, op: Op, format: Format, element: u64) -> f64 {
+    fn float_result(&self, op: Op, element: u64) -> f64 {
         let inputs = (0..self.ranks).map(|rank| match op {
-            Op::PreMulSum => self.float_input(op, format, rank, element) * f64::from(factor(rank)),
-            _ => self.float_input(op, format, rank, element),
+            Op::PreMulSum => self.float_input(op, rank, element) * f64::from(factor(rank)),
+            _ => self.float_input(op, rank, element),
         });
         let folded = inputs.reduce(|a, b| match op {
             Op::Prod => a * b,
@@ -165,66 +163,16 @@ fn mix(seed: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-/// The fields of a floating-point type.
-#[derive(Clone, Copy)]
-struct Format {
-    exponent_bits: i32,
-    mantissa_bits: i32,
-}
-
-impl Format {
-    fn of(data_type: DataType) -> Option<Self> {
-        let (exponent_bits, mantissa_bits) = match data_type {
-            DataType::F8E4M3 => (4, 3),
-            DataType::F8E5M2 => (5, 2),
-            DataType::F16 => (5, 10),
-            DataType::Bf16 => (8, 7),
-            DataType::F32 => (8, 23),
-            DataType::F64 => (11, 52),
-            _ => return None,
-        };
-        Some(Self { exponent_bits, mantissa_bits })
-    }
-
-    /// Rounds a value within the finite range to nearest even.
-    fn encode(self, value: f64) -> u64 {
-        if self.mantissa_bits == 52 {
-            return value.to_bits();
-        }
-        let least_exponent = 2 - (1 << (self.exponent_bits - 1));
-        let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).max(least_exponent);
-        let steps = (value.abs() * 2f64.powi(self.mantissa_bits - exponent)).round_ties_even();
-        // The leading one of a normal value carries into the exponent.
-        let magnitude = (((exponent - least_exponent) as u64) << self.mantissa_bits) + steps as u64;
-        u64::from(value.is_sign_negative()) << (self.exponent_bits + self.mantissa_bits) | magnitude
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use anyccl::{bf16, f16};
-
     use super::*;
 
     #[test]
-    fn encoding_rounds_as_the_types_themselves_do() {
-        let encode = |data_type, value: f32| Format::of(data_type).unwrap().encode(value.into());
-        for value in [0.0, -0.0, 1.0, -1.75, 1.0 / 3.0, 2049.0, 2051.0, 4095.5, 3e-6, 1e-9] {
-            assert_eq!(encode(DataType::F32, value), u64::from(value.to_bits()));
-            assert_eq!(encode(DataType::F16, value), u64::from(f16::from_f32(value).to_bits()));
-            assert_eq!(encode(DataType::Bf16, value), u64::from(bf16::from_f32(value).to_bits()));
-        }
-        assert_eq!(encode(DataType::F8E4M3, 448.0), 0x7e);
-        assert_eq!(encode(DataType::F8E5M2, -57344.0), 0xfb);
-    }
-
-    #[test]
     fn no_partial_sum_is_rounded_however_many_ranks_there_are() {
-        let format = Format::of(DataType::F8E5M2).unwrap();
         for ranks in [1, 2, 3, 5, 8, 1000] {
             let values = Values { data_type: DataType::F8E5M2, op: Some(Op::Sum), ranks };
             for element in (0..100).map(mix) {
-                let input = |rank| values.float_input(Op::Sum, format, rank, element).abs();
+                let input = |rank| values.float_input(Op::Sum, rank, element).abs();
                 let bound: f64 = (0..ranks).map(input).sum();
                 assert!((1.0..=8.0).contains(&bound), "{bound} at {ranks} ranks");
             }

@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 
 use anyccl::Stream;
 
-use super::args::Memory;
+use super::Memory;
 use super::operation::Segment;
 use super::values::{PERIOD, Values};
 use crate::failure::{Failure, Result};

@@ -63,5 +63,6 @@ pub fn sides(collective: Collective, is_root: bool) -> (Side, Side) {
         GatherV => (Single, on_root(Uneven)),
         ScatterV => (on_root(Uneven), Single),
         AllToAllV => (Uneven, Uneven),
+        _ => unreachable!("every collective of this release is listed"),
     }
 }

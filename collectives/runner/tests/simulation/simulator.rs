@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use anyccl_hal::HostKernels;
 use anyccl_plan::{Layout, LinkId, Program};
+use anyccl_runner::{Fault, Job, Links, Loaded, Runner, Status};
 use anyccl_transport::{LinkError, Receiver, Sender, SlotSize, Watch, local_link};
 use fastrand::Rng;
-
-use crate::{Fault, Job, Links, Loaded, Runner, Status};
 
 /// A rank that is held up sits out at most this many turns.
 const LONGEST_DELAY: u32 = 40;

@@ -1,0 +1,205 @@
+//! Reading messages from a link.
+
+use std::sync::atomic::{Ordering, fence};
+
+use rustix::event::PollFlags;
+
+use super::LinkError;
+use super::carrier::Carrier;
+use super::cursor::{COUNTER_START, Consumer};
+use super::header::{BY_REFERENCE, Fingerprint, INLINE_BYTES};
+use super::reference::{Reference, Views};
+use super::ring::Ring;
+use super::tcp::{Inbound, Landing};
+use super::watch::Watch;
+
+/// A message in its slot, which is valid until it is [released](Receiver::release).
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// The call that it belongs to.
+    pub fingerprint: Fingerprint,
+    /// Its length, at most a slot's size.
+    pub len: usize,
+    /// Its bytes, unless the link is direct.
+    pub payload: *const u8,
+}
+
+/// The reading end of a link.
+#[derive(Debug)]
+pub struct Receiver {
+    ring: Ring,
+    consumer: Consumer,
+    carrier: Carrier<Inbound>,
+    views: Option<Box<Views>>,
+}
+
+impl Receiver {
+    pub(super) fn new(ring: Ring, carrier: Carrier<Inbound>) -> Self {
+        Self { ring, consumer: Consumer::starting_at(COUNTER_START), carrier, views: None }
+    }
+
+    /// The ring that it reads.
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// The next message, if it has arrived. It gives the same one until that is released.
+    #[inline]
+    pub fn peek(&mut self, watch: &mut Watch) -> Result<Option<Message>, LinkError> {
+        self.peek_ahead(0, watch)
+    }
+
+    /// The message `ahead` places after the next, which is less than [`RING_DEPTH`](super::RING_DEPTH). Those before
+    /// it have been peeked.
+    #[inline]
+    pub fn peek_ahead(
+        &mut self,
+        ahead: u32,
+        watch: &mut Watch,
+    ) -> Result<Option<Message>, LinkError> {
+        let slot = if watch.is_armed() || self.carrier.is_pumped() {
+            // SAFETY: there is no landing.
+            unsafe { self.peek_slowly(ahead, None, watch) }?
+        } else {
+            (0..watch.patience + 1).find_map(|_| self.consumer.peek_ahead(&self.ring, ahead))
+        };
+        slot.map(|slot| self.message_in(slot)).transpose()
+    }
+
+    /// As [`peek`](Self::peek), but a message of this length and fingerprint may arrive straight at
+    /// `place`, which is then its payload.
+    ///
+    /// # Safety
+    ///
+    /// `place` has room for `len` bytes, and may be written from now on. Until it gives a message,
+    /// the link is polled only through this, with the same arguments. That message is then released.
+    pub unsafe fn peek_into(
+        &mut self,
+        place: *mut u8,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<Option<Message>, LinkError> {
+        if len <= INLINE_BYTES || !matches!(self.carrier, Carrier::Tcp(..)) {
+            return self.peek(watch);
+        }
+        let mut landing = Landing { fingerprint, len, place, is_filled: false };
+        // SAFETY: the caller's promise.
+        let slot = unsafe { self.peek_slowly(0, Some(&mut landing), watch) }?;
+        let message = slot.map(|slot| self.message_in(slot)).transpose()?;
+        Ok(message.map(|it| if landing.is_filled { Message { payload: place, ..it } } else { it }))
+    }
+
+    #[inline]
+    fn message_in(&mut self, slot: usize) -> Result<Message, LinkError> {
+        // SAFETY: the slot is published and not yet released.
+        let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
+        if len > self.ring.slot_bytes() {
+            let len = len ^ BY_REFERENCE;
+            return Ok(Message { fingerprint, len, payload: self.lent_payload(slot, len)? });
+        }
+        Ok(Message { fingerprint, len, payload: self.ring.payload(slot, len) })
+    }
+
+    /// Only the next message may be lent, since finding a later one could unmap its file.
+    #[inline(never)]
+    fn lent_payload(&mut self, slot: usize, len: usize) -> Result<*const u8, LinkError> {
+        let is_sound =
+            len <= self.ring.slot_bytes() && self.consumer.peek(&self.ring) == Some(slot);
+        let (true, Carrier::Shared(connection)) = (is_sound, &self.carrier) else {
+            return Err(LinkError::Garbled);
+        };
+        // SAFETY: the slot is published and not yet released, and any bytes are a reference.
+        let reference = unsafe { self.ring.payload(slot, 0).cast::<Reference>().read() };
+        self.views.get_or_insert_default().resolve(reference, len, connection)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Inbound::pump`].
+    #[inline(never)]
+    unsafe fn peek_slowly(
+        &mut self,
+        ahead: u32,
+        landing: Option<&mut Landing<'_>>,
+        watch: &mut Watch,
+    ) -> Result<Option<usize>, LinkError> {
+        if let Some(slot) = self.consumer.peek_ahead(&self.ring, ahead) {
+            return Ok(Some(slot));
+        }
+        // SAFETY: the caller's promise.
+        let ended = unsafe { self.fetch(landing, watch) }?;
+        match (self.consumer.peek_ahead(&self.ring, ahead), ended) {
+            (None, Some(error)) => Err(error),
+            (slot, _) => Ok(slot),
+        }
+    }
+
+    /// Tries for another message, and says whether the link had ended before that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Inbound::pump`].
+    unsafe fn fetch(
+        &mut self,
+        landing: Option<&mut Landing<'_>>,
+        watch: &mut Watch,
+    ) -> Result<Option<LinkError>, LinkError> {
+        let asleep = &self.ring.flags().reader_asleep;
+        let ended = watch.is_armed().then(|| self.carrier.watch(watch, asleep, PollFlags::IN));
+        match &mut self.carrier {
+            Carrier::Local | Carrier::Shared(_) => {}
+            Carrier::Tcp(connection, inbound) => {
+                // SAFETY: the caller's promise.
+                unsafe { inbound.pump(&self.ring, landing, connection, watch) }?
+            }
+            Carrier::Fabric(connection, link) => drop(link.pump(connection, watch)),
+        }
+        Ok(ended.flatten())
+    }
+
+    /// Gives the next message's slot back. An error if what was read from it cannot be trusted,
+    /// because the ring has been [spoiled](super::Sender::spoil).
+    ///
+    /// # Safety
+    ///
+    /// That message has been peeked, and nothing reads it after.
+    #[inline]
+    pub unsafe fn release(&mut self) -> Result<(), LinkError> {
+        // The payload was read before the flag is.
+        fence(Ordering::Acquire);
+        if self.ring.flags().spoiled.load(Ordering::Relaxed) != 0 {
+            return Err(LinkError::Aborted);
+        }
+        self.consumer.release(&self.ring);
+        self.carrier.wake_peer(&self.ring.flags().writer_asleep);
+        Ok(())
+    }
+
+    /// Says whether the message with the stamp that a device `wanted` has arrived, and fetches it
+    /// if need be. With `has_moved` it wakes a writer that sleeps.
+    pub fn relay(
+        &mut self,
+        wanted: Option<u32>,
+        has_moved: bool,
+        watch: &mut Watch,
+    ) -> Result<bool, LinkError> {
+        if has_moved {
+            self.carrier.wake_peer(&self.ring.flags().writer_asleep);
+        }
+        let Some(stamp) = wanted.filter(|&stamp| !self.ring.has_had(stamp)) else {
+            return Ok(true);
+        };
+        // SAFETY: there is no landing.
+        let ended = unsafe { self.fetch(None, watch) }?;
+        match (self.ring.has_had(stamp), ended) {
+            (false, Some(error)) => Err(error),
+            (has_arrived, _) => Ok(has_arrived),
+        }
+    }
+
+    /// Goes on from where the device stopped, after `count` messages.
+    pub fn resume_at(&mut self, count: u32) {
+        self.consumer = Consumer::starting_at(count);
+    }
+}

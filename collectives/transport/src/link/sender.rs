@@ -1,0 +1,234 @@
+//! Writing messages into a link.
+
+use std::sync::atomic::{Ordering, fence};
+
+use anyccl_hal::{SharedFile, counter_reached};
+use rustix::event::PollFlags;
+
+use super::LinkError;
+use super::carrier::Carrier;
+use super::cursor::{COUNTER_START, Producer};
+use super::header::{BY_REFERENCE, Fingerprint, INLINE_BYTES};
+use super::reference::{Offers, Reference};
+use super::ring::{RING_DEPTH, Ring};
+use super::tcp::Outbound;
+use super::watch::Watch;
+
+/// The writing end of a link.
+#[derive(Debug)]
+pub struct Sender {
+    ring: Ring,
+    producer: Producer,
+    carrier: Carrier<Outbound>,
+    /// With none, the reader takes only plain bytes.
+    offers: Option<Box<Offers>>,
+    has_lent: bool,
+}
+
+impl Sender {
+    pub(super) fn new(ring: Ring, carrier: Carrier<Outbound>) -> Self {
+        Self {
+            ring,
+            producer: Producer::starting_at(COUNTER_START),
+            carrier,
+            offers: None,
+            has_lent: false,
+        }
+    }
+
+    /// The reader is a CPU that shares this host's memory.
+    pub(crate) fn allow_references(&mut self) {
+        self.offers = Some(Box::default());
+    }
+
+    /// The ring that it writes.
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// Where to write the next message's `len` bytes, at most a slot's, if there is room. It gives
+    /// the same place until the message is published. A direct link's payloads lie elsewhere.
+    #[inline]
+    pub fn reserve(&mut self, len: usize, watch: &mut Watch) -> Result<Option<*mut u8>, LinkError> {
+        Ok(self.has_room(0, watch)?.then(|| self.ring.payload(self.producer.slot::<Ring>(), len)))
+    }
+
+    /// Whether there is room for the message that comes `ahead` places after the next, which is
+    /// less than [`RING_DEPTH`].
+    #[inline]
+    pub fn has_room(&mut self, ahead: u32, watch: &mut Watch) -> Result<bool, LinkError> {
+        Ok(self.producer.has_room(&self.ring, ahead) || self.has_room_when_full(ahead, watch)?)
+    }
+
+    fn has_room_when_full(&mut self, ahead: u32, watch: &mut Watch) -> Result<bool, LinkError> {
+        self.pump(watch)?;
+        let ended = if watch.is_armed() { self.watch(watch) } else { None };
+        match (self.producer.has_room(&self.ring, ahead), ended) {
+            (false, Some(error)) => Err(error),
+            (has_room, _) => Ok(has_room),
+        }
+    }
+
+    /// Sends the message.
+    ///
+    /// # Safety
+    ///
+    /// There is room for it, and `len` is at most a slot's size, apart from the bits that give its form.
+    #[inline]
+    pub unsafe fn publish(
+        &mut self,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<(), LinkError> {
+        // SAFETY: the caller has reserved the slot.
+        unsafe { self.ring.write_header(self.producer.slot::<Ring>(), len, fingerprint) };
+        self.producer.publish(&self.ring);
+        self.carrier.wake_peer(&self.ring.flags().reader_asleep);
+        self.ring.prefetch_head(self.producer.slot::<Ring>());
+        self.pump(watch).map(drop)
+    }
+
+    /// Whether [`publish_from`](Self::publish_from) can spare a message of `len` bytes its slot.
+    #[inline]
+    pub fn streams(&self, len: usize) -> bool {
+        matches!(self.carrier, Carrier::Tcp(..)) && len > INLINE_BYTES
+    }
+
+    /// Sends a message whose payload is at `source`, which is free again when this returns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`publish`](Self::publish), the link is not direct, and `source` has `len` bytes that lie
+    /// outside the ring.
+    pub unsafe fn publish_from(
+        &mut self,
+        source: *const u8,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<(), LinkError> {
+        // Earlier frames are in the way until they have gone.
+        self.pump(watch)?;
+        let (slot, streams) = (self.producer.slot::<Ring>(), self.streams(len));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (true, Carrier::Tcp(connection, outbound)) = (streams, &mut self.carrier) else {
+                self.ring.payload(slot, len).copy_from_nonoverlapping(source, len);
+                return self.publish(len, fingerprint, watch);
+            };
+            self.ring.write_header(slot, len, fingerprint);
+            self.producer.publish(&self.ring);
+            outbound.pump_from(&self.ring, (slot, len), source, connection, watch)
+        }
+    }
+
+    /// A way for the reader to find `place` in `file`, if it takes such messages. The next message
+    /// must then be [lent](Self::lend) with it.
+    #[inline]
+    pub fn refer(&mut self, file: &SharedFile, place: *const u8) -> Option<Reference> {
+        match (&mut self.offers, &self.carrier) {
+            (Some(offers), Carrier::Shared(connection)) => offers.refer(file, place, connection),
+            _ => None,
+        }
+    }
+
+    /// Sends a message whose payload stays where it is.
+    ///
+    /// # Safety
+    ///
+    /// As for [`publish`](Self::publish). The bytes do not change until the reader has
+    /// [returned](Self::has_all_back) them, or they have been [recalled](Self::recall).
+    pub unsafe fn lend(
+        &mut self,
+        reference: Reference,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<(), LinkError> {
+        self.has_lent = true;
+        // SAFETY: the caller's promise, and a reference fits inline.
+        unsafe {
+            self.ring.payload(self.producer.slot::<Ring>(), 0).cast::<Reference>().write(reference);
+            self.publish(len | BY_REFERENCE, fingerprint, watch)
+        }
+    }
+
+    /// Whether the reader is done with all that was lent.
+    #[inline]
+    pub fn has_all_back(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
+        self.has_lent = self.has_lent && !self.has_room(RING_DEPTH as u32 - 1, watch)?;
+        Ok(!self.has_lent)
+    }
+
+    /// Takes back what is still lent, for a call that has failed.
+    pub fn recall(&self) {
+        if self.has_lent {
+            self.spoil();
+            // The caller's next stores must not pass that.
+            fence(Ordering::SeqCst);
+        }
+    }
+
+    /// Says that any payload may be overwritten from now on. A failed rank does this before it lets
+    /// its device run the writes that it had queued, and sends no more.
+    pub fn spoil(&self) {
+        self.ring.spoil();
+        if let Carrier::Fabric(_, link) = &self.carrier {
+            link.spoil();
+        }
+    }
+
+    /// Whether published messages can linger in this process until they are flushed.
+    #[inline]
+    pub fn needs_flushing(&self) -> bool {
+        self.carrier.is_pumped()
+    }
+
+    /// Pushes published messages on, and says whether all will now arrive with no more help.
+    pub fn flush(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
+        if self.pump(watch)? {
+            return Ok(true);
+        }
+        let ended = if watch.is_armed() { self.watch(watch) } else { None };
+        ended.map_or(Ok(false), Err)
+    }
+
+    #[inline]
+    fn pump(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
+        match &mut self.carrier {
+            Carrier::Local | Carrier::Shared(_) => Ok(true),
+            Carrier::Tcp(connection, outbound) => outbound.pump(&self.ring, connection, watch),
+            Carrier::Fabric(connection, link) => Ok(link.pump(connection, watch)),
+        }
+    }
+
+    fn watch(&self, watch: &mut Watch) -> Option<LinkError> {
+        self.carrier.watch(watch, &self.ring.flags().writer_asleep, PollFlags::OUT)
+    }
+
+    /// Carries on what a device has published by itself, and says whether the consumed counter has reached
+    /// what the device `wanted`. With `has_moved` it wakes a reader that sleeps.
+    pub fn relay(
+        &mut self,
+        wanted: Option<u32>,
+        has_moved: bool,
+        watch: &mut Watch,
+    ) -> Result<bool, LinkError> {
+        if has_moved {
+            self.carrier.wake_peer(&self.ring.flags().reader_asleep);
+        }
+        self.pump(watch)?;
+        let has_room = || wanted.is_none_or(|it| counter_reached(self.ring.consumed_count(), it));
+        let ended = if watch.is_armed() && !has_room() { self.watch(watch) } else { None };
+        match (has_room(), ended) {
+            (false, Some(error)) => Err(error),
+            (has_room, _) => Ok(has_room),
+        }
+    }
+
+    /// Goes on from where the device stopped, after `count` messages.
+    pub fn resume_at(&mut self, count: u32) {
+        self.producer = Producer::resuming_at(count);
+    }
+}

@@ -1,0 +1,47 @@
+//! A device's memory and streams.
+
+use std::sync::Arc;
+
+use anyccl::hal::guest;
+use pyo3::prelude::*;
+
+use crate::error::raise;
+
+/// Memory on a rank's device, which is freed with this object.
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct Memory(pub Option<Arc<anyccl::Memory>>);
+
+impl Drop for Memory {
+    /// A GPU's free waits for its streams, which may wait for this thread.
+    fn drop(&mut self) {
+        if let Some(memory) = self.0.take_if(|it| it.device().hal().host_kernels().is_none()) {
+            let _ = guest::spawn("anyccl-free", || drop(memory));
+        }
+    }
+}
+
+#[pymethods]
+impl Memory {
+    #[getter]
+    fn address(&self) -> usize {
+        self.0.as_ref().map_or(0, |memory| memory.as_ptr().expose_provenance())
+    }
+}
+
+/// A queue of work on a rank's device.
+#[pyclass(frozen, module = "anyccl._native")]
+pub struct Stream(pub anyccl::Stream);
+
+#[pymethods]
+impl Stream {
+    /// The vendor's handle, such as a `CUstream`.
+    #[getter]
+    fn handle(&self) -> usize {
+        self.0.handle().0
+    }
+
+    /// Waits for the work that is on it, and raises the first error of a call among that.
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.synchronize()).map_err(raise)
+    }
+}
