@@ -16,7 +16,7 @@ LONG_BENCH = "bench -b 8 -e 128M -f 8 --iters 500"
 UNEVEN = [0, 1, 2, 0, 3, 2, 0]
 VENDORS = "cuda,xpu,xpu,cuda,host,xpu,xpu"
 # A software provider stands in for a card.
-NETWORKS = {"tcp": {}, "ofi": {"ANYCCL_TRANSPORT": "ofi", "FI_PROVIDER": "tcp"}}
+NETWORKS = {"tcp": {}, "ofi": {"ANYCCL_TRANSPORT": "ofi", "FI_PROVIDER": "net"}}
 
 AS_RDMA = {
     "LD_LIBRARY_PATH": f"{os.environ['CLUSTER_PEERS']}/strict:{os.environ['LD_LIBRARY_PATH']}",

@@ -16,9 +16,6 @@ pub const TAG_BITS: u32 = 48;
 /// The providers that drive RDMA hardware. Any other is no faster than our own TCP.
 const RDMA_PROVIDERS: [&str; 6] = ["cxi", "efa", "gni", "opx", "psm2", "verbs"];
 
-/// With this set, the `ofi_rxm` layer moves long messages by remote writes, and not by reads.
-const RXM_WRITES: &str = "FI_OFI_RXM_USE_RNDV_WRITE";
-
 const ENOUGH_RECEIVES: usize = 8192;
 
 /// Whether libfabric is worth loading to look for an RDMA provider, which can take a second.
@@ -103,23 +100,14 @@ impl Offers {
         let place =
             |offer: &Offer<'_>| wish.addresses.iter().position(|&it| Some(it) == offer.ip());
         let hardware = usable.clone().find(Offer::is_rdma);
-        let may_crash = |offer: &Offer<'_>| self.1.crashes_on_cut_reads && offer.reads_over_tcp();
-        let (crashing, sound): (Vec<_>, Vec<_>) =
-            usable.filter(|it| place(it).is_some()).partition(may_crash);
-        // What takes the place of `tcp` should also be TCP.
-        let is_second_best = |it: &Offer<'_>| !crashing.is_empty() && it.provider() != "net";
-        let software = sound.into_iter().min_by_key(|it| (place(it), is_second_best(it)));
+        // `net` alone is TCP too, and makes no remote reads.
+        let is_second_best = |it: &Offer<'_>| self.1.crashes_on_cut_reads && it.provider() != "net";
+        let software = usable.filter(|it| place(it).is_some());
+        let software = software.min_by_key(|it| (place(it), is_second_best(it)));
         match wish.rdma_only {
             true => hardware.ok_or_else(|| none_found("for RDMA hardware")),
-            false => hardware.or(software).ok_or_else(|| match crashing.first() {
-                Some(offer) => Error(format!(
-                    "libfabric's {} crashes if a link is cut in a long message; \
-                     set {RXM_WRITES}=1, or use libfabric 1.18 or later",
-                    offer.provider()
-                )),
-                None => {
-                    none_found(&format!("for RDMA hardware, or for any of {:?}", wish.addresses))
-                }
+            false => hardware.or(software).ok_or_else(|| {
+                none_found(&format!("for RDMA hardware, or for any of {:?}", wish.addresses))
             }),
         }
     }
@@ -160,12 +148,6 @@ impl Offer<'_> {
         unsafe { (*self.0.rx_attr).size }
     }
 
-    fn reads_over_tcp(&self) -> bool {
-        let is_on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
-        matches!(&*self.provider(), "tcp;ofi_rxm" | "net;ofi_rxm")
-            && !env::var(RXM_WRITES).is_ok_and(is_on)
-    }
-
     fn is_rdma(&self) -> bool {
         self.provider().split(';').any(|layer| RDMA_PROVIDERS.contains(&layer))
     }
@@ -200,4 +182,19 @@ unsafe fn text(name: *const c_char) -> String {
     // SAFETY: the caller passes a C string or null.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
     name.unwrap_or_default().to_string_lossy().into()
+}
+
+#[cfg(all(test, feature = "header-test"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_provider_that_would_crash_is_not_the_default() {
+        let addresses = &[std::net::Ipv4Addr::LOCALHOST.into()];
+        let wish = Wish { rdma_only: false, addresses, message_bytes: 1 << 24 };
+        let offers = Offers::roomy(&wish).unwrap();
+        let provider = offers.best(&wish).unwrap().provider();
+        let reads_over_tcp = ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&&*provider);
+        assert!(!(offers.1.crashes_on_cut_reads && reads_over_tcp), "{provider}");
+    }
 }

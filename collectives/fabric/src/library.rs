@@ -26,7 +26,7 @@ type GetInfo = unsafe extern "C" fn(
 
 pub struct Library {
     pub version: u32,
-    /// Before 1.18, `tcp` and `net` free a half-arrived remote read twice when its connection closes.
+    /// Before 1.18, `ofi_rxm` over TCP frees a half-arrived remote read twice if its link is cut.
     pub crashes_on_cut_reads: bool,
     pub getinfo: GetInfo,
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
