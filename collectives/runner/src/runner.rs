@@ -31,6 +31,8 @@ struct CacheLine(#[expect(dead_code, reason = "reached through pointers")] [u8; 
 /// A Program in the form that the runner works on.
 #[derive(Debug, Default)]
 pub struct Loaded {
+    /// Set its layouts before [`Runner::start`].
+    pub geometry: Geometry,
     program: Program,
     links: Vec<u32>,
     lanes: Vec<Lane>,
@@ -54,7 +56,8 @@ impl Loaded {
                 .collect(),
             cursor: Cursor::default(),
         };
-        Self { lanes: (0..program.lanes.len()).map(load).collect(), program, links }
+        let lanes = (0..program.lanes.len()).map(load).collect();
+        Self { geometry: Geometry::default(), lanes, program, links }
     }
 
     /// The Program.
@@ -86,8 +89,7 @@ impl Loaded {
 /// Runs one call at a time. Its memory is reused, so a steady state allocates nothing.
 #[derive(Default)]
 pub struct Runner {
-    /// Set its layouts before [`start`](Self::start).
-    pub geometry: Geometry,
+    /// It only grows, so that it serves every Program that has been started.
     scratch: Vec<CacheLine>,
     /// What holds the input and the output, if this call lends from them.
     files: Option<[Option<SharedFile>; 2]>,
@@ -96,8 +98,8 @@ pub struct Runner {
 impl Runner {
     /// Gets ready to run `loaded`, in messages of at most `message_bytes`.
     pub fn start(&mut self, loaded: &mut Loaded, message_bytes: usize) {
-        self.geometry.slice_for(&loaded.program, message_bytes);
-        let lines = self.geometry.scratch_bytes(&loaded.program).div_ceil(size_of::<CacheLine>());
+        loaded.geometry.slice_for(&loaded.program, message_bytes);
+        let lines = loaded.geometry.scratch_bytes(&loaded.program).div_ceil(size_of::<CacheLine>());
         if self.scratch.len() < lines {
             self.scratch = vec![CacheLine([0; 64]); lines];
         }
@@ -116,7 +118,7 @@ impl Runner {
     ) {
         let placement = Placement {
             program: &loaded.program,
-            geometry: &self.geometry,
+            geometry: &loaded.geometry,
             starts: [job.input.addr(), job.output.addr()],
             is_shared: files.each_ref().map(Option::is_some),
             reduces,
@@ -138,7 +140,7 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// `loaded` is what was last started, and passes the verifier, and its messages fit the links'
+    /// `loaded` has been started here, and passes the verifier, and its messages fit the links'
     /// slots. `job` is the same on every poll, and its reduction is valid if the Program folds. Its
     /// buffers hold the geometry's layouts, are in place or apart, and are the runner's alone until
     /// it is done, or its senders have [recalled](Sender::recall) what they lent.
@@ -153,9 +155,9 @@ impl Runner {
     ) -> Result<Status, Fault> {
         let buffers = [job.input.cast_mut(), job.output, self.scratch.as_mut_ptr().cast()];
         let files = self.files.as_ref();
-        let context = Context { geometry: &self.geometry, job, kernels, buffers, files };
+        let context = Context { geometry: &loaded.geometry, job, kernels, buffers, files };
         let (mut status, passes, lanes) =
-            (Status::Done, self.geometry.passes(), loaded.lanes.len());
+            (Status::Done, loaded.geometry.passes(), loaded.lanes.len());
         for lane in 0..lanes {
             let Cursor { pass, mut index } = loaded.lanes[lane].cursor;
             if pass == passes {

@@ -286,15 +286,19 @@ impl Step {
     /// As for [`attempt`](Self::attempt), and every end points at its bytes.
     #[inline(never)]
     unsafe fn fill_slots(&mut self, pass: usize, context: &Context<'_>, links: &mut impl Links) {
+        let mut has_choice = false;
         for &OnLink { place, link } in &self.sends {
-            // A socket's slots are read by this core.
-            let is_shared = matches!(links.sender(link), Ok(Some(it)) if !it.needs_flushing());
-            self.sinks[place].bypass_cache = is_shared && self.stores.bypasses();
+            let is_far =
+                matches!(links.sender(link), Ok(Some(it)) if it.writes_into_readers_cache());
+            self.sinks[place].bypass_cache = is_far && self.stores.bypasses();
+            has_choice |= is_far;
         }
-        let start = self.stores.is_on_trial().then(Instant::now);
+        let start = (has_choice && self.stores.is_on_trial()).then(Instant::now);
         // SAFETY: the caller's promise. The kernels fence such stores, ahead of the stamp's.
         unsafe { self.apply_to_message(context, pass) };
-        self.stores.note(self.len, start.map(|start| start.elapsed()));
+        if has_choice {
+            self.stores.note(self.len, start.map(|start| start.elapsed()));
+        }
         self.sends.iter().for_each(|end| self.sinks[end.place].bypass_cache = false);
     }
 

@@ -6,6 +6,8 @@ use anyccl_hal::Sink;
 
 use super::lines::{self, LINE_BYTES, Line};
 use super::path::Path;
+#[cfg(target_arch = "x86_64")]
+use super::strings;
 
 /// Up to this size one `memcpy` for each sink is fastest: the source stays in the nearest cache.
 const SHORT_BYTES: usize = 256;
@@ -18,10 +20,13 @@ pub unsafe fn copy<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize) {
     // SAFETY: the contracts are the same.
     unsafe {
         if bytes <= SHORT_BYTES {
-            copy_edge(source, sinks, 0..bytes);
-        } else {
-            P::copy_long(source, sinks, bytes);
+            return copy_edge(source, sinks, 0..bytes);
         }
+        #[cfg(target_arch = "x86_64")]
+        if bytes >= strings::SHORTEST_BYTES {
+            return strings::copy::<P>(source, sinks, bytes);
+        }
+        P::copy_long(source, sinks, bytes);
     }
 }
 

@@ -10,6 +10,8 @@ mod lines;
 mod minifloat;
 mod path;
 mod rule;
+#[cfg(target_arch = "x86_64")]
+mod strings;
 mod table;
 #[cfg(target_arch = "x86_64")]
 mod x86;

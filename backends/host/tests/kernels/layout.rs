@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// Sizes about each point at which the kernels change their ways.
 fn sizes() -> impl Iterator<Item = usize> {
-    (0..=145).chain(250..=260).chain(1016..=1100).chain([4096, 5000])
+    (0..=145).chain(250..=260).chain(1016..=1100).chain([2047, 2048, 4096, 5000])
 }
 
 fn misalignment(rng: &mut Rng, element_bytes: usize) -> usize {
@@ -97,7 +97,7 @@ pub fn sums_of_two_anywhere(kernels: &dyn HostKernels) {
 
 pub fn copies_of_every_length_anywhere(kernels: &dyn HostKernels) {
     let mut rng = Rng::with_seed(7);
-    for bytes in sizes().chain(260..400) {
+    for bytes in sizes().chain(260..400).chain([128 << 10, (256 << 10) + 77]) {
         let inputs = [(0..bytes).map(|_| rng.u8(..)).collect()];
         for _ in 0..10 {
             let result = run_at_random_places(&mut rng, &inputs, 1, |sources, sinks| {
@@ -106,6 +106,22 @@ pub fn copies_of_every_length_anywhere(kernels: &dyn HostKernels) {
             });
             assert!(result == inputs[0], "{bytes} bytes");
         }
+    }
+}
+
+/// How a long copy is made depends on the distance within a page.
+pub fn copies_over_every_distance(kernels: &dyn HostKernels) {
+    const BYTES: usize = 2500;
+    let mut rng = Rng::with_seed(8);
+    let source: Vec<_> = (0..BYTES).map(|_| rng.u8(1..)).collect();
+    let mut area = vec![0; 4096 + BYTES];
+    for start in 0..4096 {
+        area.fill(0);
+        let sink = Sink::cached(area[start..].as_mut_ptr());
+        // SAFETY: both hold that many bytes, and are apart.
+        unsafe { kernels.copy(source.as_ptr(), &[sink], BYTES) };
+        assert!(area[start..][..BYTES] == source, "from {start}");
+        assert_eq!(area.iter().filter(|&&byte| byte != 0).count(), BYTES);
     }
 }
 

@@ -31,6 +31,7 @@ fn main() -> ExitCode {
         layout::folds_of_every_length_anywhere,
         layout::sums_of_two_anywhere,
         layout::copies_of_every_length_anywhere,
+        layout::copies_over_every_distance,
         layout::a_copy_does_not_write_its_source,
         layout::nothing_is_read_past_the_end,
         float_mode::the_callers_float_mode_is_ignored_and_kept,

@@ -37,6 +37,13 @@ impl<T> Programs<T> {
         self.current()
     }
 
+    /// Makes an entry that `fits` the current one, and says whether there is any.
+    #[inline(always)]
+    pub fn select_any(&mut self, fits: impl Fn(&T) -> bool) -> bool {
+        self.entries.get(self.current).is_some_and(&fits)
+            || self.entries.iter().position(fits).map(|found| self.current = found).is_some()
+    }
+
     #[inline]
     pub fn current(&mut self) -> &mut T {
         &mut self.entries[self.current]

@@ -33,22 +33,28 @@ struct Form {
     algorithm: Option<Algorithm>,
 }
 
+/// A Program, as it was set up for its last call. Jobs repeat their calls, and for a tiny message
+/// setting up takes as long as sending.
+#[derive(Default)]
+struct Prepared {
+    /// The calls that need no more setting up.
+    form: Option<Form>,
+    loaded: Loaded,
+    job: Job,
+    /// The call, as the ranks compare it.
+    fingerprint: Fingerprint,
+    is_plan: bool,
+}
+
 #[derive(Default)]
 pub struct Station {
     links: Vec<Link>,
     link_positions: HashMap<LinkKey, u32>,
     /// Whether any sender here needs flushing.
     buffered: bool,
-    programs: Programs<Loaded>,
+    programs: Programs<Prepared>,
     runner: Runner,
-    job: Job,
-    /// The call, as the ranks compare it.
-    fingerprint: Fingerprint,
     past: Past,
-    /// What the above are set up for. Jobs repeat their calls, and for a tiny message setting
-    /// up takes as long as sending.
-    form: Option<Form>,
-    runs_a_plan: bool,
 }
 
 impl Station {
@@ -63,21 +69,19 @@ impl Station {
     ) -> Fingerprint {
         let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
         let form = Form { count, root, collective, data_type, op, algorithm };
-        if self.form == Some(form) {
-            self.programs.current().rewind();
-        } else {
-            self.runs_a_plan = self.set_up(core, call, checked);
-            // A plan's set-up depends on the placement too.
-            self.form = (!collective.is_uneven() && !self.runs_a_plan).then_some(form);
+        if !self.programs.select_any(|prepared| prepared.form == Some(form)) {
+            self.set_up(core, call, checked, form);
         }
-        (self.job.input, self.job.output) = (call.send, call.recv);
-        let fingerprint = self.fingerprint.stamped(number as u32, self.fingerprint.parts);
-        self.job.fingerprint = self.past.stamp(&fingerprint, collective);
+        let Prepared { loaded, job, fingerprint, is_plan, .. } = self.programs.current();
+        loaded.rewind();
+        (job.input, job.output) = (call.send, call.recv);
+        let fingerprint = fingerprint.stamped(number as u32, fingerprint.parts);
+        job.fingerprint = self.past.stamp(&fingerprint, collective);
         // In place, the output has just been read, and so is in the cache already.
-        self.job.bypass_cache = checked.send_bytes + checked.recv_bytes > core.cache_bytes
+        job.bypass_cache = checked.send_bytes + checked.recv_bytes > core.cache_bytes
             && !(call.send == call.recv && checked.send_bytes > 0);
         // Finding what can be lent is too slow for a Program of any length.
-        if checked.send_bytes.max(checked.recv_bytes) >= LEND_BYTES && !self.runs_a_plan {
+        if checked.send_bytes.max(checked.recv_bytes) >= LEND_BYTES && !*is_plan {
             self.lend_if_shared(core, call, checked);
         }
         fingerprint
@@ -95,7 +99,8 @@ impl Station {
         let buffers =
             [(call.send, checked.send_bytes), (call.recv.cast_const(), checked.recv_bytes)];
         let files = buffers.map(|(start, bytes)| anyccl_host::file_around(start, bytes));
-        self.runner.lend_from(files, self.programs.current(), &self.job, call.collective.reduces());
+        let Prepared { loaded, job, .. } = self.programs.current();
+        self.runner.lend_from(files, loaded, job, call.collective.reduces());
     }
 
     /// Lets the caller of a failed call have its buffers back, though peers may be reading them.
@@ -103,12 +108,9 @@ impl Station {
         self.links.iter().filter_map(|link| link.sender.as_ref()).for_each(Sender::recall);
     }
 
-    /// Says whether it is for one of the user's plans.
     #[inline(never)]
-    fn set_up(&mut self, core: &Core, call: &Call<'_>, checked: Checked) -> bool {
-        let key;
-        (key, self.job) = setup::describe(core, call, checked);
-        self.fingerprint = self.job.fingerprint;
+    fn set_up(&mut self, core: &Core, call: &Call<'_>, checked: Checked, form: Form) {
+        let (key, job) = setup::describe(core, call, checked);
         let (links, positions) = (&mut self.links, &mut self.link_positions);
         let position = |id: &LinkId| {
             let key = LinkKey { peer: id.peer, channel: id.channel };
@@ -117,18 +119,19 @@ impl Station {
                 links.len() as u32 - 1
             })
         };
-        let loaded =
-            self.programs.select(key, || Loaded::new(setup::build(core, key, call.root), position));
-        setup::lay_out(
-            &mut self.runner.geometry,
-            core,
-            call,
-            checked,
-            (key.algorithm, loaded.program().split),
-        );
+        let prepared = self.programs.select(key, || Prepared {
+            loaded: Loaded::new(setup::build(core, key, call.root), position),
+            is_plan: matches!(key.algorithm, Choice::Plan(_)),
+            ..Prepared::default()
+        });
+        // A plan's set-up depends on the placement too.
+        prepared.form = (!call.collective.is_uneven() && !prepared.is_plan).then_some(form);
+        (prepared.job, prepared.fingerprint) = (job, job.fingerprint);
+        let loaded = &mut prepared.loaded;
+        let split = loaded.program().split;
+        setup::lay_out(&mut loaded.geometry, core, call, checked, (key.algorithm, split));
         let message_bytes = setup::message_bytes(core, call, loaded.program());
         self.runner.start(loaded, message_bytes);
-        matches!(key.algorithm, Choice::Plan(_))
     }
 
     /// Advances the call. It is done once its messages no longer need this process.
@@ -138,12 +141,12 @@ impl Station {
     /// It has been [started](Self::start), and its buffers are valid.
     #[inline(always)]
     pub unsafe fn poll(&mut self, core: &Core, watch: &mut Watch) -> Result<Status, Fault> {
-        let loaded = self.programs.current();
+        let Prepared { loaded, job, .. } = self.programs.current();
         let (all, buffered) = (&mut self.links[..], &mut self.buffered);
         let mut links = OpeningLinks { all, buffered, endpoint: &core.endpoint };
         // SAFETY: the caller's promise. The call was checked, and all Programs are verified.
         let mut status =
-            unsafe { self.runner.poll(loaded, &self.job, core.kernels(), &mut links, watch) }?;
+            unsafe { self.runner.poll(loaded, job, core.kernels(), &mut links, watch) }?;
         if self.buffered {
             for &link in loaded.links() {
                 let Some(sender) = &mut self.links[link as usize].sender else { continue };

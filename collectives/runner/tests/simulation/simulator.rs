@@ -85,10 +85,10 @@ pub unsafe fn simulate(
             }
             let call = &calls[rank][state.call];
             if !std::mem::replace(&mut state.started, true) {
-                state.runner.geometry.input.clone_from(&call.input);
-                state.runner.geometry.output.clone_from(&call.output);
                 let mut numbers = 0..;
                 state.loaded = Loaded::new(call.program.clone(), |_| numbers.next().unwrap_or(0));
+                state.loaded.geometry.input.clone_from(&call.input);
+                state.loaded.geometry.output.clone_from(&call.output);
                 state.runner.start(&mut state.loaded, message_bytes);
             }
             let late = |_: &LinkId| !punctual && rng.u8(..4) == 0;

@@ -258,9 +258,15 @@ impl Switchboard {
 
     fn slots_of(&self, link: LinkKey) -> Slots {
         let is_for_windows = LinkKey::WINDOW_CHANNELS.contains(&link.channel);
-        match self.roster.is_direct(self.rank, link.peer) && !is_for_windows {
-            true => Slots::heads_only(self.roster.slot_size),
-            false => self.roster.slot_size.into(),
+        let (ranks, size) = ([self.rank, link.peer], self.roster.slot_size);
+        let joins_cpus =
+            link.peer != self.rank && !ranks.iter().any(|&it| self.roster.has_device(it));
+        if joins_cpus && self.shares_memory_with(link.peer) {
+            Slots::with_spares(size)
+        } else if self.roster.is_direct(self.rank, link.peer) && !is_for_windows {
+            Slots::heads_only(size)
+        } else {
+            size.into()
         }
     }
 

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use crate::control::address::{Address, Listener, is_local_shortage};
-use crate::link::{Fabric, Segment};
+use crate::link::{Fabric, Segment, Slots};
 use crate::{LOOPBACK, SlotSize};
 
 anyccl_hal::keywords! {
@@ -48,6 +48,8 @@ pub fn why_unshared(address: &Address, size: SlotSize) -> Option<String> {
     if !address.unix {
         return Some("Unix sockets are forbidden".into());
     }
-    let error = Segment::shared(size).err().filter(|error| !is_local_shortage(error))?;
+    let error = Segment::shared(Slots::with_spares(size))
+        .err()
+        .filter(|error| !is_local_shortage(error))?;
     Some(format!("cannot create a segment: {error}"))
 }

@@ -95,7 +95,13 @@ impl Consumer {
         Self { consumed: start }
     }
 
-    /// The slot that holds the next message, if it has arrived.
+    /// The next message's slot.
+    #[inline]
+    pub fn slot<R: Counters>(&self) -> usize {
+        (self.consumed % R::DEPTH) as usize
+    }
+
+    /// The same, if the message has arrived.
     #[inline]
     pub fn peek<R: Counters>(&self, ring: &R) -> Option<usize> {
         self.peek_ahead(ring, 0)

@@ -9,6 +9,7 @@ use super::carrier::Carrier;
 use super::connection::Connection;
 use super::ofi::{Fabric, FabricAddress};
 use super::ring::{Segment, Slots};
+use super::spares::Spares;
 use super::tcp::{Inbound, Outbound};
 use super::{Receiver, Sender};
 
@@ -31,9 +32,11 @@ impl Ends {
     pub fn over_shared_memory(socket: OwnedFd, segment: &Arc<Segment>, created: bool) -> Self {
         let (out, back) = (segment.ring(created.into()), segment.ring((!created).into()));
         let connection = Arc::new(Connection::new(socket, Some([out.clone(), back.clone()])));
+        let spares =
+            segment.has_spares().then(|| Arc::new(Spares::half_of(segment.clone(), created)));
         Self {
-            sender: Sender::new(out, Carrier::Shared(connection.clone())),
-            receiver: Receiver::new(back, Carrier::Shared(connection.clone())),
+            sender: Sender::new(out, Carrier::Shared(connection.clone())).using(spares.clone()),
+            receiver: Receiver::new(back, Carrier::Shared(connection.clone())).using(spares),
             connection,
         }
     }

@@ -44,8 +44,13 @@ impl TryFrom<usize> for SlotSize {
 /// A payload up to this size shares a cache line, and a TCP frame, with its header.
 pub const INLINE_BYTES: usize = 32;
 
-/// The form of a slot that holds a reference to its payload. Only shared memory has these.
-pub const BY_REFERENCE: usize = 1 << 24;
+/// A slot's form, which says where its payload lies, counts in this unit above its length. Form 0 is
+/// in the slot, and only shared memory has others.
+pub const FORM: usize = 1 << 24;
+/// The form of a slot that holds a reference to its payload.
+pub const BY_REFERENCE: usize = 1;
+/// The form of a slot whose payload is in the first spare room. Those of the other rooms follow.
+pub const IN_SPARE: usize = 2;
 
 /// Which call a message belongs to. A receiver compares it with its own before it uses the data.
 ///
@@ -92,7 +97,7 @@ impl Fingerprint {
 pub struct Head {
     /// The link's produced counter, counting this message.
     pub stamp: u32,
-    /// The payload's length. The top byte is the slot's form: 0 for plain bytes, or [`BY_REFERENCE`].
+    /// The payload's length. The top byte is the slot's [form](FORM).
     pub len: u32,
     pub fingerprint: Fingerprint,
     pub inline: [u8; INLINE_BYTES],

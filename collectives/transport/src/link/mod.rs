@@ -13,6 +13,7 @@ mod receiver;
 mod reference;
 mod ring;
 mod sender;
+mod spares;
 mod tcp;
 #[cfg(test)]
 mod tests;

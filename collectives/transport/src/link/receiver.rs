@@ -1,5 +1,6 @@
 //! Reading messages from a link.
 
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use rustix::event::PollFlags;
@@ -7,9 +8,10 @@ use rustix::event::PollFlags;
 use super::LinkError;
 use super::carrier::Carrier;
 use super::cursor::{COUNTER_START, Consumer};
-use super::header::{BY_REFERENCE, Fingerprint, INLINE_BYTES};
+use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_SPARE, INLINE_BYTES};
 use super::reference::{Reference, Views};
-use super::ring::Ring;
+use super::ring::{RING_DEPTH, Ring};
+use super::spares::{SPARES, Spares};
 use super::tcp::{Inbound, Landing};
 use super::watch::Watch;
 
@@ -31,11 +33,19 @@ pub struct Receiver {
     consumer: Consumer,
     carrier: Carrier<Inbound>,
     views: Option<Box<Views>>,
+    spares: Option<Arc<Spares>>,
+    /// For each slot that has been peeked, the spare room of its payload.
+    rooms: [Option<u8>; RING_DEPTH],
 }
 
 impl Receiver {
     pub(super) fn new(ring: Ring, carrier: Carrier<Inbound>) -> Self {
-        Self { ring, consumer: Consumer::starting_at(COUNTER_START), carrier, views: None }
+        let consumer = Consumer::starting_at(COUNTER_START);
+        Self { ring, consumer, carrier, views: None, spares: None, rooms: [None; RING_DEPTH] }
+    }
+
+    pub(super) fn using(self, spares: Option<Arc<Spares>>) -> Self {
+        Self { spares, ..self }
     }
 
     /// The ring that it reads.
@@ -49,7 +59,7 @@ impl Receiver {
         self.peek_ahead(0, watch)
     }
 
-    /// The message `ahead` places after the next, which is less than [`RING_DEPTH`](super::RING_DEPTH). Those before
+    /// The message `ahead` places after the next, which is less than [`RING_DEPTH`]. Those before
     /// it have been peeked.
     #[inline]
     pub fn peek_ahead(
@@ -95,18 +105,36 @@ impl Receiver {
         // SAFETY: the slot is published and not yet released.
         let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
         if len > self.ring.slot_bytes() {
-            let len = len ^ BY_REFERENCE;
-            return Ok(Message { fingerprint, len, payload: self.lent_payload(slot, len)? });
+            let (form, len) = (len / FORM, len % FORM);
+            return Ok(Message { fingerprint, len, payload: self.payload_apart(slot, form, len)? });
         }
         Ok(Message { fingerprint, len, payload: self.ring.payload(slot, len) })
     }
 
-    /// Only the next message may be lent, since finding a later one could unmap its file.
+    /// Finds a payload that is not in its slot.
     #[inline(never)]
+    fn payload_apart(
+        &mut self,
+        slot: usize,
+        form: usize,
+        len: usize,
+    ) -> Result<*const u8, LinkError> {
+        let room = form.wrapping_sub(IN_SPARE);
+        match &self.spares {
+            _ if len > self.ring.slot_bytes() => Err(LinkError::Garbled),
+            _ if form == BY_REFERENCE => self.lent_payload(slot, len),
+            Some(spares) if room < SPARES => {
+                self.rooms[slot] = Some(room as u8);
+                Ok(spares.place(room))
+            }
+            _ => Err(LinkError::Garbled),
+        }
+    }
+
+    /// Only the next message may be lent, since finding a later one could unmap its file.
     fn lent_payload(&mut self, slot: usize, len: usize) -> Result<*const u8, LinkError> {
-        let is_sound =
-            len <= self.ring.slot_bytes() && self.consumer.peek(&self.ring) == Some(slot);
-        let (true, Carrier::Shared(connection)) = (is_sound, &self.carrier) else {
+        let is_next = self.consumer.peek(&self.ring) == Some(slot);
+        let (true, Carrier::Shared(connection)) = (is_next, &self.carrier) else {
             return Err(LinkError::Garbled);
         };
         // SAFETY: the slot is published and not yet released, and any bytes are a reference.
@@ -170,6 +198,11 @@ impl Receiver {
         fence(Ordering::Acquire);
         if self.ring.flags().spoiled.load(Ordering::Relaxed) != 0 {
             return Err(LinkError::Aborted);
+        }
+        if let Some(room) = self.rooms[self.consumer.slot::<Ring>()].take()
+            && let Some(spares) = &self.spares
+        {
+            spares.keep(room.into());
         }
         self.consumer.release(&self.ring);
         self.carrier.wake_peer(&self.ring.flags().writer_asleep);

@@ -12,6 +12,7 @@ use rustix::mm::{self, Advice};
 
 use super::cursor::{COUNTER_START, Counter, Counters};
 use super::header::{Fingerprint, Head, INLINE_BYTES, SlotSize};
+use super::spares::SPARES;
 use crate::{Pages, prefetch_for_writing};
 
 /// How many messages a sender can be ahead of its receiver.
@@ -45,18 +46,24 @@ pub struct Slots {
     size: SlotSize,
     /// What a ring has for each payload.
     room: usize,
+    has_spares: bool,
 }
 
 impl From<SlotSize> for Slots {
     fn from(size: SlotSize) -> Self {
-        Self { size, room: size.bytes() }
+        Self { size, room: size.bytes(), has_spares: false }
     }
 }
 
 impl Slots {
     /// For a link whose payloads lie in device memory, so that mapping its rings pins little.
     pub(crate) fn heads_only(size: SlotSize) -> Self {
-        Self { size, room: 0 }
+        Self { room: 0, ..size.into() }
+    }
+
+    /// For two CPUs that share memory. A device's addresses are fixed before its messages exist.
+    pub(crate) fn with_spares(size: SlotSize) -> Self {
+        Self { has_spares: true, ..size.into() }
     }
 }
 
@@ -69,7 +76,19 @@ const fn ring_bytes(slots: Slots) -> usize {
     slot_offset(RING_DEPTH, slots).next_multiple_of(Pages::UNIT)
 }
 
-/// The mapping of a pair of rings.
+/// Half a page in, since copies between nearly equal offsets in their pages are slow.
+const fn spare_offset(room: usize, slots: Slots) -> usize {
+    2 * ring_bytes(slots) + 2048 + room * slots.room
+}
+
+const fn segment_bytes(slots: Slots) -> usize {
+    match slots.has_spares {
+        true => spare_offset(SPARES, slots).next_multiple_of(Pages::UNIT),
+        false => 2 * ring_bytes(slots),
+    }
+}
+
+/// The mapping of a pair of rings, and of their spare rooms.
 #[derive(Debug)]
 pub struct Segment {
     pages: Pages,
@@ -80,19 +99,19 @@ impl Segment {
     /// A segment for this process alone.
     pub fn private(slots: impl Into<Slots>) -> io::Result<Arc<Self>> {
         let slots = slots.into();
-        Ok(Self { pages: Pages::private(2 * ring_bytes(slots))?, slots }.initialised())
+        Ok(Self { pages: Pages::private(segment_bytes(slots))?, slots }.initialised())
     }
 
     /// A segment, and the descriptor with which a peer can [`attach`](Self::attach) it.
     pub fn shared(slots: impl Into<Slots>) -> io::Result<(Arc<Self>, OwnedFd)> {
         let slots = slots.into();
-        let (pages, file) = Pages::shared("anyccl-link", 2 * ring_bytes(slots))?;
+        let (pages, file) = Pages::shared("anyccl-link", segment_bytes(slots))?;
         Ok((Self { pages, slots }.initialised(), file))
     }
 
     pub fn attach(file: BorrowedFd<'_>, slots: impl Into<Slots>) -> io::Result<Arc<Self>> {
         let slots = slots.into();
-        Ok(Arc::new(Self { pages: Pages::attach(file, 2 * ring_bytes(slots))?, slots }))
+        Ok(Arc::new(Self { pages: Pages::attach(file, segment_bytes(slots))?, slots }))
     }
 
     fn initialised(self) -> Arc<Self> {
@@ -103,6 +122,16 @@ impl Segment {
                 .for_each(|slot| ring.stamp(slot).store(COUNTER_START, Ordering::Release));
         }
         segment
+    }
+
+    pub(super) fn has_spares(&self) -> bool {
+        self.slots.has_spares
+    }
+
+    /// Where a spare room lies, if the segment has it.
+    #[inline]
+    pub(super) fn spare(&self, room: usize) -> *mut u8 {
+        self.pages.start().as_ptr().wrapping_add(spare_offset(room, self.slots))
     }
 
     /// Ring 0 or ring 1.

@@ -1,5 +1,6 @@
 //! Writing messages into a link.
 
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use anyccl_hal::{SharedFile, counter_reached};
@@ -8,9 +9,10 @@ use rustix::event::PollFlags;
 use super::LinkError;
 use super::carrier::Carrier;
 use super::cursor::{COUNTER_START, Producer};
-use super::header::{BY_REFERENCE, Fingerprint, INLINE_BYTES};
+use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_SPARE, INLINE_BYTES};
 use super::reference::{Offers, Reference};
 use super::ring::{RING_DEPTH, Ring};
+use super::spares::Spares;
 use super::tcp::Outbound;
 use super::watch::Watch;
 
@@ -23,6 +25,9 @@ pub struct Sender {
     /// With none, the reader takes only plain bytes.
     offers: Option<Box<Offers>>,
     has_lent: bool,
+    spares: Option<Arc<Spares>>,
+    /// The spare room that was reserved for the next message.
+    spare: Option<usize>,
 }
 
 impl Sender {
@@ -33,7 +38,13 @@ impl Sender {
             carrier,
             offers: None,
             has_lent: false,
+            spares: None,
+            spare: None,
         }
+    }
+
+    pub(super) fn using(self, spares: Option<Arc<Spares>>) -> Self {
+        Self { spares, ..self }
     }
 
     /// The reader is a CPU that shares this host's memory.
@@ -46,11 +57,25 @@ impl Sender {
         &self.ring
     }
 
-    /// Where to write the next message's `len` bytes, at most a slot's, if there is room. It gives
-    /// the same place until the message is published. A direct link's payloads lie elsewhere.
+    /// Where to write the next message's `len` bytes, at most a slot's, if there is room. Only
+    /// the last place given counts. A direct link's payloads lie elsewhere.
     #[inline]
     pub fn reserve(&mut self, len: usize, watch: &mut Watch) -> Result<Option<*mut u8>, LinkError> {
-        Ok(self.has_room(0, watch)?.then(|| self.ring.payload(self.producer.slot::<Ring>(), len)))
+        if !self.has_room(0, watch)? {
+            return Ok(None);
+        }
+        let spares = self.spares.as_deref().filter(|_| len > INLINE_BYTES);
+        self.spare = spares.and_then(Spares::warmest);
+        Ok(Some(match spares.zip(self.spare) {
+            Some((spares, room)) => spares.place(room),
+            None => self.ring.payload(self.producer.slot::<Ring>(), len),
+        }))
+    }
+
+    /// Whether another core was the last to read the place that has been reserved.
+    #[inline]
+    pub fn writes_into_readers_cache(&self) -> bool {
+        self.spare.is_none() && !self.carrier.is_pumped()
     }
 
     /// Whether there is room for the message that comes `ahead` places after the next, which is
@@ -73,7 +98,7 @@ impl Sender {
     ///
     /// # Safety
     ///
-    /// There is room for it, and `len` is at most a slot's size, apart from the bits that give its form.
+    /// There is room for it, and `len` is at most a slot's size.
     #[inline]
     pub unsafe fn publish(
         &mut self,
@@ -81,8 +106,29 @@ impl Sender {
         fingerprint: &Fingerprint,
         watch: &mut Watch,
     ) -> Result<(), LinkError> {
+        let form = self.spare.zip(self.spares.as_deref()).map_or(0, |(room, spares)| {
+            spares.give_away(room);
+            IN_SPARE + room
+        });
+        // SAFETY: the caller's promise.
+        unsafe { self.publish_as(form, len, fingerprint, watch) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`publish`](Self::publish), and the payload lies where `form` says.
+    #[inline]
+    unsafe fn publish_as(
+        &mut self,
+        form: usize,
+        len: usize,
+        fingerprint: &Fingerprint,
+        watch: &mut Watch,
+    ) -> Result<(), LinkError> {
+        self.spare = None;
+        let slot = self.producer.slot::<Ring>();
         // SAFETY: the caller has reserved the slot.
-        unsafe { self.ring.write_header(self.producer.slot::<Ring>(), len, fingerprint) };
+        unsafe { self.ring.write_header(slot, form * FORM + len, fingerprint) };
         self.producer.publish(&self.ring);
         self.carrier.wake_peer(&self.ring.flags().reader_asleep);
         self.ring.prefetch_head(self.producer.slot::<Ring>());
@@ -115,7 +161,7 @@ impl Sender {
         unsafe {
             let (true, Carrier::Tcp(connection, outbound)) = (streams, &mut self.carrier) else {
                 self.ring.payload(slot, len).copy_from_nonoverlapping(source, len);
-                return self.publish(len, fingerprint, watch);
+                return self.publish_as(0, len, fingerprint, watch);
             };
             self.ring.write_header(slot, len, fingerprint);
             self.producer.publish(&self.ring);
@@ -150,7 +196,7 @@ impl Sender {
         // SAFETY: the caller's promise, and a reference fits inline.
         unsafe {
             self.ring.payload(self.producer.slot::<Ring>(), 0).cast::<Reference>().write(reference);
-            self.publish(len | BY_REFERENCE, fingerprint, watch)
+            self.publish_as(BY_REFERENCE, len, fingerprint, watch)
         }
     }
 

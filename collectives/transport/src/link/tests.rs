@@ -1,22 +1,31 @@
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::header::Head;
-use super::header::INLINE_BYTES;
+use super::header::{FORM, Head, IN_SPARE, INLINE_BYTES};
+use super::spares::SPARES;
 use super::*;
 
 const SIZE: SlotSize = SlotSize::FOR_CPUS;
 const SLOT_BYTES: usize = SIZE.bytes();
 
 fn shared_pair() -> (Ends, Ends) {
+    sharing(SIZE.into())
+}
+
+fn pair_with_spares() -> (Ends, Ends) {
+    sharing(Slots::with_spares(SIZE))
+}
+
+fn sharing(slots: Slots) -> (Ends, Ends) {
     let (a, b) = UnixStream::pair().unwrap();
-    let (segment, file) = Segment::shared(SIZE).unwrap();
-    let attached = Segment::attach(file.as_fd(), SIZE).unwrap();
+    let (segment, file) = Segment::shared(slots).unwrap();
+    let attached = Segment::attach(file.as_fd(), slots).unwrap();
     (
         Ends::over_shared_memory(a.into(), &segment, true),
         Ends::over_shared_memory(b.into(), &attached, false),
@@ -126,6 +135,27 @@ proptest! {
             }
         }
         prop_assert!(received == messages);
+    }
+
+    #[test]
+    fn spare_rooms_never_hold_two_messages(seed: u64) {
+        let ((a, b), mut rng) = (pair_with_spares(), fastrand::Rng::with_seed(seed));
+        let (mut ends, mut under_way) = ([a, b], [VecDeque::new(), VecDeque::new()]);
+        for _ in 0..1000 {
+            let from = rng.usize(..2);
+            if rng.bool() {
+                let (fingerprint, bytes) = message(&mut rng);
+                let send = if rng.u8(..4) > 0 { try_send } else { try_send_from };
+                // A move may reserve, and then be blocked or send in another way.
+                ends[from].sender.reserve(rng.usize(..100), &mut Watch::default()).unwrap();
+                if send(&mut ends[from].sender, fingerprint, &bytes) {
+                    under_way[from].push_back((fingerprint, bytes));
+                }
+            } else {
+                let received = try_receive(&mut ends[1 - from].receiver).unwrap();
+                prop_assert!(received == under_way[from].pop_front());
+            }
+        }
     }
 
     #[test]
@@ -250,6 +280,78 @@ fn both_ends_can_look_ahead() {
     try_send(&mut a.sender, Fingerprint::default(), b"");
     let mut has_room = |ahead| a.sender.has_room(ahead as u32, &mut Watch::default());
     assert_eq!([has_room(RING_DEPTH - 2), has_room(RING_DEPTH - 1)], [Ok(true), Ok(false)]);
+}
+
+#[test]
+fn a_reply_is_written_where_the_last_message_was_read() {
+    let ((mut a, mut b), watch) = (pair_with_spares(), &mut Watch::default());
+    for _ in 0..3 * RING_DEPTH {
+        assert!(try_send(&mut a.sender, Fingerprint::default(), &[1; 100]));
+        let read = b.receiver.peek(watch).unwrap().unwrap().payload;
+        assert_ne!(b.sender.reserve(100, watch), Ok(Some(read.cast_mut())));
+        try_receive(&mut b.receiver).unwrap().unwrap();
+        assert_eq!(b.sender.reserve(100, watch), Ok(Some(read.cast_mut())));
+        (a, b) = (b, a);
+    }
+}
+
+#[test]
+fn a_one_way_flow_uses_up_its_spares_and_goes_on_in_slots() {
+    let (mut a, mut b) = pair_with_spares();
+    for number in 0..3 * RING_DEPTH {
+        a.sender.reserve(100, &mut Watch::default()).unwrap().unwrap();
+        assert_eq!(a.sender.writes_into_readers_cache(), number >= SPARES / 2);
+        assert!(try_send(&mut a.sender, Fingerprint::default(), &[number as u8; 100]));
+        assert_eq!(try_receive(&mut b.receiver).unwrap().unwrap().1, [number as u8; 100]);
+    }
+}
+
+#[test]
+fn the_four_ends_of_a_link_with_spares_may_be_on_four_threads() {
+    let messages = |seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        (0..2000).map(move |_| message(&mut rng))
+    };
+    let (mut a, mut b) = pair_with_spares();
+    let flows = [(1, &mut a.sender, &mut b.receiver), (2, &mut b.sender, &mut a.receiver)];
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let until = |attempt: &mut dyn FnMut() -> bool| {
+        while !attempt() {
+            assert!(Instant::now() < deadline);
+            std::thread::yield_now();
+        }
+    };
+    std::thread::scope(|scope| {
+        for (seed, sender, receiver) in flows {
+            scope.spawn(move || {
+                for (fingerprint, bytes) in messages(seed) {
+                    until(&mut || try_send(sender, fingerprint, &bytes));
+                }
+            });
+            scope.spawn(move || {
+                for sent in messages(seed) {
+                    until(&mut || {
+                        try_receive(receiver).unwrap().inspect(|it| assert!(*it == sent)).is_some()
+                    });
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_payload_outside_the_links_memory_is_an_error() {
+    for ((mut a, mut b), form, len) in [
+        (shared_pair(), IN_SPARE, 100),
+        (pair_with_spares(), IN_SPARE + SPARES, 100),
+        (pair_with_spares(), IN_SPARE, SLOT_BYTES + 1),
+        (pair_with_spares(), 0, SLOT_BYTES + 1),
+    ] {
+        assert!(try_send(&mut a.sender, Fingerprint::default(), b""));
+        // SAFETY: nobody is reading the slot.
+        unsafe { a.sender.ring().write_header(0, form * FORM + len, &Fingerprint::default()) };
+        assert_eq!(try_receive(&mut b.receiver), Err(LinkError::Garbled));
+    }
 }
 
 #[test]

@@ -1,0 +1,68 @@
+//! Copying with x86's string instruction.
+//!
+//! Vector stores fetch each line before they overwrite it, and a slot's lines lie in its reader's
+//! cache. `rep movsb` knows that it writes whole lines, and only claims them.
+
+use std::arch::asm;
+
+use anyccl_hal::Sink;
+
+use super::lines::LINE_BYTES;
+use super::path::Path;
+
+/// A shorter copy does not repay the instruction's start-up.
+pub const SHORTEST_BYTES: usize = 2 << 10;
+/// Several sinks take turns at this much of the source, so that it is fetched once.
+const TURN_BYTES: usize = 128 << 10;
+const PAGE_BYTES: usize = 4 << 10;
+
+/// Leaves to `P` the copies that the instruction does not suit.
+///
+/// # Safety
+///
+/// As for [`super::copy::copy`].
+#[inline(never)]
+pub unsafe fn copy<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize) {
+    let suits = |sink: &Sink| !sink.bypass_cache && !seem_to_overlap(source, sink.ptr);
+    if !is_x86_feature_detected!("ermsb") || !sinks.iter().any(suits) {
+        // SAFETY: the contracts are the same.
+        return unsafe { P::copy_long(source, sinks, bytes) };
+    }
+    for start in (0..bytes).step_by(TURN_BYTES) {
+        let len = TURN_BYTES.min(bytes - start);
+        for sink in sinks.iter().filter(|sink| sink.ptr.cast_const() != source) {
+            // SAFETY: the range lies within both buffers, which are apart.
+            unsafe {
+                let (from, to) = (source.add(start), sink.ptr.add(start));
+                match suits(sink) {
+                    true => move_string(from, to, len),
+                    false => P::copy_long(from, &[Sink { ptr: to, ..*sink }], len),
+                }
+            }
+        }
+    }
+}
+
+/// Some processors compare only the offsets in a page, and then move a few bytes at a time.
+fn seem_to_overlap(source: *const u8, sink: *mut u8) -> bool {
+    (1..LINE_BYTES).contains(&(sink.addr().wrapping_sub(source.addr()) % PAGE_BYTES))
+}
+
+/// Its stores may land in any order among themselves, but all land before any later store.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn move_string(source: *const u8, sink: *mut u8, bytes: usize) {
+    // SAFETY: it touches only those bytes, and Rust keeps the direction flag clear.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rsi") source => _,
+            inout("rdi") sink => _,
+            inout("rcx") bytes => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
