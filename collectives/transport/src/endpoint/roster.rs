@@ -2,9 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::{Card, Transport};
+use super::{Card, LinkKey, Transport};
 use crate::control::address::Id;
+use crate::link::Slots;
 use crate::{Failure, FailureKind, SlotSize, agreement};
+
+/// With more on a machine, spare rooms would take a rank's memory past what eight ranks' rings do.
+const MOST_RANKS_WITH_SPARES: usize = 6;
 
 /// Every rank's card, checked for agreement.
 #[derive(Debug)]
@@ -76,6 +80,21 @@ impl Roster {
                     && others_peers.contains(one)
             }
             _ => false,
+        }
+    }
+
+    /// The layout of a link of `rank`. Its peer comes to the same.
+    pub fn slots_of(&self, rank: u32, LinkKey { peer, channel }: LinkKey) -> Slots {
+        let takes_spares = rank != peer
+            && !(self.has_device(rank) || self.has_device(peer))
+            && self.transport_between(rank, peer) == Transport::Shm
+            && self.machine_of(rank).0 <= MOST_RANKS_WITH_SPARES;
+        if takes_spares {
+            Slots::with_spares(self.slot_size)
+        } else if self.is_direct(rank, peer) && !LinkKey::WINDOW_CHANNELS.contains(&channel) {
+            Slots::heads_only(self.slot_size)
+        } else {
+            self.slot_size.into()
         }
     }
 
@@ -200,6 +219,22 @@ mod tests {
         assert_eq!(direct(&roster, 3), [false, false, false, true, false]);
         let roster = Roster::new(cards, Transport::Tcp).unwrap();
         assert_eq!(direct(&roster, 1), [false, true, false, false, false]);
+    }
+
+    #[test]
+    fn only_a_few_cpus_that_share_memory_have_spare_rooms() {
+        let gpu = Card { reach: Some(([1; 8], Vec::new())), ..card(0, 1) };
+        let spares = |cpus| {
+            let mut cards = vec![card(1, 1), gpu.clone()];
+            cards.resize(2 + cpus, card(0, 1));
+            let roster = Roster::new(cards, Transport::Auto).unwrap();
+            let between =
+                |rank, peer| roster.slots_of(rank, LinkKey { peer, channel: 0 }).has_spares;
+            [0, 1, 2, 3].map(|peer| [between(2, peer), between(peer, 2)])
+        };
+        let most = MOST_RANKS_WITH_SPARES - 1;
+        assert_eq!(spares(most), [[false; 2], [false; 2], [false; 2], [true; 2]]);
+        assert_eq!(spares(most + 1), [[false; 2]; 4]);
     }
 
     #[test]

@@ -27,7 +27,7 @@ use crate::control::handshake::{HandshakeError, Key};
 use crate::control::socket::Socket;
 use crate::control::thread::aside;
 use crate::diagnosis::Journal;
-use crate::link::{Ends, Fabric, Segment, Slots};
+use crate::link::{Ends, Fabric, Segment};
 use crate::{Failure, FailureKind, LinkError, Spokesman, local_link};
 
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
@@ -105,7 +105,7 @@ impl Switchboard {
             let _ = self.jobs.send(Job::Dial(link));
             return;
         }
-        match local_link(self.slots_of(link)) {
+        match local_link(self.roster.slots_of(self.rank, link)) {
             Ok((sender, receiver)) => {
                 let (sender, receiver) = (Some(sender), Some(receiver));
                 self.links.settle(link, Ok(Halves { sender, receiver, connection: None }));
@@ -256,26 +256,12 @@ impl Switchboard {
         }
     }
 
-    fn slots_of(&self, link: LinkKey) -> Slots {
-        let is_for_windows = LinkKey::WINDOW_CHANNELS.contains(&link.channel);
-        let (ranks, size) = ([self.rank, link.peer], self.roster.slot_size);
-        let joins_cpus =
-            link.peer != self.rank && !ranks.iter().any(|&it| self.roster.has_device(it));
-        if joins_cpus && self.shares_memory_with(link.peer) {
-            Slots::with_spares(size)
-        } else if self.roster.is_direct(self.rank, link.peer) && !is_for_windows {
-            Slots::heads_only(size)
-        } else {
-            size.into()
-        }
-    }
-
     async fn dial(self: Arc<Self>, link: LinkKey) {
         let memory = match self.shares_memory_with(link.peer) {
-            true => {
-                Segment::shared(self.slots_of(link)).map(|(segment, file)| (segment, Some(file)))
-            }
-            false => Segment::private(self.slots_of(link)).map(|segment| (segment, None)),
+            true => Segment::shared(self.roster.slots_of(self.rank, link))
+                .map(|(segment, file)| (segment, Some(file))),
+            false => Segment::private(self.roster.slots_of(self.rank, link))
+                .map(|segment| (segment, None)),
         };
         let (segment, file) = match memory {
             Ok(memory) => memory,
@@ -316,11 +302,13 @@ impl Switchboard {
         // Nothing below gives way to another task, so the answer and the table always agree, and
         // the answer is on the socket before any message can be.
         let segment = match (self.shares_memory_with(link.peer), socket.take_descriptor()) {
-            (true, Some(file)) => Segment::attach(file.as_fd(), self.slots_of(link)),
+            (true, Some(file)) => {
+                Segment::attach(file.as_fd(), self.roster.slots_of(self.rank, link))
+            }
             (true, None) => {
                 Err(io::Error::other("its memory did not arrive; too many open files?"))
             }
-            (false, _) => Segment::private(self.slots_of(link)),
+            (false, _) => Segment::private(self.roster.slots_of(self.rank, link)),
         };
         let segment = segment.inspect_err(|error| self.fail_for_lack(link, error));
         if let Some(refusal) = self.refusal() {

@@ -46,7 +46,7 @@ pub struct Slots {
     size: SlotSize,
     /// What a ring has for each payload.
     room: usize,
-    has_spares: bool,
+    pub(crate) has_spares: bool,
 }
 
 impl From<SlotSize> for Slots {
