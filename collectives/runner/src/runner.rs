@@ -140,8 +140,9 @@ impl Runner {
     ///
     /// # Safety
     ///
-    /// `loaded` has been started here, and passes the verifier, and its messages fit the links'
-    /// slots. `job` is the same on every poll, and its reduction is valid if the Program folds. Its
+    /// `loaded` has been started here with its present geometry, and rewound for any later call. It
+    /// passes the verifier, and its messages fit the links' slots.
+    /// `job` is the same on every poll, and its reduction is valid if the Program folds. Its
     /// buffers hold the geometry's layouts, are in place or apart, and are the runner's alone until
     /// it is done, or its senders have [recalled](Sender::recall) what they lent.
     #[inline]

@@ -69,7 +69,9 @@ impl Station {
     ) -> Fingerprint {
         let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
         let form = Form { count, root, collective, data_type, op, algorithm };
-        if !self.programs.select_any(|prepared| prepared.form == Some(form)) {
+        if collective.is_uneven()
+            || !self.programs.select_any(|prepared| prepared.form == Some(form))
+        {
             self.set_up(core, call, checked, form);
         }
         let Prepared { loaded, job, fingerprint, is_plan, .. } = self.programs.current();

@@ -85,13 +85,15 @@ impl Roster {
 
     /// The layout of a link of `rank`. Its peer comes to the same.
     pub fn slots_of(&self, rank: u32, LinkKey { peer, channel }: LinkKey) -> Slots {
+        let is_for_windows = LinkKey::WINDOW_CHANNELS.contains(&channel);
         let takes_spares = rank != peer
+            && !is_for_windows
             && !(self.has_device(rank) || self.has_device(peer))
             && self.transport_between(rank, peer) == Transport::Shm
             && self.machine_of(rank).0 <= MOST_RANKS_WITH_SPARES;
         if takes_spares {
             Slots::with_spares(self.slot_size)
-        } else if self.is_direct(rank, peer) && !LinkKey::WINDOW_CHANNELS.contains(&channel) {
+        } else if self.is_direct(rank, peer) && !is_for_windows {
             Slots::heads_only(self.slot_size)
         } else {
             self.slot_size.into()

@@ -15,7 +15,7 @@ use super::spares::{SPARES, Spares};
 use super::tcp::{Inbound, Landing};
 use super::watch::Watch;
 
-/// A message in its slot, which is valid until it is [released](Receiver::release).
+/// A message that has arrived, which is valid until it is [released](Receiver::release).
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
     /// The call that it belongs to.

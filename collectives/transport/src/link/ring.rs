@@ -169,8 +169,8 @@ impl Ring {
         NonNull::slice_from_raw_parts(self.start, ring_bytes(self.slots))
     }
 
-    /// Where in its [pages](Self::pages) a payload of `len` bytes lies. A link's messages take the
-    /// slots in turn, from 0.
+    /// Where in its [pages](Self::pages) a slot holds a payload of `len` bytes. A link's messages take
+    /// the slots in turn, from 0.
     #[inline]
     pub fn payload_offset(&self, slot: usize, len: usize) -> usize {
         let within =

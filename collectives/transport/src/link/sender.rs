@@ -98,7 +98,8 @@ impl Sender {
     ///
     /// # Safety
     ///
-    /// There is room for it, and `len` is at most a slot's size.
+    /// There is room for it, and `len` is at most a slot's size. Any payload lies where the last
+    /// [`reserve`](Self::reserve) said.
     #[inline]
     pub unsafe fn publish(
         &mut self,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::ring::Segment;
 
-/// Enough for a broadcast's pieces, or for both halves of an all-reduce in each direction.
+/// Enough for both halves of an all-reduce each way, or for the pieces of broadcasts that take turns.
 pub const SPARES: usize = 4;
 
 /// Which of a link's spare rooms this rank holds. Its receiver only fills empty entries, and its

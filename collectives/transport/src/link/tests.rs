@@ -138,7 +138,7 @@ proptest! {
     }
 
     #[test]
-    fn spare_rooms_never_hold_two_messages(seed: u64) {
+    fn a_spare_room_is_never_shared_or_lost(seed: u64) {
         let ((a, b), mut rng) = (pair_with_spares(), fastrand::Rng::with_seed(seed));
         let (mut ends, mut under_way) = ([a, b], [VecDeque::new(), VecDeque::new()]);
         for _ in 0..1000 {
@@ -156,6 +156,18 @@ proptest! {
                 prop_assert!(received == under_way[from].pop_front());
             }
         }
+        for end in &mut ends {
+            while try_receive(&mut end.receiver).unwrap().is_some() {}
+        }
+        let mut rooms = 0;
+        for Ends { sender, .. } in &mut ends {
+            for _ in 0..RING_DEPTH {
+                sender.reserve(100, &mut Watch::default()).unwrap().unwrap();
+                rooms += usize::from(!sender.writes_into_readers_cache());
+                try_send(sender, Fingerprint::default(), &[0; 100]);
+            }
+        }
+        prop_assert_eq!(rooms, SPARES);
     }
 
     #[test]
