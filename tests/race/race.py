@@ -18,7 +18,8 @@ from tables import beside, caption, ratio, ratio_row, size_label, table, time_ro
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 SIZES = [16, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 # Round sizes, and just past them, where one more slice or another algorithm starts.
-FINE_SIZES = [(1 << power) + extra for power in range(4, 25) for extra in (0, 8)]
+ROUND_SIZES = [*(1 << power for power in range(4, 25)), 3 << 20, 6 << 20, 12 << 20]
+FINE_SIZES = [size + extra for size in ROUND_SIZES for extra in (0, 8)]
 SUM = ["all_reduce"]
 PAGE = ROOT / "docs" / "performance.md"
 

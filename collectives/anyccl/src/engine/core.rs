@@ -38,7 +38,8 @@ pub struct Core {
     pub windows: AtomicU32,
     /// How a blocking call begins to wait.
     pub spin: Spin,
-    /// This rank's share of the last-level cache.
+    /// How much of a call's buffers stays in the last-level cache: this rank's share of it, less a
+    /// quarter for rings and whatever else runs.
     pub cache_bytes: usize,
     pub(super) topology: Topology,
     /// Whether every rank is a CPU of one host with a core to itself, so that a message costs little.
@@ -93,7 +94,7 @@ impl Core {
             timeout: settings.timeout,
             windows: AtomicU32::new(0),
             spin: if endpoint.is_crowded() { Spin::Never } else { Spin::OnOne },
-            cache_bytes: anyccl_host::last_level_cache_bytes() / endpoint.neighbours(),
+            cache_bytes: anyccl_host::last_level_cache_bytes() / endpoint.neighbours() * 3 / 4,
             most_streams: streams::allowance(endpoint.device_sharers()),
             device_is_cpu: kernels.is_some(),
             kernels: kernels.unwrap_or_else(anyccl_host::kernels),
