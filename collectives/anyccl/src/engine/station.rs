@@ -69,13 +69,13 @@ impl Station {
     ) -> Fingerprint {
         let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
         let form = Form { count, root, collective, data_type, op, algorithm };
-        if collective.is_uneven()
-            || !self.programs.select_any(|prepared| prepared.form == Some(form))
-        {
+        let form = (!collective.is_uneven()).then_some(form);
+        if form.is_some() && self.programs.select_any(|prepared| prepared.form == form) {
+            self.programs.current().loaded.rewind();
+        } else {
             self.set_up(core, call, checked, form);
         }
-        let Prepared { loaded, job, fingerprint, is_plan, .. } = self.programs.current();
-        loaded.rewind();
+        let Prepared { job, fingerprint, is_plan, .. } = self.programs.current();
         (job.input, job.output) = (call.send, call.recv);
         let fingerprint = fingerprint.stamped(number as u32, fingerprint.parts);
         job.fingerprint = self.past.stamp(&fingerprint, collective);
@@ -111,7 +111,7 @@ impl Station {
     }
 
     #[inline(never)]
-    fn set_up(&mut self, core: &Core, call: &Call<'_>, checked: Checked, form: Form) {
+    fn set_up(&mut self, core: &Core, call: &Call<'_>, checked: Checked, form: Option<Form>) {
         let (key, job) = setup::describe(core, call, checked);
         let (links, positions) = (&mut self.links, &mut self.link_positions);
         let position = |id: &LinkId| {
@@ -127,7 +127,7 @@ impl Station {
             ..Prepared::default()
         });
         // A plan's set-up depends on the placement too.
-        prepared.form = (!call.collective.is_uneven() && !prepared.is_plan).then_some(form);
+        prepared.form = form.filter(|_| !prepared.is_plan);
         (prepared.job, prepared.fingerprint) = (job, job.fingerprint);
         let loaded = &mut prepared.loaded;
         let split = loaded.program().split;

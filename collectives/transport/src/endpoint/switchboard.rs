@@ -257,11 +257,10 @@ impl Switchboard {
     }
 
     async fn dial(self: Arc<Self>, link: LinkKey) {
+        let slots = self.roster.slots_of(self.rank, link);
         let memory = match self.shares_memory_with(link.peer) {
-            true => Segment::shared(self.roster.slots_of(self.rank, link))
-                .map(|(segment, file)| (segment, Some(file))),
-            false => Segment::private(self.roster.slots_of(self.rank, link))
-                .map(|segment| (segment, None)),
+            true => Segment::shared(slots).map(|(segment, file)| (segment, Some(file))),
+            false => Segment::private(slots).map(|segment| (segment, None)),
         };
         let (segment, file) = match memory {
             Ok(memory) => memory,
@@ -299,16 +298,15 @@ impl Switchboard {
                 return Ok(socket.send_now(&Answer::Accepted)?);
             }
         };
+        let slots = self.roster.slots_of(self.rank, link);
         // Nothing below gives way to another task, so the answer and the table always agree, and
         // the answer is on the socket before any message can be.
         let segment = match (self.shares_memory_with(link.peer), socket.take_descriptor()) {
-            (true, Some(file)) => {
-                Segment::attach(file.as_fd(), self.roster.slots_of(self.rank, link))
-            }
+            (true, Some(file)) => Segment::attach(file.as_fd(), slots),
             (true, None) => {
                 Err(io::Error::other("its memory did not arrive; too many open files?"))
             }
-            (false, _) => Segment::private(self.roster.slots_of(self.rank, link)),
+            (false, _) => Segment::private(slots),
         };
         let segment = segment.inspect_err(|error| self.fail_for_lack(link, error));
         if let Some(refusal) = self.refusal() {

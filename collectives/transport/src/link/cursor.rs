@@ -32,6 +32,11 @@ pub trait Counters {
     fn consumed(&self) -> &impl Counter;
 }
 
+#[inline]
+fn slot_of<R: Counters>(message: u32) -> usize {
+    (message % R::DEPTH) as usize
+}
+
 #[derive(Debug)]
 pub struct Producer {
     produced: u32,
@@ -69,7 +74,7 @@ impl Producer {
 
     #[inline]
     pub fn slot<R: Counters>(&self) -> usize {
-        (self.produced % R::DEPTH) as usize
+        slot_of::<R>(self.produced)
     }
 
     #[inline]
@@ -98,7 +103,7 @@ impl Consumer {
     /// The next message's slot.
     #[inline]
     pub fn slot<R: Counters>(&self) -> usize {
-        (self.consumed % R::DEPTH) as usize
+        slot_of::<R>(self.consumed)
     }
 
     /// The same, if the message has arrived.
@@ -111,7 +116,7 @@ impl Consumer {
     #[inline]
     pub fn peek_ahead<R: Counters>(&self, ring: &R, ahead: u32) -> Option<usize> {
         let message = self.consumed.wrapping_add(ahead);
-        let slot = (message % R::DEPTH) as usize;
+        let slot = slot_of::<R>(message);
         (ring.stamp(slot).load(Ordering::Acquire) == message.wrapping_add(1)).then_some(slot)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::messages::Join;
-use crate::agreement::{majority, names, require, some_of};
+use crate::agreement::{majority, names, names_of, require};
 use crate::{Failure, FailureKind};
 
 #[derive(Default)]
@@ -90,10 +90,7 @@ impl Register {
         }
         let size = self.size().unwrap_or(0);
         let absent = (0..size).filter(|rank| !self.present.contains_key(rank));
-        let absent = some_of(
-            absent.map(|rank| format!("rank {rank}")),
-            (size as usize).saturating_sub(self.present.len()),
-        );
+        let absent = names_of(absent, (size as usize).saturating_sub(self.present.len()));
         Err(FailureKind::Timeout
             .because(format!("{absent} did not join within {patience:?}, or left again")))
     }
