@@ -310,14 +310,14 @@ pub unsafe trait Device: Send + Sync {
     /// See [the trait](Self).
     unsafe fn wait_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
 
-    /// Whether the work that `event` stands for has run.
+    /// Whether the work that `event` stands for has run. After an error it may be outstanding.
     ///
     /// # Safety
     ///
     /// See [the trait](Self).
     unsafe fn query_event(&self, event: EventHandle) -> Result<bool>;
 
-    /// Waits for the work that `event` stands for.
+    /// Waits for the work that `event` stands for. After an error it may be outstanding.
     ///
     /// # Safety
     ///

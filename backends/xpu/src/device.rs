@@ -167,18 +167,12 @@ unsafe impl Device for XpuDevice {
 
     unsafe fn query_event(&self, event: EventHandle) -> Result<bool> {
         // SAFETY: the caller vouches for the event.
-        let is_complete = unsafe { latest(event) }.map_or(Ok(true), |mark| mark.is_signalled())?;
-        if is_complete {
-            self.streams.catch_up();
-        }
-        Ok(is_complete)
+        unsafe { latest(event) }.map_or(Ok(true), |mark| self.streams.has_passed(&mark))
     }
 
     unsafe fn synchronize_event(&self, event: EventHandle) -> Result<()> {
         // SAFETY: the caller vouches for the event.
-        unsafe { latest(event) }.map_or(Ok(()), |mark| mark.synchronize())?;
-        self.streams.catch_up();
-        Ok(())
+        unsafe { latest(event) }.map_or(Ok(()), |mark| self.streams.wait_for(&mark))
     }
 
     unsafe fn copy(

@@ -104,10 +104,6 @@ impl Event {
         unsafe { call!(self.pool.api, zeEventHostSignal(self.handle)) }
     }
 
-    pub fn synchronize(&self) -> Outcome {
-        self.wait_for(u64::MAX).map(drop)
-    }
-
     /// Says whether it was signalled in time.
     pub fn wait_for(&self, nanoseconds: u64) -> Outcome<bool> {
         // SAFETY: it is live and host-visible.

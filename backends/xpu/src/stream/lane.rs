@@ -72,7 +72,7 @@ pub struct Lane {
     /// next step must keep.
     pub appending: Arc<Mutex<Kept>>,
     pub failure: Option<Error>,
-    pub is_lost: bool,
+    is_lost: bool,
     is_aborted: bool,
     steps: VecDeque<Step>,
     /// Those that are still closed.
@@ -121,6 +121,12 @@ impl Lane {
     fn lose(&mut self, error: Error) {
         self.fail(error);
         self.is_lost = true;
+    }
+
+    /// Why this stream may never reach `mark`, if that is one of its steps.
+    pub fn loss_before(&self, mark: &SharedEvent) -> Option<Error> {
+        let is_ahead = || self.steps.iter().any(|step| Arc::ptr_eq(&step.done, mark));
+        self.failure.as_ref().filter(|_| self.is_lost && is_ahead()).cloned()
     }
 
     /// As a failure, but from now on its gates open at once.

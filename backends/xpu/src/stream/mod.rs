@@ -131,25 +131,34 @@ impl Streams {
     }
 
     pub fn synchronize(&self, stream: StreamHandle) -> Result<()> {
-        const PATIENCE_NANOSECONDS: u64 = 100_000_000;
-        let drain = || -> Result<()> {
-            let mark = self.enqueue(stream, Work::Mark)?;
-            while !mark.wait_for(PATIENCE_NANOSECONDS)? {
-                // Only relaying takes the device's pulse, and the relay's own thread may be parked.
-                let mut lanes = self.relay.lanes();
-                lanes.relay();
-                if lanes.get(stream)?.is_lost {
-                    break;
-                }
-            }
-            Ok(())
-        };
+        let drain = || self.wait_for(&self.enqueue(stream, Work::Mark)?);
         if let Err(error) = drain() {
             // Even after an error no work may be left, unless the device is past asking.
             self.fail(stream, error)?;
             let _ = drain();
         }
         self.query(stream).map(drop)
+    }
+
+    /// Whether a stream has passed `mark`. If so, the signals before it have been stored. It is an
+    /// error if the stream is lost and may never reach it.
+    pub fn has_passed(&self, mark: &SharedEvent) -> Result<bool> {
+        let is_signalled = mark.is_signalled()?;
+        // Only relaying takes the device's pulse, and the relay's own thread may be parked.
+        let mut lanes = self.relay.lanes();
+        lanes.relay();
+        let loss = || lanes.all.values().find_map(|lane| lane.loss_before(mark));
+        if is_signalled { Ok(true) } else { loss().map_or(Ok(false), Err) }
+    }
+
+    pub fn wait_for(&self, mark: &SharedEvent) -> Result<()> {
+        const PATIENCE_NANOSECONDS: u64 = 100_000_000;
+        loop {
+            mark.wait_for(PATIENCE_NANOSECONDS)?;
+            if self.has_passed(mark)? {
+                return Ok(());
+            }
+        }
     }
 
     fn fail(&self, stream: StreamHandle, error: Error) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{mem, ptr, thread};
 
 use anyccl_backend_xpu::anycclXpuAdoptContext;
-use anyccl_hal::{Backend, DataType, Location, MemoryKind, Result};
+use anyccl_hal::{Backend, DataType, EventHandle, Location, MemoryKind, Result};
 use anyccl_xpu::XpuBackend;
 use level_zero_sys::*;
 
@@ -67,6 +67,35 @@ impl Application {
         unsafe {
             let borrowed = rig.device.borrow_stream(self.list.0)?;
             rig.device.destroy_stream(mem::replace(&mut rig.stream, borrowed))
+        }
+    }
+
+    /// Holds the list for as long as `body` runs, by an event that the backend does not know of.
+    fn while_stalled<T>(&self, body: impl FnOnce() -> T) -> T {
+        let Self { api, context, list, .. } = self;
+        let flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
+        let shape = ze_event_pool_desc_t { flags, count: 2, ..Default::default() };
+        // SAFETY: the handles are live, and the list has passed the first event once it has
+        // signalled the second.
+        unsafe {
+            let pool =
+                made(|out| (api.zeEventPoolCreate)(*context, &shape, 0, ptr::null_mut(), out));
+            let [mut held, passed] = [0, 1].map(|index| {
+                let event = ze_event_desc_t { index, ..Default::default() };
+                made(|out| (api.zeEventCreate)(pool, &event, out))
+            });
+            let appended = (api.zeCommandListAppendBarrier)(*list, passed, 1, &mut held);
+            assert_eq!(appended, ZE_RESULT_SUCCESS);
+            let outcome = body();
+            let codes = [
+                (api.zeEventHostSignal)(held),
+                (api.zeEventHostSynchronize)(passed, u64::MAX),
+                (api.zeEventDestroy)(held),
+                (api.zeEventDestroy)(passed),
+                (api.zeEventPoolDestroy)(pool),
+            ];
+            assert_eq!(codes, [ZE_RESULT_SUCCESS; 5]);
+            outcome
         }
     }
 
@@ -190,6 +219,39 @@ fn a_wait_on_a_synchronous_list_ends() {
             })
         })
     });
+}
+
+/// Nothing here waits for a counter, so the relay's thread is parked and cannot notice the loss.
+#[test]
+fn every_wait_for_a_hung_device_ends() {
+    let waits: [fn(&Rig, EventHandle) -> Result<()>; 3] = [
+        |rig, _| rig.synchronize(),
+        // SAFETY: the event is live.
+        |rig, event| unsafe { rig.device.synchronize_event(event) },
+        |rig, event| {
+            // SAFETY: the event is live.
+            let query = || unsafe { rig.device.query_event(event) };
+            until(|| !matches!(query(), Ok(false)));
+            query().map(drop)
+        },
+    ];
+    let failure = format!("zeDeviceGetStatus:1:{ZE_RESULT_ERROR_DEVICE_LOST}");
+    for wait in waits {
+        with(&[("EMULATED_FAIL", &failure)], || {
+            let application = Application::start();
+            let mut rig = Rig::of(&application.adopted()?, 0)?;
+            application.lend_list(&mut rig)?;
+            let event = rig.device.create_event()?;
+            let outcome = application.while_stalled(|| {
+                // SAFETY: the event and the stream are live.
+                unsafe { rig.device.record_event(event, rig.stream) }?;
+                wait(&rig, event)
+            });
+            assert_error(outcome, &["zeDeviceGetStatus", "ZE_RESULT_ERROR_DEVICE_LOST"]);
+            // SAFETY: it is not used again.
+            unsafe { rig.device.destroy_event(event) }
+        });
+    }
 }
 
 #[test]
