@@ -153,12 +153,10 @@ impl Streams {
 
     pub fn wait_for(&self, mark: &SharedEvent) -> Result<()> {
         const PATIENCE_NANOSECONDS: u64 = 100_000_000;
-        loop {
-            mark.wait_for(PATIENCE_NANOSECONDS)?;
-            if self.has_passed(mark)? {
-                return Ok(());
-            }
-        }
+        // Either answer must do: with no GPU, Intel's driver ends a wait but never satisfies a query.
+        while !mark.wait_for(PATIENCE_NANOSECONDS)? && !self.has_passed(mark)? {}
+        self.catch_up();
+        Ok(())
     }
 
     fn fail(&self, stream: StreamHandle, error: Error) -> Result<()> {
