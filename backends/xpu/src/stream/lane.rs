@@ -87,10 +87,11 @@ pub struct Lane {
 impl Lane {
     /// Counts a new handle. The first starts afresh, behind any work that earlier ones left.
     pub fn open(&mut self, list: Option<Loan<List>>, pulse: Pulse) {
-        if self.handles == 0 && !self.is_held() {
+        let is_stuck = self.is_held() || (self.is_lost && !self.is_idle());
+        if self.handles == 0 && !is_stuck {
             (self.failure, self.is_lost, self.is_aborted) = (None, false, false);
         }
-        self.pulse = Some(pulse);
+        self.pulse = Some(pulse.following(self.pulse.take()));
         self.list = list.or(self.list.take());
         self.handles += 1;
     }

@@ -20,6 +20,11 @@ impl Pulse {
         Self { api, device, asked: Instant::now() }
     }
 
+    /// Keeps an earlier one's beat, or a list that is borrowed for every call would never be asked.
+    pub fn following(self, earlier: Option<Self>) -> Self {
+        Self { asked: earlier.map_or(self.asked, |earlier| earlier.asked), ..self }
+    }
+
     /// Fails if it is time to ask, and the device is lost.
     pub fn check(&mut self) -> Outcome {
         if self.asked.elapsed() < PERIOD {

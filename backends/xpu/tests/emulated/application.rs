@@ -255,6 +255,33 @@ fn every_wait_for_a_hung_device_ends() {
 }
 
 #[test]
+fn borrowing_a_list_for_every_call_does_not_hide_a_hang() {
+    let failure = format!("zeDeviceGetStatus:1:{ZE_RESULT_ERROR_DEVICE_LOST}");
+    with(&[("EMULATED_FAIL", &failure)], || {
+        let application = Application::start();
+        let device = application.adopted()?.open(0)?;
+        let event = device.create_event()?;
+        // SAFETY: the list outlives its handles, and the event lasts until the last line.
+        unsafe {
+            let query = || {
+                let stream = device.borrow_stream(application.list.0)?;
+                let answer = device.query_event(event);
+                device.destroy_stream(stream).and(answer)
+            };
+            let outcome = application.while_stalled(|| {
+                let stream = device.borrow_stream(application.list.0)?;
+                device.record_event(event, stream)?;
+                device.destroy_stream(stream)?;
+                until(|| query() != Ok(false));
+                query()
+            });
+            assert_error(outcome, &["zeDeviceGetStatus", "ZE_RESULT_ERROR_DEVICE_LOST"]);
+            device.destroy_event(event)
+        }
+    });
+}
+
+#[test]
 fn bad_handles_are_refused() {
     with(&[], || {
         let backend = XpuBackend::new();
