@@ -2,8 +2,9 @@
 //!
 //! A message is a slot's bytes after the stamp, and lands in the peer's slot of the same number,
 //! which its tag names. So the order of arrival does not matter. The stamp is written here, once
-//! the message is whole. A sender has credit for a ring of messages, and gets it back in halves, as
-//! messages of no bytes.
+//! the message is whole. A sender gets credit in halves of a ring, as messages of no bytes, and only
+//! for receives that are waiting: a provider may confirm an unexpected message, and then drop it when
+//! its sender leaves.
 
 use std::ptr::NonNull;
 
@@ -207,7 +208,7 @@ impl Pump {
         let unsent = self.unsent();
         let Self { peer, out, back, producer, .. } = self;
         let [sends, receives, credits_out, credits_in] = &mut self.windows;
-        let credit = RING_DEPTH + credits_in.retired * SLOTS_PER_CREDIT;
+        let credit = credits_in.retired * SLOTS_PER_CREDIT;
         let has_room = |&ahead: &usize| producer.has_room(&back.ring, ahead as u32);
         let free = (receives.in_flight()..RING_DEPTH).take_while(has_room).count();
         // SAFETY: a place's context is idle when `fill` hands it out. A slot that is sent has been
@@ -226,7 +227,7 @@ impl Pump {
             all_taken &= credits_in.fill(usize::MAX, |_, context| {
                 endpoint.receive(None, back.tag | CREDIT_TAG, context)
             })?;
-            let owed = receives.started.saturating_sub(RING_DEPTH) / SLOTS_PER_CREDIT;
+            let owed = receives.started / SLOTS_PER_CREDIT;
             all_taken &= credits_out.fill(owed, |_, context| {
                 endpoint.send(None, *peer, out.tag | CREDIT_TAG, context)
             })?;
