@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::address::{Address, Id, is_forbidden, is_local_shortage};
 use super::handshake::{self, HandshakeError, Key};
@@ -93,6 +93,22 @@ impl Dialer {
                 misses.is_gone &= is_near || !ways.iter().copied().all(is_own);
                 Err(misses)
             }
+        }
+    }
+
+    /// The same for a listener whose Unix socket is known to be within reach. A port that has passed
+    /// to a server which says nothing looks like a rank that is stopped, but that socket's name is
+    /// never used again.
+    pub async fn over_tcp_on_this_host(&self, address: &Address) -> Result<Socket, Misses> {
+        let vanished = async {
+            sleep(HEAD_START_CONNECTED).await;
+            let refusal = address.connect_unix().await.err();
+            refusal.filter(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        tokio::select! {
+            biased;
+            outcome = self.over_tcp(address, true) => outcome,
+            Some(refusal) = vanished, if address.unix => Err(Misses::of(None, refusal.into())),
         }
     }
 
@@ -301,6 +317,20 @@ mod tests {
                  {refusing}: Connection refused (os error 111)"
             )
         );
+    }
+
+    #[tokio::test]
+    async fn silence_on_this_host_means_gone_only_once_the_unix_socket_is() {
+        let (mute, stopped) = (TcpListener::bind(ANY_PORT).unwrap(), Listener::unix().unwrap());
+        let tcp = vec![mute.local_addr().unwrap()];
+        let address = Address { tcp, ..stopped.address().clone() };
+        let call = async |deadline| {
+            tokio::time::timeout(deadline, dialer(600).over_tcp_on_this_host(&address)).await
+        };
+        assert!(call(2 * HEAD_START_CONNECTED).await.is_err());
+        drop(stopped);
+        let misses = call(Duration::from_secs(60)).await.unwrap().unwrap_err();
+        assert!(HandshakeError::from(misses).means_gone());
     }
 
     #[tokio::test]

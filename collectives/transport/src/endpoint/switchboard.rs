@@ -28,7 +28,7 @@ use crate::control::socket::Socket;
 use crate::control::thread::aside;
 use crate::diagnosis::Journal;
 use crate::link::{Ends, Fabric, Segment};
-use crate::{Failure, FailureKind, LinkError, Spokesman, local_link};
+use crate::{Card, Failure, FailureKind, LinkError, Spokesman, local_link};
 
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
 
@@ -210,10 +210,13 @@ impl Switchboard {
     }
 
     pub async fn call(&self, peer: u32) -> Result<Socket, HandshakeError> {
-        let address = &self.roster.cards[peer as usize].address;
+        let Card { address, host, .. } = &self.roster.cards[peer as usize];
         let dialer = Dialer::new(self.key_of(peer), self.timeout);
         match self.shares_memory_with(peer) {
             true => dialer.over_unix(address).await,
+            false if *host == self.roster.cards[self.rank as usize].host => {
+                Ok(dialer.over_tcp_on_this_host(address).await?)
+            }
             false => Ok(dialer.over_tcp(address, self.roster.are_near(self.rank, peer)).await?),
         }
     }
