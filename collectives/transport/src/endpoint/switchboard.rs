@@ -210,11 +210,13 @@ impl Switchboard {
     }
 
     pub async fn call(&self, peer: u32) -> Result<Socket, HandshakeError> {
-        let Card { address, host, .. } = &self.roster.cards[peer as usize];
+        let [ours, Card { address, host, .. }] =
+            [self.rank, peer].map(|rank| &self.roster.cards[rank as usize]);
         let dialer = Dialer::new(self.key_of(peer), self.timeout);
         match self.shares_memory_with(peer) {
             true => dialer.over_unix(address).await,
-            false if *host == self.roster.cards[self.rank as usize].host => {
+            // Without a Unix socket, a rank cannot tell its host from a clone.
+            false if ours.address.unix && ours.host == *host => {
                 Ok(dialer.over_tcp_on_this_host(address).await?)
             }
             false => Ok(dialer.over_tcp(address, self.roster.are_near(self.rank, peer)).await?),
