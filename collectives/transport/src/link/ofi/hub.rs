@@ -60,7 +60,7 @@ impl Hub {
             let region = unsafe { self.endpoint.register(ring.pages()) };
             region.map(|region| Direction { ring, region, tag }).map_err(|it| it.to_string())
         });
-        let pump = Pump::new(link, peer, out?, back?);
+        let pump = Pump::new(link, peer, out?, back?, self.endpoint.provider());
         self.links.push(Link { pump, ending_since: None, is_due: false });
         self.start(link);
         Ok(link)

@@ -138,6 +138,8 @@ pub struct Pump {
     back: Direction,
     consumer: Consumer,
     producer: Producer,
+    /// The credit that each end has unasked: none, or a ring.
+    head_start: usize,
     /// By purpose.
     windows: [Window; 4],
     /// Why nothing more is started.
@@ -145,7 +147,9 @@ pub struct Pump {
 }
 
 impl Pump {
-    pub fn new(link: usize, peer: Peer, out: Direction, back: Direction) -> Self {
+    pub fn new(link: usize, peer: Peer, out: Direction, back: Direction, provider: &str) -> Self {
+        // This one has been seen to spin for ever when both ends open by sending credit.
+        let head_start = if provider.contains("ofi_rxd") { RING_DEPTH } else { 0 };
         let windows = [
             Window::new(link, Purpose::Send, RING_DEPTH),
             Window::new(link, Purpose::Receive, RING_DEPTH),
@@ -154,7 +158,7 @@ impl Pump {
         ];
         let (consumer, producer) =
             (Consumer::starting_at(COUNTER_START), Producer::starting_at(COUNTER_START));
-        Self { peer, out, back, consumer, producer, windows, stopped: None }
+        Self { peer, out, back, consumer, producer, head_start, windows, stopped: None }
     }
 
     pub fn sends_in_flight(&self) -> usize {
@@ -206,9 +210,9 @@ impl Pump {
 
     fn start_operations(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
         let unsent = self.unsent();
-        let Self { peer, out, back, producer, .. } = self;
+        let Self { peer, out, back, producer, head_start, .. } = self;
         let [sends, receives, credits_out, credits_in] = &mut self.windows;
-        let credit = credits_in.retired * SLOTS_PER_CREDIT;
+        let credit = *head_start + credits_in.retired * SLOTS_PER_CREDIT;
         let has_room = |&ahead: &usize| producer.has_room(&back.ring, ahead as u32);
         let free = (receives.in_flight()..RING_DEPTH).take_while(has_room).count();
         // SAFETY: a place's context is idle when `fill` hands it out. A slot that is sent has been
@@ -227,7 +231,7 @@ impl Pump {
             all_taken &= credits_in.fill(usize::MAX, |_, context| {
                 endpoint.receive(None, back.tag | CREDIT_TAG, context)
             })?;
-            let owed = receives.started / SLOTS_PER_CREDIT;
+            let owed = receives.started.saturating_sub(*head_start) / SLOTS_PER_CREDIT;
             all_taken &= credits_out.fill(owed, |_, context| {
                 endpoint.send(None, *peer, out.tag | CREDIT_TAG, context)
             })?;
