@@ -13,8 +13,9 @@ use super::ring::Ring;
 use crate::descriptor::{self, SEND_FLAGS};
 use crate::lock;
 
-/// Over TCP the socket carries the messages. Over shared memory it wakes a sleeping peer, and passes
-/// the files that messages refer to. Either way the kernel closes it when the peer dies, which is how the link finds out.
+/// Over TCP the socket carries the messages, and beside libfabric a greeting. Over shared memory it
+/// wakes a sleeping peer, and passes the files that messages refer to. In each case the kernel closes it
+/// when the peer dies, which is how the link finds out.
 #[derive(Debug)]
 pub struct Connection {
     socket: OwnedFd,
@@ -63,6 +64,16 @@ impl Connection {
         if self.shared.is_some() && events.contains(PollFlags::IN) {
             self.drain(&mut lock(&self.passed));
         }
+    }
+
+    /// Tells the peer that it may start to send over libfabric, and says whether that went.
+    pub(super) fn greet(&self) -> bool {
+        descriptor::send(&self.socket, &[0], None).is_ok()
+    }
+
+    /// Reads the peer's greeting, and says whether it was there.
+    pub(super) fn take_greeting(&self) -> bool {
+        descriptor::receive(&self.socket, &mut [0], drop).is_ok_and(|bytes| bytes > 0)
     }
 
     /// Sends a descriptor, and says whether it went.

@@ -64,8 +64,8 @@ impl Ends {
         let [out, back] = [0, 1].map(|index| segment.ring(index));
         // The fabric is this ring's writer, and must hear of every slot that is released.
         back.flags().writer_asleep.store(1, Ordering::Relaxed);
-        let link = fabric.link(peer, [out.clone(), back.clone()], names)?;
         let connection = Arc::new(Connection::new(socket, None));
+        let link = fabric.link(peer, [out.clone(), back.clone()], names, &connection)?;
         Ok(Self {
             sender: Sender::new(out, Carrier::Fabric(connection.clone(), link.clone())),
             receiver: Receiver::new(back, Carrier::Fabric(connection.clone(), link)),

@@ -2,7 +2,6 @@ use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
@@ -44,7 +43,7 @@ fn framed_pair() -> (Ends, Ends) {
     (a, Ends::over_tcp(b.into(), &Segment::private(SIZE).unwrap()))
 }
 
-fn try_send(sender: &mut Sender, fingerprint: Fingerprint, bytes: &[u8]) -> bool {
+pub(super) fn try_send(sender: &mut Sender, fingerprint: Fingerprint, bytes: &[u8]) -> bool {
     let watch = &mut Watch::default();
     let Some(place) = sender.reserve(bytes.len(), watch).unwrap() else { return false };
     // SAFETY: the place was just reserved for this many bytes.
@@ -56,7 +55,9 @@ fn try_send(sender: &mut Sender, fingerprint: Fingerprint, bytes: &[u8]) -> bool
 }
 
 /// Polls as a thread that is about to sleep does.
-fn try_receive(receiver: &mut Receiver) -> Result<Option<(Fingerprint, Vec<u8>)>, LinkError> {
+pub(super) fn try_receive(
+    receiver: &mut Receiver,
+) -> Result<Option<(Fingerprint, Vec<u8>)>, LinkError> {
     let mut watch = Watch::default();
     for _ in 0..2 {
         watch.arm();
@@ -415,31 +416,4 @@ fn a_segment_that_could_shrink_is_refused() {
     let loose = rustix::fs::memfd_create("loose", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
     rustix::fs::ftruncate(&loose, rustix::fs::fstat(sealed).unwrap().st_size as u64).unwrap();
     assert!(Segment::attach(loose.as_fd(), SIZE).is_err());
-}
-
-#[test]
-#[ignore = "needs libfabric: ci/check-fabric runs it"]
-fn a_message_over_a_fabric_outlives_a_sender_that_came_first() {
-    let open = || Arc::new(Fabric::open(false, &[[127, 0, 0, 1].into()]).unwrap());
-    let (ours, theirs, (a, b)) = (open(), open(), UnixStream::pair().unwrap());
-    let join = |socket: UnixStream, fabric, peer: &Fabric, names| {
-        let segment = Segment::private(SIZE).unwrap();
-        Ends::over_fabric(socket.into(), &segment, (fabric, &peer.address), names).unwrap()
-    };
-    let mut early = join(a, &ours, &theirs, [1, 2]);
-    let sent = (Fingerprint::default(), b"first".to_vec());
-    assert!(try_send(&mut early.sender, sent.0, &sent.1));
-    let mut is_flushed_within = |patience| {
-        let start = Instant::now();
-        std::iter::repeat_with(|| early.sender.flush(&mut Watch::default()).unwrap())
-            .take_while(|_| start.elapsed() < patience)
-            .any(|is_flushed| is_flushed)
-    };
-    assert!(!is_flushed_within(Duration::from_millis(500)), "no receive is waiting for it");
-    let mut late = join(b, &theirs, &ours, [2, 1]);
-    assert!(is_flushed_within(Duration::from_secs(60)));
-    drop((early, ours));
-    let arrived =
-        std::iter::repeat_with(|| try_receive(&mut late.receiver).unwrap()).find_map(|it| it);
-    assert_eq!(arrived, Some(sent));
 }

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyccl_fabric::{Completion, Endpoint, Idle, Peer};
 
 use super::pump::{Direction, Operation, Pump, RECEIVES};
 use crate::LinkError;
-use crate::link::Ring;
+use crate::link::{Connection, Ring};
 
 pub struct Link {
     pub pump: Pump,
@@ -36,7 +37,12 @@ impl Hub {
 
     /// Adds a link to the endpoint at `address`, and gives its number. Each ring comes with the tag
     /// of its messages, the outgoing one first.
-    pub fn add(&mut self, address: &[u8], rings: [(Ring, u64); 2]) -> Result<usize, String> {
+    pub fn add(
+        &mut self,
+        address: &[u8],
+        rings: [(Ring, u64); 2],
+        connection: &Arc<Connection>,
+    ) -> Result<usize, String> {
         let (link, most) = (self.links.len(), self.endpoint.most_receives() / RECEIVES);
         if link == most {
             return Err(format!(
@@ -60,13 +66,13 @@ impl Hub {
             let region = unsafe { self.endpoint.register(ring.pages()) };
             region.map(|region| Direction { ring, region, tag }).map_err(|it| it.to_string())
         });
-        let pump = Pump::new(link, peer, out?, back?, self.endpoint.provider());
+        let pump = Pump::new(link, peer, [out?, back?], Arc::downgrade(connection));
         self.links.push(Link { pump, ending_since: None, is_due: false });
         self.start(link);
         Ok(link)
     }
 
-    /// Starts what a link can. What the provider refuses is tried again at each turn.
+    /// Starts what a link can. What must wait is tried again at each turn.
     pub fn start(&mut self, link: usize) {
         let Link { pump, is_due, .. } = &mut self.links[link];
         if !pump.advance(&mut self.endpoint) && !std::mem::replace(is_due, true) {

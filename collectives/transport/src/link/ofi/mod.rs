@@ -5,6 +5,8 @@
 
 mod hub;
 mod pump;
+#[cfg(test)]
+mod tests;
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -81,9 +83,11 @@ impl Fabric {
         peer: &FabricAddress,
         [out, back]: [Ring; 2],
         names: [u64; 2],
+        connection: &Arc<Connection>,
     ) -> Result<FabricLink, String> {
         let [out_tag, back_tag] = names.map(|name| (name << SLOT_TAG_BITS) % (1 << TAG_BITS));
-        let link = self.enter().hub.add(&peer.bytes, [(out, out_tag), (back, back_tag)])?;
+        let link =
+            self.enter().hub.add(&peer.bytes, [(out, out_tag), (back, back_tag)], connection)?;
         Ok(FabricLink { fabric: self.clone(), link })
     }
 

@@ -2,18 +2,21 @@
 //!
 //! A message is a slot's bytes after the stamp, and lands in the peer's slot of the same number,
 //! which its tag names. So the order of arrival does not matter. The stamp is written here, once
-//! the message is whole. A sender gets credit in halves of a ring, as messages of no bytes, and only
-//! for receives that are waiting: a provider may confirm an unexpected message, and then drop it when
-//! its sender leaves.
+//! the message is whole.
+//!
+//! Nothing is sent before its receive is waiting, since providers mishandle unexpected messages. So
+//! credit for the first ring comes by the link's socket, as a greeting. After that it comes in halves
+//! of a ring, as messages of no bytes.
 
 use std::ptr::NonNull;
+use std::sync::Weak;
 
 use anyccl_fabric::{Buffer, Context, Endpoint, Error, Peer, Region};
 
 use crate::LinkError;
 use crate::link::cursor::{COUNTER_START, Consumer, Producer};
 use crate::link::header::{Head, INLINE_BYTES};
-use crate::link::{RING_DEPTH, Ring};
+use crate::link::{Connection, RING_DEPTH, Ring};
 
 const STAMP_BYTES: usize = size_of::<u32>();
 const CREDITS: usize = 2;
@@ -138,8 +141,10 @@ pub struct Pump {
     back: Direction,
     consumer: Consumer,
     producer: Producer,
-    /// The credit that each end has unasked: none, or a ring.
-    head_start: usize,
+    /// Weak, so that the socket closes when the link's ends go.
+    connection: Weak<Connection>,
+    has_greeted: bool,
+    is_greeted: bool,
     /// By purpose.
     windows: [Window; 4],
     /// Why nothing more is started.
@@ -147,9 +152,12 @@ pub struct Pump {
 }
 
 impl Pump {
-    pub fn new(link: usize, peer: Peer, out: Direction, back: Direction, provider: &str) -> Self {
-        // This one has been seen to spin for ever when both ends open by sending credit.
-        let head_start = if provider.contains("ofi_rxd") { RING_DEPTH } else { 0 };
+    pub fn new(
+        link: usize,
+        peer: Peer,
+        [out, back]: [Direction; 2],
+        connection: Weak<Connection>,
+    ) -> Self {
         let windows = [
             Window::new(link, Purpose::Send, RING_DEPTH),
             Window::new(link, Purpose::Receive, RING_DEPTH),
@@ -158,7 +166,19 @@ impl Pump {
         ];
         let (consumer, producer) =
             (Consumer::starting_at(COUNTER_START), Producer::starting_at(COUNTER_START));
-        Self { peer, out, back, consumer, producer, head_start, windows, stopped: None }
+        let (has_greeted, is_greeted, stopped) = (false, false, None);
+        Self {
+            peer,
+            out,
+            back,
+            consumer,
+            producer,
+            connection,
+            has_greeted,
+            is_greeted,
+            windows,
+            stopped,
+        }
     }
 
     pub fn sends_in_flight(&self) -> usize {
@@ -199,7 +219,7 @@ impl Pump {
         }
     }
 
-    /// Starts all that can start, and says whether the provider took it.
+    /// Starts all that can start, and says whether only a completion or the link's ends can bring more.
     pub fn advance(&mut self, endpoint: &mut Endpoint) -> bool {
         self.stopped.is_some()
             || self.start_operations(endpoint).unwrap_or_else(|error| {
@@ -209,33 +229,58 @@ impl Pump {
     }
 
     fn start_operations(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
-        let unsent = self.unsent();
-        let Self { peer, out, back, producer, head_start, .. } = self;
-        let [sends, receives, credits_out, credits_in] = &mut self.windows;
-        let credit = *head_start + credits_in.retired * SLOTS_PER_CREDIT;
+        let all_posted = self.post_receives(endpoint)?;
+        let awaits_greeting = self.exchange_greetings();
+        Ok(self.post_sends(endpoint)? && all_posted && !awaits_greeting)
+    }
+
+    fn post_receives(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
+        let Self { back, producer, windows: [_, receives, _, credits], .. } = self;
         let has_room = |&ahead: &usize| producer.has_room(&back.ring, ahead as u32);
         let free = (receives.in_flight()..RING_DEPTH).take_while(has_room).count();
-        // SAFETY: a place's context is idle when `fill` hands it out. A slot that is sent has been
-        // published, and is released only when that ends. One that is received into has been
-        // released, and is published only when that ends.
+        // SAFETY: a place's context is idle when `fill` hands it out. A slot that is received into
+        // has been released, and is published only when that ends.
         unsafe {
-            let mut all_taken =
-                sends.fill(credit.min(sends.started + unsent), |slot, context| {
-                    let bytes = out.buffer(slot, out.ring.read_header(slot).0);
-                    endpoint.send(bytes, *peer, out.tag | slot as u64, context)
-                })?;
-            all_taken &= receives.fill(receives.started + free, |slot, context| {
+            let slots_taken = receives.fill(receives.started + free, |slot, context| {
                 let room = back.buffer(slot, back.ring.slot_bytes());
                 endpoint.receive(room, back.tag | slot as u64, context)
             })?;
-            all_taken &= credits_in.fill(usize::MAX, |_, context| {
+            let credits_taken = credits.fill(usize::MAX, |_, context| {
                 endpoint.receive(None, back.tag | CREDIT_TAG, context)
             })?;
-            let owed = receives.started.saturating_sub(*head_start) / SLOTS_PER_CREDIT;
-            all_taken &= credits_out.fill(owed, |_, context| {
+            Ok(slots_taken && credits_taken)
+        }
+    }
+
+    /// Says whether a message is waiting for the peer's greeting, which no completion will announce.
+    fn exchange_greetings(&mut self) -> bool {
+        if self.has_greeted && self.is_greeted {
+            return false;
+        }
+        let Some(connection) = self.connection.upgrade() else { return false };
+        let is_ready = self.windows[Purpose::Receive as usize].started >= RING_DEPTH;
+        self.has_greeted = self.has_greeted || (is_ready && connection.greet());
+        self.is_greeted = self.is_greeted || connection.take_greeting();
+        !self.is_greeted && self.unsent() > 0
+    }
+
+    fn post_sends(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
+        let unsent = if self.is_greeted { self.unsent() } else { 0 };
+        let Self { peer, out, windows: [sends, receives, credits_out, credits_in], .. } = self;
+        // Half a ring goes only once the receive for the credit that it will earn is waiting.
+        let credit = credits_in.started * SLOTS_PER_CREDIT;
+        let owed = receives.started.saturating_sub(RING_DEPTH) / SLOTS_PER_CREDIT;
+        // SAFETY: a place's context is idle when `fill` hands it out. A slot that is sent has been
+        // published, and is released only when that ends.
+        unsafe {
+            let slots_taken = sends.fill(credit.min(sends.started + unsent), |slot, context| {
+                let bytes = out.buffer(slot, out.ring.read_header(slot).0);
+                endpoint.send(bytes, *peer, out.tag | slot as u64, context)
+            })?;
+            let credits_taken = credits_out.fill(owed, |_, context| {
                 endpoint.send(None, *peer, out.tag | CREDIT_TAG, context)
             })?;
-            Ok(all_taken)
+            Ok(slots_taken && credits_taken)
         }
     }
 }
