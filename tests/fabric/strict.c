@@ -3,12 +3,16 @@
 //
 // It wants contexts, and registered memory that is resident, bound to the endpoint and enabled. It
 // has no wait object, refuses operations until the queue has been read, sends late and out of order,
-// completes out of order, and lets only one thread in. REAL is the path of the real library, and
-// the variable STRICT_INTERFACE names the interface that passes for a card.
+// completes out of order, lets only one thread in, and takes no message whose receive is not yet
+// posted. REAL is the path of the real library, LEDGER that of a file in which all processes count
+// their posted receives, and the variable STRICT_INTERFACE names the interface that passes for a card.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <netinet/in.h>
 #include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
@@ -24,6 +28,7 @@
 #define MR_MODES (FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT)
 #define SCRIBBLE 0xa5
 #define HELD 16
+#define LEDGER_BITS 22
 #define REQUIRE(rule) ((rule) ? (void)0 : broken(#rule))
 #define REAL_FUNCTION(name) ((__typeof__(name) *)dlsym(dlopen(REAL, RTLD_NOW), #name))
 // An object's table is a member of the state.
@@ -47,6 +52,8 @@ struct state {
   TABLE(fi_ops_tagged) tagged;
   TABLE(fi_ops) ep_fid;
   struct fid_ep *ep;
+  struct fid_av *av;
+  atomic_int *ledger;
   atomic_flag is_entered;
   bool is_full;
   unsigned seed, bound_regions, held_sends, held_completions;
@@ -81,6 +88,26 @@ static bool is_scribbled(const void *context) {
   return !memcmp(context, memset(&scribbled, SCRIBBLE, sizeof scribbled), sizeof scribbled);
 }
 
+static atomic_int *open_ledger(void) {
+  size_t bytes = sizeof(atomic_int) << LEDGER_BITS;
+  int file = open(LEDGER, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  REQUIRE(file >= 0 && ftruncate(file, bytes) == 0);
+  void *ledger = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  REQUIRE(ledger != MAP_FAILED && close(file) == 0);
+  return ledger;
+}
+
+// How many receives for `tag` at `peer`, or else here, no send has claimed. Two that share a
+// count can hide a fault, but cannot feign one.
+static atomic_int *unclaimed(struct state *state, const fi_addr_t *peer, uint64_t tag) {
+  struct sockaddr_in6 address;  // IPv4's port is in the same place.
+  size_t len = sizeof address;
+  REQUIRE((peer ? fi_av_lookup(state->av, *peer, &address, &len)
+                : fi_getname(&state->ep->fid, &address, &len)) == 0);
+  uint64_t hash = (tag << 16 | address.sin6_port) * 0x9e3779b97f4a7c15;
+  return &state->ledger[hash >> (64 - LEDGER_BITS)];
+}
+
 // Checks an operation, and says whether there is room for it.
 static bool admits(struct state *state, const char *bytes, size_t len, const struct region *region,
                    uint64_t access, uint64_t tag, void *context) {
@@ -99,6 +126,7 @@ static ssize_t tagged_send(struct fid_ep *ep, const void *bytes, size_t len, voi
   enter(state);
   if (!admits(state, bytes, len, region, FI_SEND, tag, context) || state->held_sends == HELD)
     return leave(state, -FI_EAGAIN);
+  REQUIRE(atomic_fetch_sub(unclaimed(state, &peer, tag), 1) > 0);
   memset(context, SCRIBBLE, sizeof(struct fi_context2));
   state->sends[state->held_sends++] = (struct send){bytes, len, peer, tag, context};
   return leave(state, 0);
@@ -110,8 +138,10 @@ static ssize_t tagged_recv(struct fid_ep *ep, void *bytes, size_t len, void *reg
   enter(state);
   if (!admits(state, bytes, len, region, FI_RECV, tag, context)) return leave(state, -FI_EAGAIN);
   ssize_t status = state->tagged.real->recv(ep, bytes, len, NULL, peer, tag, ignore, context);
-  if (status == 0) memset(context, SCRIBBLE, sizeof(struct fi_context2));
-  return leave(state, status);
+  if (status) return leave(state, status);
+  memset(context, SCRIBBLE, sizeof(struct fi_context2));
+  atomic_fetch_add(unclaimed(state, NULL, tag), 1);
+  return leave(state, 0);
 }
 
 static void give_back(void *context) {
@@ -214,12 +244,20 @@ static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fi
   return status;
 }
 
+static int av_open(struct fid_domain *domain, struct fi_av_attr *attr, struct fid_av **av, void *context) {
+  struct state *state = STATE(domain->ops, domain);
+  int status = state->domain.real->av_open(domain, attr, av, context);
+  if (status == 0) state->av = *av;
+  return status;
+}
+
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
   struct state *state = STATE(fabric->ops, fabric);
   int status = state->fabric.real->domain(fabric, undisguised(info), domain, context);
   if (status) return status;
   TAKE_OVER(state->domain, (*domain)->ops)->endpoint = endpoint;
   state->domain.ours.cq_open = cq_open;
+  state->domain.ours.av_open = av_open;
   TAKE_OVER(state->mr, (*domain)->mr)->reg = mr_reg;
   return 0;
 }
@@ -230,6 +268,7 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *con
   int status = REAL_FUNCTION(fi_fabric)(&real, fabric, context);
   if (status) return status;
   struct state *state = calloc(1, sizeof *state);
+  state->ledger = open_ledger();
   TAKE_OVER(state->fabric, (*fabric)->ops)->domain = open_domain;
   return 0;
 }

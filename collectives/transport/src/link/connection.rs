@@ -6,7 +6,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use rustix::event::PollFlags;
-use rustix::net::{self, Shutdown};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, Shutdown};
 
 use super::LinkError;
 use super::ring::Ring;
@@ -67,13 +68,14 @@ impl Connection {
     }
 
     /// Tells the peer that it may start to send over libfabric, and says whether that went.
-    pub(super) fn greet(&self) -> bool {
-        descriptor::send(&self.socket, &[0], None).is_ok()
+    pub(super) fn greet(&self) -> Result<bool, LinkError> {
+        Ok(bytes_moved(net::send(&self.socket, &[0], SEND_FLAGS))? > 0)
     }
 
     /// Reads the peer's greeting, and says whether it was there.
-    pub(super) fn take_greeting(&self) -> bool {
-        descriptor::receive(&self.socket, &mut [0], drop).is_ok_and(|bytes| bytes > 0)
+    pub(super) fn take_greeting(&self) -> Result<bool, LinkError> {
+        let received = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
+        Ok(bytes_moved(received.map(|(bytes, _)| bytes))? > 0)
     }
 
     /// Sends a descriptor, and says whether it went.
@@ -92,6 +94,16 @@ impl Connection {
     fn drain(&self, passed: &mut VecDeque<Option<OwnedFd>>) -> bool {
         descriptor::receive(&self.socket, &mut [0; 256], |it| passed.push_back(it))
             .is_ok_and(|bytes| bytes > 0)
+    }
+}
+
+/// How many bytes a system call on a link's socket moved. With none, it should be tried again later.
+pub(super) fn bytes_moved(outcome: Result<usize, Errno>) -> Result<usize, LinkError> {
+    match outcome {
+        Ok(0) | Err(Errno::PIPE | Errno::CONNRESET) => Err(LinkError::Closed),
+        Ok(bytes) => Ok(bytes),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(errno) => Err(LinkError::Unreachable(errno.to_string())),
     }
 }
 

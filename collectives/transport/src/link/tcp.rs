@@ -11,7 +11,7 @@ use std::slice;
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer};
 
-use super::connection::Connection;
+use super::connection::{Connection, bytes_moved};
 use super::cursor::{COUNTER_START, Consumer, Producer};
 use super::header::{Head, INLINE_BYTES, trailing_bytes};
 use super::ring::Ring;
@@ -230,15 +230,11 @@ fn read(
     transferred(outcome, watch)
 }
 
-/// How many bytes a system call moved. With none, it should be tried again later.
+/// As [`bytes_moved`], and tells `watch` of any.
 fn transferred(outcome: Result<usize, Errno>, watch: &mut Watch) -> Result<usize, LinkError> {
-    match outcome {
-        Ok(0) | Err(Errno::PIPE | Errno::CONNRESET) => Err(LinkError::Closed),
-        Ok(bytes) => {
-            watch.note_progress();
-            Ok(bytes)
-        }
-        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(errno) => Err(LinkError::Unreachable(errno.to_string())),
+    let bytes = bytes_moved(outcome)?;
+    if bytes > 0 {
+        watch.note_progress();
     }
+    Ok(bytes)
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyccl_fabric::{Completion, Endpoint, Idle, Peer};
 
-use super::pump::{Direction, Operation, Pump, RECEIVES};
+use super::pump::{Direction, Operation, Pump, RECEIVES, broken_link};
 use crate::LinkError;
 use crate::link::{Connection, Ring};
 
@@ -100,8 +100,7 @@ impl Hub {
             links[link].is_due = !links[link].pump.advance(endpoint);
             links[link].is_due
         });
-        if let Err(error) = turned {
-            let why = LinkError::Unreachable(error.to_string());
+        if let Err(why) = turned.map_err(broken_link) {
             links.iter_mut().for_each(|link| link.pump.stop(why.clone()));
         }
         has_moved

@@ -200,7 +200,7 @@ impl Pump {
     pub fn note(&mut self, operation: &Operation, outcome: Result<usize, Error>) {
         match (outcome, operation.purpose) {
             (Ok(len), purpose) => self.windows[purpose as usize].ended[operation.place] = Some(len),
-            (Err(error), _) => self.stop(LinkError::Unreachable(error.to_string())),
+            (Err(error), _) => self.stop(broken_link(error)),
         }
         let [sends, receives, credits_out, credits_in] = &mut self.windows;
         while sends.retire().is_some() {
@@ -222,16 +222,16 @@ impl Pump {
     /// Starts all that can start, and says whether only a completion or the link's ends can bring more.
     pub fn advance(&mut self, endpoint: &mut Endpoint) -> bool {
         self.stopped.is_some()
-            || self.start_operations(endpoint).unwrap_or_else(|error| {
-                self.stop(LinkError::Unreachable(error.to_string()));
+            || self.start_operations(endpoint).unwrap_or_else(|why| {
+                self.stop(why);
                 true
             })
     }
 
-    fn start_operations(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
-        let all_posted = self.post_receives(endpoint)?;
-        let awaits_greeting = self.exchange_greetings();
-        Ok(self.post_sends(endpoint)? && all_posted && !awaits_greeting)
+    fn start_operations(&mut self, endpoint: &mut Endpoint) -> Result<bool, LinkError> {
+        let all_posted = self.post_receives(endpoint).map_err(broken_link)?;
+        let awaits_socket = self.exchange_greetings()?;
+        Ok(self.post_sends(endpoint).map_err(broken_link)? && all_posted && !awaits_socket)
     }
 
     fn post_receives(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
@@ -252,16 +252,16 @@ impl Pump {
         }
     }
 
-    /// Says whether a message is waiting for the peer's greeting, which no completion will announce.
-    fn exchange_greetings(&mut self) -> bool {
+    /// Says whether anything is held up by the socket, of which no completion will tell.
+    fn exchange_greetings(&mut self) -> Result<bool, LinkError> {
         if self.has_greeted && self.is_greeted {
-            return false;
+            return Ok(false);
         }
-        let Some(connection) = self.connection.upgrade() else { return false };
+        let connection = self.connection.upgrade().ok_or(LinkError::Closed)?;
         let is_ready = self.windows[Purpose::Receive as usize].started >= RING_DEPTH;
-        self.has_greeted = self.has_greeted || (is_ready && connection.greet());
-        self.is_greeted = self.is_greeted || connection.take_greeting();
-        !self.is_greeted && self.unsent() > 0
+        self.has_greeted = self.has_greeted || (is_ready && connection.greet()?);
+        self.is_greeted = self.is_greeted || connection.take_greeting()?;
+        Ok(!self.has_greeted || (!self.is_greeted && self.unsent() > 0))
     }
 
     fn post_sends(&mut self, endpoint: &mut Endpoint) -> Result<bool, Error> {
@@ -283,4 +283,8 @@ impl Pump {
             Ok(slots_taken && credits_taken)
         }
     }
+}
+
+pub fn broken_link(error: Error) -> LinkError {
+    LinkError::Unreachable(error.to_string())
 }

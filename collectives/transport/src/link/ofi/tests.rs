@@ -80,3 +80,16 @@ fn a_link_that_opens_late_leaves_the_long_messages_of_another_whole() {
         assert_eq!(receive(&mut late), b"first");
     }
 }
+
+#[test]
+#[ignore = "needs libfabric: ci/check-fabric runs it"]
+fn a_peer_that_leaves_before_its_end_is_open_is_gone() {
+    let (ours, theirs) = (open(), open());
+    let (mut early, never_opened) = half_open(&ours, &theirs, 0);
+    send(&mut early, b"first");
+    drop(never_opened);
+    // With no sleep, only the wait for a greeting looks at the socket.
+    let mut watch = Watch::default();
+    watch.arm();
+    assert_eq!(within(DEADLINE, || early.sender.flush(&mut watch).err()), Some(LinkError::Closed));
+}
