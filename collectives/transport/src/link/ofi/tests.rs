@@ -89,7 +89,10 @@ fn a_peer_that_leaves_before_its_end_is_open_is_gone() {
     send(&mut early, b"first");
     drop(never_opened);
     // With no sleep, only the wait for a greeting looks at the socket.
-    let mut watch = Watch::default();
-    watch.arm();
-    assert_eq!(within(DEADLINE, || early.sender.flush(&mut watch).err()), Some(LinkError::Closed));
+    let failure = within(DEADLINE, || {
+        let mut watch = Watch::default();
+        watch.arm();
+        early.sender.flush(&mut watch).err()
+    });
+    assert_eq!(failure, Some(LinkError::Closed));
 }
