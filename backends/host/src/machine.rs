@@ -5,8 +5,14 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::OnceLock;
 
 const FALLBACK_CACHE_BYTES: usize = 32 << 20;
+/// A virtual machine is shown its host's whole cache, which other guests fill too. More than this for
+/// each CPU gives that away.
+const MOST_CREDIBLE_BYTES_PER_CPU: usize = 16 << 20;
+/// About what a server has for each core.
+const GUEST_BYTES_PER_CPU: usize = 6 << 20;
 
-/// The size of the CPU's largest cache, or 32 MiB where the system does not say.
+/// How much of the CPU's largest cache this machine can count on, or 32 MiB where the system does not
+/// say.
 pub fn last_level_cache_bytes() -> usize {
     static BYTES: OnceLock<usize> = OnceLock::new();
     *BYTES.get_or_init(|| largest_cache_bytes().unwrap_or(FALLBACK_CACHE_BYTES))
@@ -15,9 +21,20 @@ pub fn last_level_cache_bytes() -> usize {
 fn largest_cache_bytes() -> Option<usize> {
     fs::read_dir("/sys/devices/system/cpu/cpu0/cache")
         .ok()?
-        .filter_map(|cache| fs::read_to_string(cache.ok()?.path().join("size")).ok())
-        .filter_map(|size| parse_cache_size(&size))
+        .filter_map(|cache| {
+            let folder = cache.ok()?.path();
+            let read = |name| fs::read_to_string(folder.join(name)).unwrap_or_default();
+            Some(credible_bytes(parse_cache_size(&read("size"))?, &read("shared_cpu_map")))
+        })
         .max()
+}
+
+/// `cpu_map` is a hexadecimal mask of the CPUs that share a cache of `bytes`.
+fn credible_bytes(bytes: usize, cpu_map: &str) -> usize {
+    let digits = cpu_map.chars().filter_map(|digit| digit.to_digit(16));
+    let cpus = digits.map(u32::count_ones).sum::<u32>() as usize;
+    let is_shared_with_guests = cpus > 0 && bytes / cpus > MOST_CREDIBLE_BYTES_PER_CPU;
+    if is_shared_with_guests { cpus * GUEST_BYTES_PER_CPU } else { bytes }
 }
 
 fn parse_cache_size(text: &str) -> Option<usize> {
@@ -63,6 +80,15 @@ mod tests {
         assert_eq!(parse_cache_size("32768K\n"), Some(32 << 20));
         assert_eq!(parse_cache_size("0K\n"), None);
         assert_eq!(parse_cache_size(""), None);
+    }
+
+    #[test]
+    fn a_guest_counts_on_only_its_share_of_a_large_cache() {
+        assert_eq!(credible_bytes(300 << 20, "3\n"), 12 << 20);
+        assert_eq!(credible_bytes(300 << 20, "00000003,00000003\n"), 24 << 20);
+        assert_eq!(credible_bytes(300 << 20, "0fffffff,ffffffff\n"), 300 << 20);
+        assert_eq!(credible_bytes(32 << 20, "3\n"), 32 << 20);
+        assert_eq!(credible_bytes(300 << 20, ""), 300 << 20);
     }
 
     #[test]
