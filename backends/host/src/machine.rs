@@ -15,26 +15,28 @@ const GUEST_BYTES_PER_CPU: usize = 6 << 20;
 /// say.
 pub fn last_level_cache_bytes() -> usize {
     static BYTES: OnceLock<usize> = OnceLock::new();
-    *BYTES.get_or_init(|| largest_cache_bytes().unwrap_or(FALLBACK_CACHE_BYTES))
+    *BYTES.get_or_init(|| {
+        largest_cache_bytes().map_or(FALLBACK_CACHE_BYTES, |bytes| credible_bytes(bytes, cpus()))
+    })
+}
+
+fn credible_bytes(bytes: usize, cpus: usize) -> usize {
+    let is_shared_with_guests = cpus > 0 && bytes / cpus > MOST_CREDIBLE_BYTES_PER_CPU;
+    if is_shared_with_guests { cpus * GUEST_BYTES_PER_CPU } else { bytes }
+}
+
+/// All the machine's CPUs, whichever this process may use, or 0 where the system does not say.
+fn cpus() -> usize {
+    let entries = fs::read_dir("/sys/devices/system/cpu").into_iter().flatten().flatten();
+    entries.filter(|entry| entry.path().join("topology").exists()).count()
 }
 
 fn largest_cache_bytes() -> Option<usize> {
     fs::read_dir("/sys/devices/system/cpu/cpu0/cache")
         .ok()?
-        .filter_map(|cache| {
-            let folder = cache.ok()?.path();
-            let read = |name| fs::read_to_string(folder.join(name)).unwrap_or_default();
-            Some(credible_bytes(parse_cache_size(&read("size"))?, &read("shared_cpu_map")))
-        })
+        .filter_map(|cache| fs::read_to_string(cache.ok()?.path().join("size")).ok())
+        .filter_map(|size| parse_cache_size(&size))
         .max()
-}
-
-/// `cpu_map` is a hexadecimal mask of the CPUs that share a cache of `bytes`.
-fn credible_bytes(bytes: usize, cpu_map: &str) -> usize {
-    let digits = cpu_map.chars().filter_map(|digit| digit.to_digit(16));
-    let cpus = digits.map(u32::count_ones).sum::<u32>() as usize;
-    let is_shared_with_guests = cpus > 0 && bytes / cpus > MOST_CREDIBLE_BYTES_PER_CPU;
-    if is_shared_with_guests { cpus * GUEST_BYTES_PER_CPU } else { bytes }
 }
 
 fn parse_cache_size(text: &str) -> Option<usize> {
@@ -84,11 +86,11 @@ mod tests {
 
     #[test]
     fn a_guest_counts_on_only_its_share_of_a_large_cache() {
-        assert_eq!(credible_bytes(300 << 20, "3\n"), 12 << 20);
-        assert_eq!(credible_bytes(300 << 20, "00000003,00000003\n"), 24 << 20);
-        assert_eq!(credible_bytes(300 << 20, "0fffffff,ffffffff\n"), 300 << 20);
-        assert_eq!(credible_bytes(32 << 20, "3\n"), 32 << 20);
-        assert_eq!(credible_bytes(300 << 20, ""), 300 << 20);
+        assert_eq!(credible_bytes(300 << 20, 2), 12 << 20);
+        assert_eq!(credible_bytes(300 << 20, 60), 300 << 20);
+        assert_eq!(credible_bytes(36 << 20, 16), 36 << 20);
+        assert_eq!(credible_bytes(32 << 20, 2), 32 << 20);
+        assert_eq!(credible_bytes(300 << 20, 0), 300 << 20);
     }
 
     #[test]
