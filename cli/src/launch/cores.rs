@@ -5,7 +5,7 @@ use std::fs;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// Disjoint CPUs for each rank, or `None` if there are too few.
+/// Each rank's CPUs, or `None` if they cannot be shared out fairly.
 pub fn shares(ranks: usize) -> Option<Vec<CpuSet>> {
     let allowed = sched_getaffinity(None).ok()?;
     let mut cores: BTreeMap<_, Vec<usize>> = BTreeMap::new();
@@ -38,10 +38,16 @@ fn physical_core(cpu: usize) -> (usize, usize) {
     (package, first_number("thread_siblings_list").unwrap_or(cpu))
 }
 
-/// Gives out whole cores while there are enough, and only then splits cores into their threads.
+/// Gives out whole cores while there are enough, then their threads, and only then shares those.
 fn divide(cores: &[Vec<usize>], ranks: usize) -> Option<Vec<Vec<usize>>> {
     if ranks <= cores.len() {
         return Some(split_evenly(cores, ranks).map(<[_]>::concat).collect());
+    }
+    let cpus = cores.concat();
+    if ranks > cpus.len() {
+        // Ranks that yield as they wait keep every CPU busy, so the kernel is slow to even them out.
+        let sharers = ranks.is_multiple_of(cpus.len()).then(|| ranks / cpus.len())?;
+        return Some((0..ranks).map(|rank| vec![cpus[rank / sharers]]).collect());
     }
     let mut tenants = vec![1; cores.len()];
     for _ in cores.len()..ranks {
@@ -77,6 +83,11 @@ mod tests {
     fn further_ranks_split_cores_until_no_thread_is_left() {
         assert_eq!(on_three_cores(4).unwrap(), [vec![0], vec![3], vec![1], vec![2, 5]]);
         assert_eq!(on_three_cores(5).unwrap(), [[0], [3], [1], [2], [5]]);
+    }
+
+    #[test]
+    fn neighbours_share_a_thread_only_if_every_thread_gets_as_many() {
         assert_eq!(on_three_cores(6), None);
+        assert_eq!(on_three_cores(10).unwrap().concat(), [0, 0, 3, 3, 1, 1, 2, 2, 5, 5]);
     }
 }

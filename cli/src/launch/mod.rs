@@ -37,7 +37,7 @@ pub struct Placement {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Bind {
-    /// Each to its own share of the cores, if there are enough
+    /// Each to its share of the cores. Ranks share a CPU only if every CPU gets as many
     Cores,
     /// Not at all
     None,

@@ -60,7 +60,7 @@ fn only_rank_0_reads_standard_input() {
 }
 
 #[test]
-fn ranks_are_bound_only_when_they_fit() {
+fn ranks_are_bound_only_when_they_fit_or_divide() {
     let cpus = sched_getaffinity(None).unwrap().count() as usize;
     let distinct_masks = |flags: String| {
         let command = anyccl(&format!("run {flags} -- grep Cpus_allowed: /proc/self/status"));
@@ -70,6 +70,7 @@ fn ranks_are_bound_only_when_they_fit() {
     let own = status.lines().filter(|line| line.starts_with("Cpus_allowed:"));
     let unbound: BTreeSet<_> = own.map(String::from).collect();
     assert_eq!(distinct_masks(format!("-n {cpus}")).len(), cpus);
+    assert_eq!(distinct_masks(format!("-n {}", 2 * cpus)).len(), cpus);
     assert_eq!(distinct_masks(format!("-n {cpus} --bind none")), unbound);
     assert_eq!(distinct_masks(format!("-n {}", cpus + 1)), unbound);
 }
