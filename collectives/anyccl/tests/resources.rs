@@ -72,14 +72,19 @@ fn library_threads() -> Vec<String> {
     statuses.filter(|status| status.starts_with("Name:\tanyccl-")).collect()
 }
 
-/// The size of every shared link, whether its pages have been touched or not.
-fn link_bytes() -> usize {
-    let size = |line: &str| {
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        Some(usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?)
+/// The sum of one of the sizes in `smaps`, over every mapping of the files with this name.
+fn mapped_bytes(name: &str, field: &str) -> usize {
+    let bytes = |mapping: &str| {
+        let kibibytes = mapping.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(kibibytes.strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
     };
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    maps.lines().filter(|line| line.contains("anyccl-link")).map(|line| size(line).unwrap()).sum()
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    maps.split(name).skip(1).map(|mapping| bytes(mapping).unwrap()).sum()
+}
+
+/// The size of every link and commons, whether its pages have been touched or not.
+fn shared_bytes() -> usize {
+    mapped_bytes("anyccl-link", "Size:") + mapped_bytes("anyccl-commons", "Size:")
 }
 
 /// Starts every kind of thread, and opens every link.
@@ -118,11 +123,28 @@ fn memory_does_not_grow_with_the_message() {
             }
         });
         let heap = (HEAP_BYTES.load(Ordering::Relaxed) - heap_before) as usize;
-        (heap + link_bytes()) / RANKS
+        (heap + shared_bytes()) / RANKS
     };
     let (small, large) = (after_messages_of(2 * MIB), after_messages_of(20 * MIB));
     assert!((28 * MIB..=32 * MIB).contains(&large), "{large} bytes a rank");
     assert!(large.abs_diff(small) < 4096, "{small} bytes a rank, then {large}");
+}
+
+/// Slots would fill 2 MiB of each rank's links. Only the first messages, ahead of the commons, use them.
+#[test]
+fn a_ring_passes_its_messages_on_in_the_commons() {
+    const RANKS: usize = 4;
+    let _alone = alone();
+    let comms = connect(Transport::Shm, RANKS);
+    on_each(&comms, |comm| {
+        let data: Vec<_> = (0..MIB as u32).collect();
+        let sums = comm.run(Call::all_reduce(data, ReduceOp::Sum).algorithm(Algorithm::Ring));
+        assert!(sums.unwrap().into_iter().eq((0..MIB as u32).map(|it| it * RANKS as u32)));
+    });
+    let in_links = mapped_bytes("anyccl-link", "Rss:") / RANKS;
+    assert!(in_links < MIB, "{in_links} bytes a rank");
+    drop(comms);
+    eventually("the commons is given back", || shared_bytes() == 0);
 }
 
 #[test]
@@ -187,7 +209,7 @@ fn an_idle_communicator_never_wakes_and_a_dropped_one_leaves_nothing() {
         let _unused =
             Config::new().interfaces("lo").timeout(Duration::from_millis(100)).unique_id().unwrap();
         eventually("all is given back", || {
-            (library_threads().len(), link_bytes(), descriptors()) == (0, 0, before)
+            (library_threads().len(), shared_bytes(), descriptors()) == (0, 0, before)
         });
     }
 }
@@ -217,7 +239,7 @@ fn shrinking_leaves_nothing_with_the_parent() {
         eventually("the shrinks' sockets close", || descriptors() <= most);
         drop(comms);
         eventually("all is given back", || {
-            (library_threads().len(), link_bytes(), descriptors()) == (0, 0, before)
+            (library_threads().len(), shared_bytes(), descriptors()) == (0, 0, before)
         });
     }
 }

@@ -8,6 +8,7 @@
 pub mod commands;
 mod job;
 mod lending;
+mod relaying;
 mod runner;
 mod step;
 mod stores;

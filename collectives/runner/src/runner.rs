@@ -5,6 +5,7 @@ use anyccl_plan::{Geometry, LinkId, Move, Program};
 use anyccl_transport::{LinkError, Receiver, Sender, Watch};
 
 use crate::lending::Placement;
+use crate::relaying::relays;
 use crate::step::{Context, Step};
 use crate::{Direction, Fault, Job, Status};
 
@@ -48,11 +49,12 @@ impl Loaded {
     /// `number` says what [`Links`] will call each link.
     pub fn new(program: Program, number: impl FnMut(&LinkId) -> u32) -> Self {
         let links: Vec<_> = program.links.iter().map(number).collect();
+        let relays = relays(&program);
         let load = |lane| Lane {
             steps: program
                 .lane(lane)
                 .iter()
-                .map(|instruction| Step::new(&program, instruction, &links))
+                .map(|instruction| Step::new(&program, instruction, &links, &relays))
                 .collect(),
             cursor: Cursor::default(),
         };

@@ -33,7 +33,7 @@ struct InBuffer {
 }
 
 /// An end on a link.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct OnLink {
     place: usize,
     link: u32,
@@ -57,14 +57,17 @@ pub struct Step {
     references: Box<[Option<Reference>]>,
     unlent: Vec<Sink>,
     stores: Stores,
+    /// The send whose message had best go as a parcel.
+    onward: Option<OnLink>,
 }
 
 // SAFETY: the pointers mean nothing between one attempt and the next.
 unsafe impl Send for Step {}
 
 impl Step {
-    /// `links` has the number that [`Links`] knows each of the Program's links by.
-    pub fn new(program: &Program, instruction: &Move, links: &[u32]) -> Self {
+    /// `links` has the number that [`Links`] knows each of the Program's links by, and `relays`
+    /// says on which of them it passes messages on.
+    pub fn new(program: &Program, instruction: &Move, links: &[u32], relays: &[bool]) -> Self {
         let sort = |operands: &[Operand]| {
             let (mut in_buffers, mut on_links) = (Vec::new(), Vec::new());
             for (place, operand) in operands.iter().enumerate() {
@@ -80,7 +83,14 @@ impl Step {
         let (sources, destinations) =
             (program.sources(instruction), program.destinations(instruction));
         let ((reads, receives), (writes, sends)) = (sort(sources), sort(destinations));
+        let onward = destinations.iter().enumerate().find_map(|(place, end)| match *end {
+            Operand::Link(link) if relays[link as usize] => {
+                Some(OnLink { place, link: links[link as usize] })
+            }
+            _ => None,
+        });
         Self {
+            onward,
             instruction: instruction.clone(),
             lendable: None,
             references: vec![None; destinations.len()].into(),
@@ -279,13 +289,16 @@ impl Step {
         Ok(None)
     }
 
-    /// Does the move's work, with the kind of store that is fastest for its slots.
+    /// Does the work of a move whose sends are long enough to gain from a choice of room and of store.
     ///
     /// # Safety
     ///
     /// As for [`attempt`](Self::attempt), and every end points at its bytes.
     #[inline(never)]
     unsafe fn fill_slots(&mut self, pass: usize, context: &Context<'_>, links: &mut impl Links) {
+        if let Some(onward) = self.onward {
+            self.use_parcel(onward, links);
+        }
         let mut has_choice = false;
         for &OnLink { place, link } in &self.sends {
             let is_far =
@@ -300,6 +313,20 @@ impl Step {
             self.stores.note(self.len, start.map(|start| start.elapsed()));
         }
         self.sends.iter().for_each(|end| self.sinks[end.place].bypass_cache = false);
+    }
+
+    /// Aims the onward send at a room of the commons. In one that came with a message, a fold works in
+    /// place and a copy has nothing to write.
+    fn use_parcel(&mut self, onward: OnLink, links: &mut impl Links) {
+        let received = (self.receives.iter())
+            .find_map(|end| Some((end.link, links.receiver(end.link).ok()??.parcel()?)));
+        let (giver, parcel) = received.unzip();
+        let Ok(Some(sender)) = links.sender(onward.link) else { return };
+        let Some(room) = sender.reserve_parcel(parcel) else { return };
+        self.sinks[onward.place].ptr = room;
+        if let Some(Ok(Some(receiver))) = giver.map(|link| links.receiver(link)) {
+            receiver.let_go();
+        }
     }
 
     /// Finds the slices of each end's `nth` chunk.
@@ -372,8 +399,8 @@ impl Step {
         if bytes == 0 {
             return;
         }
-        // SAFETY: the caller's promise. Verified ends are identical or apart, and a verified copy
-        // has one source.
+        // SAFETY: the caller's promise. Verified ends are identical or apart, as are a parcel's, and a
+        // verified copy has one source.
         unsafe {
             match &job.reduction_for(self.instruction.action) {
                 None => kernels.copy(self.sources[0], sinks, bytes),

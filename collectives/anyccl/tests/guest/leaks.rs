@@ -14,11 +14,11 @@ fn descriptors() -> BTreeSet<i32> {
     (0..1024).filter(|&number| unsafe { libc::fcntl(number, libc::F_GETFD) } >= 0).collect()
 }
 
-/// Descriptors, threads and shared links.
+/// Descriptors, threads and shared memory.
 fn holdings() -> (BTreeSet<i32>, usize, usize) {
     let threads = fs::read_dir("/proc/self/task").unwrap().count();
-    let links = fs::read_to_string("/proc/self/maps").unwrap().matches("anyccl-link").count();
-    (descriptors(), threads, links)
+    let shared = fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:anyccl-").count();
+    (descriptors(), threads, shared)
 }
 
 #[test]

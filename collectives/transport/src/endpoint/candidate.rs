@@ -73,6 +73,7 @@ impl Candidate {
         let fabric = self.fabric.filter(|_| (0..roster.cards.len() as u32).any(is_on_fabric));
         let switchboard = Arc::new(Switchboard {
             rank,
+            commons: roster.commons_of(rank),
             roster,
             fabric: fabric.map(Arc::new),
             key,

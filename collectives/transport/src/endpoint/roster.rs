@@ -1,10 +1,11 @@
 //! What all ranks conclude from each other's cards.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::{Card, LinkKey, Transport};
 use crate::control::address::Id;
-use crate::link::Slots;
+use crate::link::{Commons, Slots};
 use crate::{Failure, FailureKind, SlotSize, agreement};
 
 /// With more on a machine, spare rooms would take a rank's memory past what eight ranks' rings do.
@@ -98,6 +99,21 @@ impl Roster {
         } else {
             self.slot_size.into()
         }
+    }
+
+    /// The CPUs with which `rank` has a commons, itself included. Two have nobody to pass a payload on to.
+    fn commoners_of(&self, rank: u32) -> Vec<u32> {
+        let can_join = |&other: &u32| {
+            !self.has_device(other) && self.transport_between(rank, other) == Transport::Shm
+        };
+        let ranks: Vec<_> = (0..self.cards.len() as u32).filter(can_join).collect();
+        if can_join(&rank) && ranks.len() > 2 { ranks } else { Vec::new() }
+    }
+
+    /// The share of `rank` in a commons, which the lowest of its ranks founds.
+    pub fn commons_of(&self, rank: u32) -> Option<Arc<Commons>> {
+        let ranks = self.commoners_of(rank);
+        Some(Commons::new(self.slot_size, ranks.len(), *ranks.first()? == rank))
     }
 
     pub fn share_a_process(&self, a: u32, b: u32) -> bool {
@@ -237,6 +253,20 @@ mod tests {
         let most = MOST_RANKS_WITH_SPARES - 1;
         assert_eq!(spares(most), [[false; 2], [false; 2], [false; 2], [true; 2]]);
         assert_eq!(spares(most + 1), [[false; 2]; 4]);
+    }
+
+    #[test]
+    fn a_commons_takes_three_cpus_that_share_memory() {
+        let gpu = Card { reach: Some(([1; 8], Vec::new())), ..card(0, 1) };
+        let unshared = Card { unshared: Some("no memfd".into()), ..card(0, 1) };
+        let cards =
+            [vec![gpu, unshared], [0, 1, 0, 1, 0].map(|host| card(host, 1)).into()].concat();
+        let roster = Roster::new(cards.clone(), Transport::Auto).unwrap();
+        for rank in 0..7 {
+            let expected: &[u32] = if [2, 4, 6].contains(&rank) { &[2, 4, 6] } else { &[] };
+            assert_eq!(roster.commoners_of(rank), expected);
+        }
+        assert!(Roster::new(cards, Transport::Tcp).unwrap().commons_of(2).is_none());
     }
 
     #[test]

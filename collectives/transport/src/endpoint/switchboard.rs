@@ -27,7 +27,7 @@ use crate::control::handshake::{HandshakeError, Key};
 use crate::control::socket::Socket;
 use crate::control::thread::aside;
 use crate::diagnosis::Journal;
-use crate::link::{Ends, Fabric, Segment};
+use crate::link::{Commons, Ends, Fabric, Segment};
 use crate::{Card, Failure, FailureKind, LinkError, Spokesman, local_link};
 
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
@@ -80,6 +80,7 @@ pub struct Switchboard {
     pub rank: u32,
     pub roster: Roster,
     pub fabric: Option<Arc<Fabric>>,
+    pub commons: Option<Arc<Commons>>,
     pub key: Key,
     pub timeout: Duration,
     pub status: Status,
@@ -372,6 +373,7 @@ impl Switchboard {
                 // A device's addresses are fixed before its messages exist.
                 if !self.roster.has_device(link.peer) {
                     ends.sender.allow_references();
+                    self.commons.iter().for_each(|commons| ends.allow_parcels(commons));
                 }
                 ends
             }

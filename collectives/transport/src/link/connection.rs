@@ -1,6 +1,7 @@
 //! The socket behind a link.
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -84,10 +85,10 @@ impl Connection {
     }
 
     /// The next descriptor that the peer has passed.
-    pub(super) fn take_passed(&self) -> Option<OwnedFd> {
+    pub(super) fn take_passed(&self) -> io::Result<OwnedFd> {
         let mut passed = lock(&self.passed);
         while passed.is_empty() && self.drain(&mut passed) {}
-        passed.pop_front().flatten()
+        passed.pop_front().flatten().ok_or_else(|| io::Error::other("too many open files?"))
     }
 
     /// Reads wake-ups as far as the next descriptor, and says whether there were any.

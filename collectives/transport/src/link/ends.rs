@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::carrier::Carrier;
+use super::commons::{Access, Commons};
 use super::connection::Connection;
 use super::ofi::{Fabric, FabricAddress};
 use super::ring::{Segment, Slots};
@@ -39,6 +40,12 @@ impl Ends {
             receiver: Receiver::new(back, Carrier::Shared(connection.clone())).using(spares),
             connection,
         }
+    }
+
+    /// Both ranks are CPUs of one host, and the peer does the same.
+    pub fn allow_parcels(&mut self, commons: &Arc<Commons>) {
+        self.sender.commons = Some(Access::to(commons));
+        self.receiver.commons = Some(Access::to(commons));
     }
 
     /// `segment` is a private one.

@@ -51,6 +51,8 @@ pub const FORM: usize = 1 << 24;
 pub const BY_REFERENCE: usize = 1;
 /// The form of a slot whose payload is in the first spare room. Those of the other rooms follow.
 pub const IN_SPARE: usize = 2;
+/// The same for the rooms of the commons.
+pub const IN_COMMONS: usize = 128;
 
 /// Which call a message belongs to. A receiver compares it with its own before it uses the data.
 ///

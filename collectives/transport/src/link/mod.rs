@@ -4,6 +4,7 @@
 //! between hosts, each end has its own and TCP or libfabric carries one to the other.
 
 mod carrier;
+mod commons;
 mod connection;
 mod cursor;
 mod ends;
@@ -19,6 +20,8 @@ mod tcp;
 mod tests;
 mod watch;
 
+pub(crate) use commons::Commons;
+pub use commons::Parcel;
 pub(crate) use connection::Connection;
 pub use cursor::COUNTER_START;
 pub(crate) use ends::Ends;
@@ -47,4 +50,11 @@ pub enum LinkError {
     /// The connection could not be made, or broke.
     #[error("cannot be reached: {0}")]
     Unreachable(String),
+}
+
+impl LinkError {
+    /// This rank cannot map a file that the peer has passed.
+    fn unmappable(why: impl std::fmt::Display) -> Self {
+        Self::Unreachable(format!("its peer lacks the means to map its memory: {why}"))
+    }
 }

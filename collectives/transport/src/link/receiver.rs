@@ -5,15 +5,16 @@ use std::sync::atomic::{Ordering, fence};
 
 use rustix::event::PollFlags;
 
-use super::LinkError;
 use super::carrier::Carrier;
+use super::commons::{Access, Parcel};
 use super::cursor::{COUNTER_START, Consumer};
-use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_SPARE, INLINE_BYTES};
+use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_COMMONS, IN_SPARE, INLINE_BYTES};
 use super::reference::{Reference, Views};
 use super::ring::{RING_DEPTH, Ring};
 use super::spares::{SPARES, Spares};
 use super::tcp::{Inbound, Landing};
 use super::watch::Watch;
+use super::{Connection, LinkError};
 
 /// A message that has arrived, which is valid until it is [released](Receiver::release).
 #[derive(Clone, Copy, Debug)]
@@ -36,12 +37,24 @@ pub struct Receiver {
     spares: Option<Arc<Spares>>,
     /// For each slot that has been peeked, the spare room of its payload.
     rooms: [Option<u8>; RING_DEPTH],
+    pub(super) commons: Option<Access>,
+    /// The room of the next message, while it is this end's to free.
+    parcel: Option<Parcel>,
 }
 
 impl Receiver {
     pub(super) fn new(ring: Ring, carrier: Carrier<Inbound>) -> Self {
         let consumer = Consumer::starting_at(COUNTER_START);
-        Self { ring, consumer, carrier, views: None, spares: None, rooms: [None; RING_DEPTH] }
+        Self {
+            ring,
+            consumer,
+            carrier,
+            views: None,
+            spares: None,
+            rooms: [None; RING_DEPTH],
+            commons: None,
+            parcel: None,
+        }
     }
 
     pub(super) fn using(self, spares: Option<Arc<Spares>>) -> Self {
@@ -123,6 +136,9 @@ impl Receiver {
         match &self.spares {
             _ if len > self.ring.slot_bytes() => Err(LinkError::Garbled),
             _ if form == BY_REFERENCE => self.lent_payload(slot, len),
+            _ if form >= IN_COMMONS => {
+                self.parcels_payload(slot, Parcel((form - IN_COMMONS) as u32))
+            }
             Some(spares) if room < SPARES => {
                 self.rooms[slot] = Some(room as u8);
                 Ok(spares.place(room))
@@ -131,15 +147,33 @@ impl Receiver {
         }
     }
 
-    /// Only the next message may be lent, since finding a later one could unmap its file.
     fn lent_payload(&mut self, slot: usize, len: usize) -> Result<*const u8, LinkError> {
-        let is_next = self.consumer.peek(&self.ring) == Some(slot);
-        let (true, Carrier::Shared(connection)) = (is_next, &self.carrier) else {
-            return Err(LinkError::Garbled);
-        };
+        let connection = bringer_of_files(&self.carrier, self.is_next(slot))?;
         // SAFETY: the slot is published and not yet released, and any bytes are a reference.
         let reference = unsafe { self.ring.payload(slot, 0).cast::<Reference>().read() };
         self.views.get_or_insert_default().resolve(reference, len, connection)
+    }
+
+    fn parcels_payload(&mut self, slot: usize, parcel: Parcel) -> Result<*const u8, LinkError> {
+        let connection = bringer_of_files(&self.carrier, self.is_next(slot))?;
+        let place = self.commons.as_mut().ok_or(LinkError::Garbled)?.resolve(parcel, connection)?;
+        self.parcel = Some(parcel);
+        Ok(place)
+    }
+
+    fn is_next(&self, slot: usize) -> bool {
+        self.consumer.slot::<Ring>() == slot
+    }
+
+    /// The room of the commons in which the peeked message lies, if it does. This rank may write there.
+    pub fn parcel(&self) -> Option<Parcel> {
+        self.parcel
+    }
+
+    /// A sender has [reserved](super::Sender::reserve_parcel) that room, so the message's release,
+    /// which comes next, does not free it.
+    pub fn let_go(&mut self) {
+        self.parcel = None;
     }
 
     /// # Safety
@@ -204,6 +238,11 @@ impl Receiver {
         {
             spares.keep(room.into());
         }
+        if let Some(parcel) = self.parcel.take()
+            && let Some(commons) = &self.commons
+        {
+            commons.free(parcel);
+        }
         self.consumer.release(&self.ring);
         self.carrier.wake_peer(&self.ring.flags().writer_asleep);
         Ok(())
@@ -234,5 +273,13 @@ impl Receiver {
     /// Goes on from where the device stopped, after `count` messages.
     pub fn resume_at(&mut self, count: u32) {
         self.consumer = Consumer::starting_at(count);
+    }
+}
+
+/// Only the next message may lie in a passed file: those come in order, and a later one could unmap it.
+fn bringer_of_files(carrier: &Carrier<Inbound>, is_next: bool) -> Result<&Connection, LinkError> {
+    match carrier {
+        Carrier::Shared(connection) if is_next => Ok(connection),
+        _ => Err(LinkError::Garbled),
     }
 }

@@ -66,15 +66,9 @@ impl Views {
         let pages = match self.0.get_mut(entry as usize).ok_or(LinkError::Garbled)? {
             Some((known, pages)) if *known == file => pages,
             entry => {
-                let lack = |why: &dyn std::fmt::Display| {
-                    LinkError::Unreachable(format!(
-                        "its peer lacks the means to map its buffer: {why}"
-                    ))
-                };
                 *entry = None;
-                let descriptor = connection.take_passed();
-                let descriptor = descriptor.ok_or_else(|| lack(&"too many open files?"))?;
-                &entry.insert((file, Pages::view(descriptor.as_fd()).map_err(|it| lack(&it))?)).1
+                let pages = connection.take_passed().and_then(|it| Pages::view(it.as_fd()));
+                &entry.insert((file, pages.map_err(LinkError::unmappable)?)).1
             }
         };
         if offset.checked_add(len as u64).is_none_or(|end| end > pages.bytes() as u64) {

@@ -17,6 +17,8 @@ use crate::{Pages, prefetch_for_writing};
 
 /// How many messages a sender can be ahead of its receiver.
 pub const RING_DEPTH: usize = 8;
+/// Rooms start half a page in, since copies between nearly equal offsets in their pages are slow.
+pub const ROOM_SKEW: usize = 2048;
 
 /// Processors fetch cache lines in pairs, so what different ranks write stays this far apart.
 #[repr(C, align(128))]
@@ -76,9 +78,8 @@ const fn ring_bytes(slots: Slots) -> usize {
     slot_offset(RING_DEPTH, slots).next_multiple_of(Pages::UNIT)
 }
 
-/// Half a page in, since copies between nearly equal offsets in their pages are slow.
 const fn spare_offset(room: usize, slots: Slots) -> usize {
-    2 * ring_bytes(slots) + 2048 + room * slots.room
+    2 * ring_bytes(slots) + ROOM_SKEW + room * slots.room
 }
 
 const fn segment_bytes(slots: Slots) -> usize {

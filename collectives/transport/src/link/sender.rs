@@ -8,8 +8,9 @@ use rustix::event::PollFlags;
 
 use super::LinkError;
 use super::carrier::Carrier;
+use super::commons::{Access, Booking, Parcel};
 use super::cursor::{COUNTER_START, Producer};
-use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_SPARE, INLINE_BYTES};
+use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_COMMONS, IN_SPARE, INLINE_BYTES};
 use super::reference::{Offers, Reference};
 use super::ring::{RING_DEPTH, Ring};
 use super::spares::Spares;
@@ -26,8 +27,16 @@ pub struct Sender {
     offers: Option<Box<Offers>>,
     has_lent: bool,
     spares: Option<Arc<Spares>>,
-    /// The spare room that was reserved for the next message.
-    spare: Option<usize>,
+    pub(super) commons: Option<Access>,
+    reserved: Room,
+}
+
+/// Where the next message's payload lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Room {
+    Slot,
+    Spare(usize),
+    Common(Booking),
 }
 
 impl Sender {
@@ -39,7 +48,8 @@ impl Sender {
             offers: None,
             has_lent: false,
             spares: None,
-            spare: None,
+            commons: None,
+            reserved: Room::Slot,
         }
     }
 
@@ -65,17 +75,32 @@ impl Sender {
             return Ok(None);
         }
         let spares = self.spares.as_deref().filter(|_| len > INLINE_BYTES);
-        self.spare = spares.and_then(Spares::warmest);
-        Ok(Some(match spares.zip(self.spare) {
+        let spare = spares.and_then(Spares::warmest);
+        self.reserved = spare.map_or(Room::Slot, Room::Spare);
+        Ok(Some(match spares.zip(spare) {
             Some((spares, room)) => spares.place(room),
             None => self.ring.payload(self.producer.slot::<Ring>(), len),
         }))
     }
 
+    /// Trades the place that has been reserved for a room of the commons, if it can: for the one that
+    /// was `received` on another link, or else for a free one. If it gives a place, the next message
+    /// must be [published](Self::publish) there, and that link must [let go](super::Receiver::let_go).
+    pub fn reserve_parcel(&mut self, received: Option<Parcel>) -> Option<*mut u8> {
+        let Carrier::Shared(connection) = &self.carrier else { return None };
+        let (booking, place) = self.commons.as_mut()?.dispatch(received, connection)?;
+        self.reserved = Room::Common(booking);
+        Some(place)
+    }
+
     /// Whether another core was the last to read the place that has been reserved.
     #[inline]
     pub fn writes_into_readers_cache(&self) -> bool {
-        self.spare.is_none() && !self.carrier.is_pumped()
+        match self.reserved {
+            Room::Slot => !self.carrier.is_pumped(),
+            Room::Spare(_) => false,
+            Room::Common(booking) => !booking.is_warm,
+        }
     }
 
     /// Whether there is room for the message that comes `ahead` places after the next, which is
@@ -98,8 +123,8 @@ impl Sender {
     ///
     /// # Safety
     ///
-    /// There is room for it, and `len` is at most a slot's size. Any payload lies where the last
-    /// [`reserve`](Self::reserve) said.
+    /// There is room for it, and `len` is at most a slot's size. Any payload lies in the place that
+    /// was last reserved.
     #[inline]
     pub unsafe fn publish(
         &mut self,
@@ -107,10 +132,14 @@ impl Sender {
         fingerprint: &Fingerprint,
         watch: &mut Watch,
     ) -> Result<(), LinkError> {
-        let form = self.spare.zip(self.spares.as_deref()).map_or(0, |(room, spares)| {
-            spares.give_away(room);
-            IN_SPARE + room
-        });
+        let form = match self.reserved {
+            Room::Slot => 0,
+            Room::Spare(room) => {
+                self.spares.iter().for_each(|spares| spares.give_away(room));
+                IN_SPARE + room
+            }
+            Room::Common(booking) => IN_COMMONS + booking.parcel.0 as usize,
+        };
         // SAFETY: the caller's promise.
         unsafe { self.publish_as(form, len, fingerprint, watch) }
     }
@@ -126,7 +155,7 @@ impl Sender {
         fingerprint: &Fingerprint,
         watch: &mut Watch,
     ) -> Result<(), LinkError> {
-        self.spare = None;
+        self.reserved = Room::Slot;
         let slot = self.producer.slot::<Ring>();
         // SAFETY: the caller has reserved the slot.
         unsafe { self.ring.write_header(slot, form * FORM + len, fingerprint) };

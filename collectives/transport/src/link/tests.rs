@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::header::{FORM, Head, IN_SPARE, INLINE_BYTES};
+use super::header::{FORM, Head, IN_COMMONS, IN_SPARE, INLINE_BYTES};
 use super::spares::SPARES;
 use super::*;
 
@@ -18,7 +18,7 @@ fn shared_pair() -> (Ends, Ends) {
     sharing(SIZE.into())
 }
 
-fn pair_with_spares() -> (Ends, Ends) {
+pub(super) fn pair_with_spares() -> (Ends, Ends) {
     sharing(Slots::with_spares(SIZE))
 }
 
@@ -359,6 +359,7 @@ fn a_payload_outside_the_links_memory_is_an_error() {
         (shared_pair(), IN_SPARE, 100),
         (pair_with_spares(), IN_SPARE + SPARES, 100),
         (pair_with_spares(), IN_SPARE, SLOT_BYTES + 1),
+        (pair_with_spares(), IN_COMMONS, 100),
         (pair_with_spares(), 0, SLOT_BYTES + 1),
     ] {
         assert!(try_send(&mut a.sender, Fingerprint::default(), b""));
