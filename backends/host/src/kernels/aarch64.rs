@@ -57,7 +57,7 @@ impl Path for Portable {
     #[inline(always)]
     unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
         if !N.is_multiple_of(4) {
-            return lanes!(N, |lane| minifloat::F16.narrow(values[lane]) as u16);
+            return minifloat::F16.narrow(values, |bits| bits as u16);
         }
         // SAFETY: whole vectors fill both arrays.
         unsafe {

@@ -2,9 +2,9 @@
 
 use anyccl_hal::DataType;
 
-use super::minifloat;
 use super::path::{Path, lanes};
 use super::rule::Number;
+use super::{minifloat, nan};
 
 /// A data type. Its methods require that the CPU has `P`.
 pub trait Element {
@@ -51,7 +51,7 @@ macro_rules! wide_float {
             $name: $bits => $float,
             |stored| lanes!(N, |lane| <$float>::from_bits(stored[lane])),
             |wide| {
-                let nan = const { DataType::$name.canonical_nan().unwrap() as $bits };
+                let nan = nan::canonical(DataType::$name) as $bits;
                 lanes!(N, |lane| if wide[lane].is_nan() { nan } else { wide[lane].to_bits() })
             }
         );
@@ -86,7 +86,8 @@ impl Element for Bf16 {
 
     #[inline(always)]
     unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N]) -> [u16; N] {
-        let rounded = lanes!(N, |lane| minifloat::round_to_bf16(wide[lane]));
+        let nan = nan::canonical(DataType::F32) as u32;
+        let rounded = lanes!(N, |lane| minifloat::round_to_bf16(wide[lane], nan));
         if N == 1 {
             return [(rounded[0] >> 16) as u16; N];
         }
@@ -114,7 +115,7 @@ element!(
     F8E5M2: u8 => f32,
     // SAFETY: the caller vouches for the CPU.
     |stored| unsafe { P::widen_f16(lanes!(N, |lane| u16::from(stored[lane]) << 8)) },
-    |wide| lanes!(N, |lane| minifloat::E5M2.narrow(wide[lane]) as u8)
+    |wide| minifloat::E5M2.narrow(wide, |bits| bits as u8)
 );
 
 pub struct F8E4M3;
@@ -126,5 +127,5 @@ element!(
         let scaled = unsafe { P::widen_f16(halves) };
         lanes!(N, |lane| scaled[lane] * 256.0)
     },
-    |wide| lanes!(N, |lane| minifloat::E4M3.narrow(wide[lane]) as u8)
+    |wide| minifloat::E4M3.narrow(wide, |bits| bits as u8)
 );

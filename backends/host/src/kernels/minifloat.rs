@@ -3,6 +3,9 @@
 
 use anyccl_hal::DataType;
 
+use super::nan;
+use super::path::lanes;
+
 const F32_MANTISSA_BITS: u32 = 23;
 const F32_EXPONENT_MASK: u32 = 0x7f80_0000;
 
@@ -41,9 +44,19 @@ pub const E4M3: Format = Format {
 };
 
 impl Format {
-    /// The bits of the nearest value, ties to even.
+    /// The bits of the nearest values, ties to even, each `cut` to its width.
     #[inline(always)]
-    pub fn narrow(self, value: f32) -> u32 {
+    pub fn narrow<T: Copy + Default, const N: usize>(
+        self,
+        values: [f32; N],
+        cut: impl Fn(u32) -> T,
+    ) -> [T; N] {
+        let nan = nan::canonical(self.data_type) as u32;
+        lanes!(N, |lane| cut(self.nearest(values[lane], nan)))
+    }
+
+    #[inline(always)]
+    fn nearest(&self, value: f32, nan: u32) -> u32 {
         let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
         let smallest_normal = power_of_two(self.smallest_normal_exponent);
         // Compared as integers: aarch64's float minimum would let a signalling NaN through.
@@ -55,15 +68,13 @@ impl Format {
         // A normal significand's leading one carries into the exponent.
         let bits = significand + ((binade - smallest_normal) >> dropped_bits);
         let sign = (value.to_bits() >> 31) << (8 * self.data_type.size() - 1);
-        let nan = self.data_type.canonical_nan().unwrap_or_default() as u32;
         if value.is_nan() { nan } else { sign | bits }
     }
 }
 
-/// Bits whose upper half is the nearest bfloat16, ties to even.
+/// Bits whose upper half is the nearest bfloat16, ties to even, or else `nan`.
 #[inline(always)]
-pub fn round_to_bf16(value: f32) -> u32 {
-    let nan = const { DataType::F32.canonical_nan().unwrap() as u32 };
+pub fn round_to_bf16(value: f32, nan: u32) -> u32 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
     if value.is_nan() { nan } else { rounded }

@@ -8,6 +8,7 @@ mod float_mode;
 mod fold;
 mod lines;
 mod minifloat;
+mod nan;
 mod path;
 mod rule;
 #[cfg(target_arch = "x86_64")]

@@ -34,7 +34,7 @@ impl Path for Portable {
 
     #[inline(always)]
     unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
-        lanes!(N, |lane| minifloat::F16.narrow(values[lane]) as u16)
+        minifloat::F16.narrow(values, |bits| bits as u16)
     }
 }
 
