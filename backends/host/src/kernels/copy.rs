@@ -7,7 +7,7 @@ use anyccl_hal::Sink;
 use super::lines::{self, LINE_BYTES, Line};
 use super::path::Path;
 #[cfg(target_arch = "x86_64")]
-use super::strings;
+use super::{strings, stripes};
 
 /// Up to this size one `memcpy` for each sink is fastest: the source stays in the nearest cache.
 const SHORT_BYTES: usize = 256;
@@ -17,10 +17,19 @@ const SHORT_BYTES: usize = 256;
 /// The CPU has `P`, and the rest is as for [`anyccl_hal::HostKernels::copy`].
 #[inline(always)]
 pub unsafe fn copy<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize) {
-    // SAFETY: the contracts are the same.
+    // SAFETY: the contracts are the same. A sink that is not the source is apart from it, and stripes
+    // pay only on a CPU that has AVX2.
     unsafe {
         if bytes <= SHORT_BYTES {
             return copy_edge(source, sinks, 0..bytes);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if bytes >= stripes::SHORTEST_BYTES
+            && let [Sink { ptr, bypass_cache: false }] = *sinks
+            && ptr.cast_const() != source
+            && stripes::pay()
+        {
+            return stripes::copy(source, ptr, bytes);
         }
         #[cfg(target_arch = "x86_64")]
         if bytes >= strings::SHORTEST_BYTES {

@@ -13,6 +13,8 @@ mod path;
 mod rule;
 #[cfg(target_arch = "x86_64")]
 mod strings;
+#[cfg(target_arch = "x86_64")]
+mod stripes;
 mod table;
 #[cfg(target_arch = "x86_64")]
 mod x86;

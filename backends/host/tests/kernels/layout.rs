@@ -11,6 +11,11 @@ fn sizes() -> impl Iterator<Item = usize> {
     (0..=145).chain(250..=260).chain(1016..=1100).chain([2047, 2048, 4096, 5000])
 }
 
+/// Some processors make long copies in another way.
+fn sizes_with_long_ones() -> impl Iterator<Item = usize> {
+    sizes().chain([32 << 10, (32 << 10) + 8, (48 << 10) + 333])
+}
+
 fn misalignment(rng: &mut Rng, element_bytes: usize) -> usize {
     match rng.u8(..4) {
         0 => 0,
@@ -126,10 +131,10 @@ pub fn copies_over_every_distance(kernels: &dyn HostKernels) {
 }
 
 pub fn a_copy_does_not_write_its_source(kernels: &dyn HostKernels) {
-    let mut pages = MmapMut::map_anon(5000).unwrap();
+    let mut pages = MmapMut::map_anon(64 << 10).unwrap();
     pages.fill(7);
     let source = pages.make_read_only().unwrap();
-    for bytes in sizes() {
+    for bytes in sizes_with_long_ones() {
         let mut other = Buffer::blank(bytes, 1);
         let sinks = [Sink::cached(source.as_ptr().cast_mut()), Sink::cached(other.ptr())];
         // SAFETY: a sink that is the source is left alone, so it need not be writable.
@@ -149,7 +154,7 @@ pub fn nothing_is_read_past_the_end(kernels: &dyn HostKernels) {
     // SAFETY: the pages are this test's own.
     assert_eq!(unsafe { libc::mprotect(end.cast(), READABLE, libc::PROT_NONE) }, 0);
     for &data_type in DataType::ALL {
-        for bytes in sizes().filter(|bytes| bytes % data_type.size() == 0) {
+        for bytes in sizes_with_long_ones().filter(|bytes| bytes % data_type.size() == 0) {
             let source = end.wrapping_sub(bytes).cast_const();
             let [mut copied, mut folded] = [8, 8].map(|offset| Buffer::blank(bytes, offset));
             let (reduction, count) = (sum(data_type, Finish::Keep), bytes / data_type.size());
