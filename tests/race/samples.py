@@ -3,6 +3,7 @@
 import os
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,6 +44,9 @@ class Placement:
     def __init__(self, samples: list[Sample]) -> None:
         self.samples = samples
         self.exchange = statistics.median(sample.before for sample in samples)
+        counts = Counter((it.library, it.collective, it.size) for it in samples)
+        # In a rare placement, a median may be one noisy sample.
+        self.fewest_samples = min(counts.values())
 
     def time(self, library: str, collective: str, size: int) -> float | None:
         cell = (library, collective, size)

@@ -30,7 +30,8 @@ def caption(placement: Placement) -> str:
     if not placement.exchange:
         return ""
     return (
-        f"With a bare cache-line exchange at {three_digits(placement.exchange)} microseconds:\n\n"
+        f"With a bare cache-line exchange at {three_digits(placement.exchange)} microseconds, "
+        f"each time the median of {placement.fewest_samples} or more:\n\n"
     )
 
 
