@@ -16,7 +16,7 @@ pub struct Placement<'a> {
     pub geometry: &'a Geometry,
     /// Where the input and the output start.
     pub starts: [usize; 2],
-    /// Whether each lies in shared memory.
+    /// Whether each lies in memory that a receiver can reach.
     pub is_shared: [bool; 2],
     /// Whether every element of the output depends on that element of this rank's input.
     pub reduces: bool,

@@ -13,7 +13,9 @@ mod runner;
 mod step;
 mod stores;
 pub mod tapes;
+mod trials;
 
 pub use job::{Direction, Fault, Job, Status};
 pub use lending::LEND_BYTES;
 pub use runner::{Links, Loaded, Runner};
+pub use trials::Trials;

@@ -1,8 +1,8 @@
 //! The host runner: which move runs when.
 
-use anyccl_hal::{HostKernels, SharedFile};
+use anyccl_hal::HostKernels;
 use anyccl_plan::{Geometry, LinkId, Move, Program};
-use anyccl_transport::{LinkError, Receiver, Sender, Watch};
+use anyccl_transport::{Home, LinkError, Receiver, Sender, Watch};
 
 use crate::lending::Placement;
 use crate::relaying::relays;
@@ -94,7 +94,7 @@ pub struct Runner {
     /// It only grows, so that it serves every Program that has been started.
     scratch: Vec<CacheLine>,
     /// What holds the input and the output, if this call lends from them.
-    files: Option<[Option<SharedFile>; 2]>,
+    homes: Option<[Option<Home>; 2]>,
 }
 
 impl Runner {
@@ -109,11 +109,11 @@ impl Runner {
         loaded.rewind();
     }
 
-    /// Lets the call that has been started leave its messages in those buffers that lie in `files`.
+    /// Lets the call that has been started leave its messages in those buffers that have `homes`.
     /// `reduces` says that each element of the output depends on that element of this rank's input.
     pub fn lend_from(
         &mut self,
-        files: [Option<SharedFile>; 2],
+        homes: [Option<Home>; 2],
         loaded: &mut Loaded,
         job: &Job,
         reduces: bool,
@@ -122,7 +122,7 @@ impl Runner {
             program: &loaded.program,
             geometry: &loaded.geometry,
             starts: [job.input.addr(), job.output.addr()],
-            is_shared: files.each_ref().map(Option::is_some),
+            is_shared: homes.each_ref().map(Option::is_some),
             reduces,
             bypasses_cache: job.bypass_cache,
         };
@@ -134,7 +134,7 @@ impl Runner {
                 step.lendable = placement.lendable(lane, index);
             }
         }
-        self.files = Some(files);
+        self.homes = Some(homes);
     }
 
     /// Runs each lane until it is blocked or has ended a pass, so that the caller regularly gets to
@@ -157,8 +157,8 @@ impl Runner {
         watch: &mut Watch,
     ) -> Result<Status, Fault> {
         let buffers = [job.input.cast_mut(), job.output, self.scratch.as_mut_ptr().cast()];
-        let files = self.files.as_ref();
-        let context = Context { geometry: &loaded.geometry, job, kernels, buffers, files };
+        let homes = self.homes.as_ref();
+        let context = Context { geometry: &loaded.geometry, job, kernels, buffers, homes };
         let (mut status, passes, lanes) =
             (Status::Done, loaded.geometry.passes(), loaded.lanes.len());
         for lane in 0..lanes {
@@ -189,15 +189,17 @@ impl Runner {
                 status = Status::Working;
             }
         }
-        if status == Status::Done && self.files.is_some() {
-            return self.collect_loans(loaded, links, watch);
+        if status != Status::Working && self.homes.is_some() {
+            return self.collect_loans(status, loaded, links, watch);
         }
         Ok(status)
     }
 
+    /// The call is done only when all are back, and a reader may need help before that.
     #[inline(never)]
     fn collect_loans(
         &mut self,
+        mut status: Status,
         loaded: &Loaded,
         links: &mut impl Links,
         watch: &mut Watch,
@@ -206,11 +208,13 @@ impl Runner {
             let has_all_back = links
                 .sender(link)
                 .and_then(|sender| sender.map_or(Ok(true), |sender| sender.has_all_back(watch)));
-            if !has_all_back.map_err(|error| Fault::Link(link, error))? {
-                return Ok(Status::Blocked(link, Direction::Send));
+            if !has_all_back.map_err(|error| Fault::Link(link, error))? && status == Status::Done {
+                status = Status::Blocked(link, Direction::Send);
             }
         }
-        self.files = None;
-        Ok(Status::Done)
+        if status == Status::Done {
+            self.homes = None;
+        }
+        Ok(status)
     }
 }

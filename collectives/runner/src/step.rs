@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use anyccl_hal::{HostKernels, SharedFile, Sink};
+use anyccl_hal::{HostKernels, Sink};
 use anyccl_plan::{Action, Buffer, Chunk, Geometry, Move, Operand, Program};
-use anyccl_transport::{LinkError, Reference, Watch};
+use anyccl_transport::{Home, LinkError, Reference, Watch};
 
 use crate::stores::{BYPASS_BYTES, Stores};
 use crate::{Direction, Fault, Job, LEND_BYTES, Links, Status};
@@ -20,7 +20,7 @@ pub struct Context<'a> {
     /// Where each [`Buffer`] starts.
     pub buffers: [*mut u8; 3],
     /// What holds the first two, if the call lends.
-    pub files: Option<&'a [Option<SharedFile>; 2]>,
+    pub homes: Option<&'a [Option<Home>; 2]>,
 }
 
 /// An end in a buffer.
@@ -134,7 +134,7 @@ impl Step {
         unsafe {
             match self.len {
                 0 if pass > 0 => Ok(None),
-                LEND_BYTES.. if context.files.is_some() && self.lendable.is_some() => {
+                LEND_BYTES.. if context.homes.is_some() && self.lendable.is_some() => {
                     self.lend(pass, context, links, watch)
                 }
                 STREAM_BYTES.. if self.is_plain_copy() => self.stream(pass, context, links, watch),
@@ -184,14 +184,14 @@ impl Step {
 
     /// Finds the sends that can be references, and lists the other sinks.
     fn refer(&mut self, pass: usize, context: &Context<'_>, links: &mut impl Links) {
-        let origin = self.lendable.zip(context.files).and_then(|(chunk, files)| {
+        let origin = self.lendable.zip(context.homes).and_then(|(chunk, homes)| {
             let (buffer, offset) = (chunk.buffer as usize, context.geometry.offset(chunk, 0, pass));
-            Some((files[buffer].as_ref()?, context.buffers[buffer].wrapping_add(offset)))
+            Some((homes[buffer].as_ref()?, context.buffers[buffer].wrapping_add(offset)))
         });
         for &OnLink { place, link } in &self.sends {
             let sender = links.sender(link).ok().flatten();
             self.references[place] =
-                origin.zip(sender).and_then(|((file, at), it)| it.refer(file, at));
+                origin.zip(sender).and_then(|((home, at), it)| it.refer(home, at, self.len));
         }
         let sinks = self.sinks.iter().zip(&self.references);
         self.unlent.clear();
@@ -226,7 +226,8 @@ impl Step {
             };
             self.sinks[place].ptr = slot;
         }
-        let landing = self.writes.first().filter(|_| STREAMS).map(|end| self.sinks[end.place].ptr);
+        let lands = STREAMS || LENDS && self.is_plain_copy();
+        let landing = self.writes.first().filter(|_| lands).map(|end| self.sinks[end.place].ptr);
         for &OnLink { place, link } in &self.receives {
             let arrived = if_open(links.receiver(link), watch, |end, watch| match landing {
                 // SAFETY: it is this move's turn to write there, and a copy waits for nothing more.

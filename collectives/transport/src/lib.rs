@@ -29,8 +29,8 @@ pub use endpoint::{
 };
 pub use failure::{Failure, FailureKind};
 pub use link::{
-    Bell, COUNTER_START, Fingerprint, LinkError, Message, Parcel, RING_DEPTH, Receiver, Reference,
-    Ring, Sender, SlotSize, Slots, Watch, local_link,
+    Bell, COUNTER_START, Fingerprint, Home, LinkError, Message, Parcel, RING_DEPTH, Receiver,
+    Reference, Ring, SINGLE_COPY_BYTES, Sender, SlotSize, Slots, Watch, local_link,
 };
 pub use pages::{Pages, prefetch_for_writing};
 pub use rendezvous::{Invitation, Meeting, Store, StoreError, Venue};

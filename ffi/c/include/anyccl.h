@@ -47,6 +47,7 @@
     ANYCCL_CONFIG_UNDEF_PTR, /* algorithm */                               \
     ANYCCL_CONFIG_UNDEF_PTR, /* pluginPath */                              \
     0,                       /* sliceBytes */                              \
+    ANYCCL_CONFIG_UNDEF_INT, /* singleCopy */                              \
     ANYCCL_CONFIG_UNDEF_PTR, /* algorithmPath */                           \
     ANYCCL_CONFIG_UNDEF_PTR, /* trace */                                   \
     ANYCCL_CONFIG_UNDEF_PTR, /* runner */                                  \
@@ -199,6 +200,8 @@ typedef struct {
   const char *pluginPath;
   /** ANYCCL_SLICE_BYTES: the most that one message carries. 0 is unset. */
   size_t sliceBytes;
+  /** ANYCCL_SINGLE_COPY: 1 to have CPU ranks read each other's buffers where they can, or 0. */
+  int singleCopy;
   /** ANYCCL_ALGO_PATH: MSCCL files, and folders of them, separated by colons. */
   const char *algorithmPath;
   /** ANYCCL_TRACE: a folder to record this rank's calls into. */

@@ -52,6 +52,8 @@ pub struct anycclConfig_t {
     pub pluginPath: *const c_char,
     /// ANYCCL_SLICE_BYTES: the most that one message carries. 0 is unset.
     pub sliceBytes: usize,
+    /// ANYCCL_SINGLE_COPY: 1 to have CPU ranks read each other's buffers where they can, or 0.
+    pub singleCopy: c_int,
     /// ANYCCL_ALGO_PATH: MSCCL files, and folders of them, separated by colons.
     pub algorithmPath: *const c_char,
     /// ANYCCL_TRACE: a folder to record this rank's calls into.
@@ -78,6 +80,7 @@ impl anycclConfig_t {
         algorithm: ptr::null(),
         pluginPath: ptr::null(),
         sliceBytes: 0,
+        singleCopy: UNSET_INT,
         algorithmPath: ptr::null(),
         trace: ptr::null(),
         runner: ptr::null(),
@@ -137,6 +140,9 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     }
     if fields.deterministic != UNSET_INT {
         config = config.deterministic(flag(fields.deterministic, "config.deterministic")?);
+    }
+    if fields.singleCopy != UNSET_INT {
+        config = config.single_copy(flag(fields.singleCopy, "config.singleCopy")?);
     }
     if fields.timeoutSeconds != 0.0 {
         config = config.timeout(timeout(fields.timeoutSeconds)?);

@@ -100,6 +100,7 @@ impl Rank<'_> {
             .secret(seed.to_le_bytes())
             .slice_bytes(SLICE * size_of::<i32>())
             .runner(if seed % 3 == 0 { Runner::Auto } else { Runner::Kernel })
+            .single_copy(seed % 4 != 0)
             .timeout(*timeout);
         let config = match wire {
             Wire::Shm => config.transport(Transport::Shm),

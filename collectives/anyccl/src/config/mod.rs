@@ -73,6 +73,7 @@ pub struct Config {
     algorithm_path: Option<OsString>,
     tuning: Option<OsString>,
     slice_bytes: Option<usize>,
+    single_copy: Option<bool>,
     runner: Option<Runner>,
     trace: Option<PathBuf>,
     job_rank: Option<usize>,
@@ -202,6 +203,12 @@ impl Config {
         Self { slice_bytes: Some(bytes), ..self }
     }
 
+    /// Whether the CPU ranks of a host read large all-gathers and all-to-alls straight from each other's
+    /// buffers, where the kernel allows it (`ANYCCL_SINGLE_COPY`). Unset, timings decide. Ranks may differ.
+    pub fn single_copy(self, single_copy: bool) -> Self {
+        Self { single_copy: Some(single_copy), ..self }
+    }
+
     /// What runs stream-ordered calls on a CUDA device (`ANYCCL_RUNNER`). Ranks may differ.
     pub fn runner(self, runner: Runner) -> Self {
         Self { runner: Some(runner), ..self }
@@ -247,6 +254,7 @@ impl fmt::Debug for Config {
             .field("trace", &self.trace)
             .field("runner", &self.runner)
             .field("slice_bytes", &self.slice_bytes)
+            .field("single_copy", &self.single_copy)
             .finish_non_exhaustive()
     }
 }

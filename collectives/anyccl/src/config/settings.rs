@@ -42,6 +42,7 @@ pub struct Settings {
     /// Whether the ranks that meet are known to be only some of a job's.
     pub is_subgroup: bool,
     pub slice: Option<SlotSize>,
+    pub single_copy: Option<bool>,
     pub runner: Runner,
 }
 
@@ -80,6 +81,7 @@ impl Config {
             tunings: own.tuning.as_deref().map_or(Ok(parent.tunings), Tunings::load)?,
             trace: own.trace.as_deref().map(prepare_for_traces).transpose()?.or(parent.trace),
             slice: slice("the slice size", own.slice_bytes)?.or(parent.slice),
+            single_copy: own.single_copy.or(parent.single_copy),
             runner: own.runner.unwrap_or(parent.runner),
             ..parent
         })
@@ -127,6 +129,7 @@ impl Config {
                 .transpose()?,
             is_subgroup: self.is_subgroup
                 || launched.zip(self.world).is_some_and(|(job, own)| own.size < job.size),
+            single_copy: or_read(&self.single_copy, || environment.flag("ANYCCL_SINGLE_COPY"))?,
             runner: or_read(&self.runner, || environment.keyword("ANYCCL_RUNNER"))?
                 .unwrap_or(Runner::Auto),
             slice: match self.slice_bytes {
@@ -229,6 +232,7 @@ mod tests {
             ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
             ("ANYCCL_DEVICE", "-1", "a whole number"),
             ("ANYCCL_PLUGIN_PATH", "/opt:.", "expected absolute folders"),
+            ("ANYCCL_SINGLE_COPY", "twice", "expected one of 1, true"),
             ("ANYCCL_SLICE_BYTES", "200000", "a power of two from 128 KiB"),
             ("ANYCCL_TIMEOUT", "0", "seconds above zero"),
             ("ANYCCL_TIMEOUT", "nan", "seconds above zero"),

@@ -41,6 +41,8 @@ pub struct Core {
     /// How much of a call's buffers stays in the last-level cache: this rank's share of it, less a
     /// quarter for rings and whatever else runs.
     pub cache_bytes: usize,
+    /// Whether peers read ordinary buffers where they can. Unset, timings decide.
+    pub(super) single_copy: Option<bool>,
     pub(super) topology: Topology,
     /// Whether every rank is a CPU of one host with a core to itself, so that a message costs little.
     pub(super) is_close_knit: bool,
@@ -95,6 +97,7 @@ impl Core {
             windows: AtomicU32::new(0),
             spin: if endpoint.is_crowded() { Spin::Never } else { Spin::OnOne },
             cache_bytes: anyccl_host::last_level_cache_bytes() / endpoint.neighbours() * 3 / 4,
+            single_copy: settings.single_copy,
             most_streams: streams::allowance(endpoint.device_sharers()),
             device_is_cpu: kernels.is_some(),
             kernels: kernels.unwrap_or_else(anyccl_host::kernels),

@@ -20,6 +20,7 @@ mod progress;
 mod recorder;
 mod route;
 mod setup;
+mod single_copy;
 mod station;
 mod streams;
 mod taped;

@@ -5,12 +5,14 @@ use std::collections::HashMap;
 use anyccl_plan::LinkId;
 use anyccl_runner::{Direction, Fault, Job, LEND_BYTES, Links, Loaded, Runner, Status};
 use anyccl_transport::{
-    Endpoint, Fingerprint, LinkError, LinkKey, RING_DEPTH, Receiver, Sender, Watch,
+    Endpoint, Fingerprint, Home, LinkError, LinkKey, RING_DEPTH, Receiver, SINGLE_COPY_BYTES,
+    Sender, Watch,
 };
 
 use super::choice::Choice;
 use super::programs::Programs;
 use super::setup::Past;
+use super::single_copy::SingleCopies;
 use super::{Core, setup};
 use crate::call::Call;
 use crate::call::check::Checked;
@@ -55,6 +57,7 @@ pub struct Station {
     programs: Programs<Prepared>,
     runner: Runner,
     past: Past,
+    single_copies: SingleCopies,
 }
 
 impl Station {
@@ -84,30 +87,55 @@ impl Station {
             && !(call.send == call.recv && checked.send_bytes > 0);
         // Finding what can be lent is too slow for a Program of any length.
         if checked.send_bytes.max(checked.recv_bytes) >= LEND_BYTES && !*is_plan {
-            self.lend_if_shared(core, call, checked);
+            self.lend(core, call, checked);
         }
         fingerprint
     }
 
     #[inline(never)]
-    fn lend_if_shared(&mut self, core: &Core, call: &Call<'_>, checked: Checked) {
+    fn lend(&mut self, core: &Core, call: &Call<'_>, checked: Checked) {
         // A rank that only sends returns without its peers if its link's slots hold the message, and
         // programs count on that.
         let buffered = RING_DEPTH * core.endpoint.slot_size().bytes();
         let may_only_send = call.collective.is_point_to_point() || call.collective.has_root();
-        if may_only_send && call.count.saturating_mul(call.data_type.size()) <= buffered {
+        let part_bytes = call.count.saturating_mul(call.data_type.size());
+        if may_only_send && part_bytes <= buffered {
             return;
         }
         let buffers =
             [(call.send, checked.send_bytes), (call.recv.cast_const(), checked.recv_bytes)];
-        let files = buffers.map(|(start, bytes)| anyccl_host::file_around(start, bytes));
+        let mut homes =
+            buffers.map(|(start, bytes)| anyccl_host::file_around(start, bytes).map(Home::File));
+        // Only here does every rank make the same copies, so that it can time both ways for itself.
+        if matches!(call.collective, Collective::AllGather | Collective::AllToAll)
+            && part_bytes >= SINGLE_COPY_BYTES
+            && self.wants_single_copy(core, call.collective, part_bytes)
+        {
+            homes = homes.map(|home| home.or(Some(Home::Process)));
+        }
         let Prepared { loaded, job, .. } = self.programs.current();
-        self.runner.lend_from(files, loaded, job, call.collective.reduces());
+        self.runner.lend_from(homes, loaded, job, call.collective.reduces());
+    }
+
+    /// Whether this call is to leave messages in ordinary memory, and some peer can read them there.
+    fn wants_single_copy(&mut self, core: &Core, collective: Collective, bytes: usize) -> bool {
+        if core.single_copy == Some(false) {
+            return false;
+        }
+        let mut can_be_read = false;
+        for &link in self.programs.current().loaded.links() {
+            let Link { sender, receiver, .. } = &mut self.links[link as usize];
+            receiver.iter_mut().for_each(Receiver::welcome_addresses);
+            can_be_read |= sender.as_ref().is_some_and(Sender::can_be_read);
+        }
+        let is_wanted =
+            core.single_copy.unwrap_or_else(|| self.single_copies.start(collective, bytes));
+        is_wanted && can_be_read
     }
 
     /// Lets the caller of a failed call have its buffers back, though peers may be reading them.
-    pub fn recall_loans(&self) {
-        self.links.iter().filter_map(|link| link.sender.as_ref()).for_each(Sender::recall);
+    pub fn recall_loans(&mut self) {
+        self.links.iter_mut().flat_map(|link| &mut link.sender).for_each(Sender::recall);
     }
 
     #[inline(never)]
@@ -157,6 +185,9 @@ impl Station {
                     status = Status::Blocked(link, Direction::Send);
                 }
             }
+        }
+        if status == Status::Done {
+            self.single_copies.finish();
         }
         Ok(status)
     }

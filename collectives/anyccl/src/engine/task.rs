@@ -130,7 +130,7 @@ impl<C: Deref<Target = Core>> Task<'_, C> {
         let track = &self.core.route(self.call.collective, self.call.root).track;
         // SAFETY: the ticket was taken from this track.
         let station = self.ticket.as_mut().and_then(|ticket| unsafe { track.enter(ticket) });
-        station.inspect(|station| station.recall_loans());
+        station.into_iter().for_each(|station| station.recall_loans());
     }
 }
 

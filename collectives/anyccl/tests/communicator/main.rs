@@ -11,6 +11,7 @@ mod lending;
 mod operations;
 mod plans;
 mod shrinking;
+mod single_copy;
 mod tuning;
 mod windows;
 

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyccl::{Error, Rendezvous, Transport};
+use anyccl::{Algorithm, Communicator, Config, Error, Rendezvous, Transport};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long};
 
 use crate::process::{Process, alone, role, say};
@@ -12,6 +13,10 @@ use crate::{config, exercise};
 /// Makes a system call fail for this thread and those that it starts, always or for one value of
 /// its first argument.
 fn forbid(call: c_long, argument: Option<i32>) {
+    filter(call, argument, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+}
+
+fn filter(call: c_long, argument: Option<i32>, action: u32) {
     let step = |code: u32, jt, jf, k| libc::sock_filter { code: code as u16, jt, jf, k };
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, 0, 0, offset);
     let mut steps = [
@@ -19,7 +24,7 @@ fn forbid(call: c_long, argument: Option<i32>) {
         step(BPF_JMP | BPF_JEQ | BPF_K, 0, 3, call as u32),
         load(16),
         step(BPF_JMP | BPF_JEQ | BPF_K, 0, argument.is_some().into(), argument.unwrap_or(0) as u32),
-        step(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(BPF_RET | BPF_K, 0, 0, action),
         step(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
@@ -97,6 +102,58 @@ fn a_rank_without_shared_memory_gets_tcp_unless_shm_was_named() {
         assert_eq!(transports, [Transport::Tcp, Transport::Shm]);
         assert_eq!(confined.hear(), "tcp");
     }
+}
+
+/// All-gathers on a thread for each rank, of which rank 1's is `confined` after the third.
+fn gather_and_confine(config: Config, ranks: usize, count: usize, confine: impl Fn() + Sync) {
+    let run = |comm: Communicator| {
+        for call in 0..40 {
+            if (comm.rank(), call) == (1, 3) {
+                confine();
+            }
+            let mut all = vec![(comm.rank() + call) as u64; ranks * count];
+            comm.all_gather(&mut all).unwrap();
+            assert!(
+                all.chunks(count)
+                    .zip(call as u64..)
+                    .all(|(part, own)| part.iter().all(|&it| it == own))
+            );
+        }
+    };
+    let comms = config.transport(Transport::Shm).connect_all(ranks).unwrap();
+    std::thread::scope(|scope| comms.into_iter().for_each(|comm| drop(scope.spawn(|| run(comm)))));
+}
+
+/// The longer part fills the rings, so that its sender is asked for it in the middle of its moves.
+#[test]
+fn calls_go_on_when_the_single_copy_is_refused_after_all() {
+    for algorithm in [Algorithm::Direct, Algorithm::Ring] {
+        for (ranks, count) in [(2, 5000), (3, 5000), (3, 150_000)] {
+            let config = config().single_copy(true).algorithm(algorithm);
+            gather_and_confine(config, ranks, count, || forbid(libc::SYS_process_vm_readv, None));
+        }
+    }
+}
+
+#[test]
+fn the_single_copy_is_tried_unless_it_is_turned_off() {
+    if let Some(role) = role() {
+        let config = role.parse().into_iter().fold(config(), Config::single_copy);
+        extern "C" fn tried(_: libc::c_int) {
+            TRIED.store(true, Ordering::Relaxed);
+        }
+        static TRIED: AtomicBool = AtomicBool::new(false);
+        // SAFETY: the handler only stores. The call then returns too small a length.
+        unsafe { libc::signal(libc::SIGSYS, tried as *const () as libc::sighandler_t) };
+        gather_and_confine(config, 2, 5000, || {
+            filter(libc::SYS_process_vm_readv, None, libc::SECCOMP_RET_TRAP)
+        });
+        return say(TRIED.load(Ordering::Relaxed));
+    }
+    assert_eq!(
+        ["true", "unset", "false"].map(|it| Process::start(it).hear()),
+        ["true", "true", "false"]
+    );
 }
 
 #[test]

@@ -192,6 +192,11 @@ impl Socket {
 
 /// Whether the other end of a Unix socket has this process's user.
 pub fn is_of_this_user(socket: impl AsFd) -> io::Result<bool> {
+    Ok(peer_credentials(socket)?.uid == rustix::process::geteuid().as_raw())
+}
+
+/// The process and the user that made the other end of a Unix socket.
+pub fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     // Not through rustix, which has no room for the id 0 of a process in another container.
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (socket, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
@@ -208,7 +213,7 @@ pub fn is_of_this_user(socket: impl AsFd) -> io::Result<bool> {
     if status != 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok(peer.uid == rustix::process::geteuid().as_raw())
+    Ok(peer)
 }
 
 /// Whether the other end has closed, for a socket on which it has nothing more to say.

@@ -88,6 +88,16 @@ impl Producer {
         ring.stamp(self.slot::<R>()).store(self.next_stamp(), Ordering::Release);
         self.produced = self.next_stamp();
     }
+
+    /// The slot of the oldest message that was unreleased when room was last looked for.
+    pub fn oldest_slot<R: Counters>(&self) -> usize {
+        slot_of::<R>(self.consumed)
+    }
+
+    /// Hands the reader that slot again, after it has [declined](Consumer::decline) it.
+    pub fn publish_oldest<R: Counters>(&self, ring: &R) {
+        ring.stamp(self.oldest_slot::<R>()).store(self.consumed.wrapping_add(1), Ordering::Release);
+    }
 }
 
 #[derive(Debug)]
@@ -120,7 +130,13 @@ impl Consumer {
         (ring.stamp(slot).load(Ordering::Acquire) == message.wrapping_add(1)).then_some(slot)
     }
 
-    /// Hands that slot back to the writer.
+    /// Makes the next message one that has not arrived. The writer must be told by other means.
+    pub fn decline<R: Counters>(&self, ring: &R) {
+        let last_laps = self.consumed.wrapping_add(1).wrapping_sub(R::DEPTH);
+        ring.stamp(self.slot::<R>()).store(last_laps, Ordering::Relaxed);
+    }
+
+    /// Hands the next message's slot back to the writer.
     #[inline]
     pub fn release<R: Counters>(&mut self, ring: &R) {
         self.consumed = self.consumed.wrapping_add(1);

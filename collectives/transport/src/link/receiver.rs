@@ -1,5 +1,6 @@
 //! Reading messages from a link.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -8,6 +9,7 @@ use rustix::event::PollFlags;
 use super::carrier::Carrier;
 use super::commons::{Access, Parcel};
 use super::cursor::{COUNTER_START, Consumer};
+use super::foreign::{Process, SINGLE_COPY_BYTES};
 use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_COMMONS, IN_SPARE, INLINE_BYTES};
 use super::reference::{Reference, Views};
 use super::ring::{RING_DEPTH, Ring};
@@ -34,6 +36,8 @@ pub struct Receiver {
     consumer: Consumer,
     carrier: Carrier<Inbound>,
     views: Option<Box<Views>>,
+    /// The sender's, once it has been looked for.
+    process: OnceCell<Option<Process>>,
     spares: Option<Arc<Spares>>,
     /// For each slot that has been peeked, the spare room of its payload.
     rooms: [Option<u8>; RING_DEPTH],
@@ -50,6 +54,7 @@ impl Receiver {
             consumer,
             carrier,
             views: None,
+            process: OnceCell::new(),
             spares: None,
             rooms: [None; RING_DEPTH],
             commons: None,
@@ -66,6 +71,15 @@ impl Receiver {
         &self.ring
     }
 
+    /// Tells the sender, once, that messages can stay in its ordinary memory, until one cannot be read.
+    pub fn welcome_addresses(&mut self) {
+        if let Carrier::Shared(connection) = &self.carrier
+            && self.ring.holds_payloads()
+        {
+            self.process.get_or_init(|| Process::welcome(&self.ring.flags().terms, connection));
+        }
+    }
+
     /// The next message, if it has arrived. It gives the same one until that is released.
     #[inline]
     pub fn peek(&mut self, watch: &mut Watch) -> Result<Option<Message>, LinkError> {
@@ -80,13 +94,18 @@ impl Receiver {
         ahead: u32,
         watch: &mut Watch,
     ) -> Result<Option<Message>, LinkError> {
-        let slot = if watch.is_armed() || self.carrier.is_pumped() {
+        let Some(slot) = self.slot_ahead(ahead, watch)? else { return Ok(None) };
+        // SAFETY: there is no landing.
+        unsafe { self.message_in(slot, None, watch) }
+    }
+
+    #[inline(always)]
+    fn slot_ahead(&mut self, ahead: u32, watch: &mut Watch) -> Result<Option<usize>, LinkError> {
+        if watch.is_armed() || self.carrier.is_pumped() {
             // SAFETY: there is no landing.
-            unsafe { self.peek_slowly(ahead, None, watch) }?
-        } else {
-            (0..watch.patience + 1).find_map(|_| self.consumer.peek_ahead(&self.ring, ahead))
-        };
-        slot.map(|slot| self.message_in(slot)).transpose()
+            return unsafe { self.peek_slowly(ahead, None, watch) };
+        }
+        Ok((0..watch.patience + 1).find_map(|_| self.consumer.peek_ahead(&self.ring, ahead)))
     }
 
     /// As [`peek`](Self::peek), but a message of this length and fingerprint may arrive straight at
@@ -103,55 +122,111 @@ impl Receiver {
         fingerprint: &Fingerprint,
         watch: &mut Watch,
     ) -> Result<Option<Message>, LinkError> {
-        if len <= INLINE_BYTES || !matches!(self.carrier, Carrier::Tcp(..)) {
-            return self.peek(watch);
-        }
         let mut landing = Landing { fingerprint, len, place, is_filled: false };
         // SAFETY: the caller's promise.
-        let slot = unsafe { self.peek_slowly(0, Some(&mut landing), watch) }?;
-        let message = slot.map(|slot| self.message_in(slot)).transpose()?;
+        let message = unsafe {
+            let slot = match self.carrier {
+                Carrier::Tcp(..) if len > INLINE_BYTES => {
+                    self.peek_slowly(0, Some(&mut landing), watch)
+                }
+                _ => self.slot_ahead(0, watch),
+            };
+            let Some(slot) = slot? else { return Ok(None) };
+            self.message_in(slot, Some(&landing), watch)?
+        };
         Ok(message.map(|it| if landing.is_filled { Message { payload: place, ..it } } else { it }))
     }
 
+    /// `None` if the slot has been handed back.
+    ///
+    /// # Safety
+    ///
+    /// The landing's place may be written.
     #[inline]
-    fn message_in(&mut self, slot: usize) -> Result<Message, LinkError> {
+    unsafe fn message_in(
+        &mut self,
+        slot: usize,
+        landing: Option<&Landing<'_>>,
+        watch: &mut Watch,
+    ) -> Result<Option<Message>, LinkError> {
         // SAFETY: the slot is published and not yet released.
         let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
         if len > self.ring.slot_bytes() {
             let (form, len) = (len / FORM, len % FORM);
-            return Ok(Message { fingerprint, len, payload: self.payload_apart(slot, form, len)? });
+            let is_expected =
+                |it: &&Landing<'_>| it.len == len && it.fingerprint.matches(&fingerprint);
+            let place = landing.filter(is_expected).map(|it| it.place);
+            // SAFETY: the caller's promise.
+            let payload = unsafe { self.payload_apart(slot, (form, len), place, watch) }?;
+            return Ok(payload.map(|payload| Message { fingerprint, len, payload }));
         }
-        Ok(Message { fingerprint, len, payload: self.ring.payload(slot, len) })
+        Ok(Some(Message { fingerprint, len, payload: self.ring.payload(slot, len) }))
     }
 
-    /// Finds a payload that is not in its slot.
+    /// Finds a payload that is not in its slot. One that has to be fetched goes to `place`, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// `len` bytes may be written there.
     #[inline(never)]
-    fn payload_apart(
+    unsafe fn payload_apart(
         &mut self,
         slot: usize,
-        form: usize,
-        len: usize,
-    ) -> Result<*const u8, LinkError> {
+        (form, len): (usize, usize),
+        place: Option<*mut u8>,
+        watch: &mut Watch,
+    ) -> Result<Option<*const u8>, LinkError> {
         let room = form.wrapping_sub(IN_SPARE);
         match &self.spares {
             _ if len > self.ring.slot_bytes() => Err(LinkError::Garbled),
-            _ if form == BY_REFERENCE => self.lent_payload(slot, len),
+            // SAFETY: the caller's promise.
+            _ if form == BY_REFERENCE => unsafe { self.lent_payload(slot, len, place, watch) },
             _ if form >= IN_COMMONS => {
-                self.parcels_payload(slot, Parcel((form - IN_COMMONS) as u32))
+                self.parcels_payload(slot, Parcel((form - IN_COMMONS) as u32)).map(Some)
             }
             Some(spares) if room < SPARES => {
                 self.rooms[slot] = Some(room as u8);
-                Ok(spares.place(room))
+                Ok(Some(spares.place(room)))
             }
             _ => Err(LinkError::Garbled),
         }
     }
 
-    fn lent_payload(&mut self, slot: usize, len: usize) -> Result<*const u8, LinkError> {
+    /// # Safety
+    ///
+    /// As for [`payload_apart`](Self::payload_apart), and `len` is at most a slot's size.
+    unsafe fn lent_payload(
+        &mut self,
+        slot: usize,
+        len: usize,
+        place: Option<*mut u8>,
+        watch: &mut Watch,
+    ) -> Result<Option<*const u8>, LinkError> {
         let connection = bringer_of_files(&self.carrier, self.is_next(slot))?;
         // SAFETY: the slot is published and not yet released, and any bytes are a reference.
         let reference = unsafe { self.ring.payload(slot, 0).cast::<Reference>().read() };
-        self.views.get_or_insert_default().resolve(reference, len, connection)
+        let Some(address) = reference.address() else {
+            return self
+                .views
+                .get_or_insert_default()
+                .resolve(reference, len, connection)
+                .map(Some);
+        };
+        // A short payload would overwrite its own reference.
+        let (Some(Some(process)), SINGLE_COPY_BYTES..) = (self.process.get(), len) else {
+            return Err(LinkError::Garbled);
+        };
+        let (flags, place) = (self.ring.flags(), place.unwrap_or(self.ring.payload(slot, len)));
+        // SAFETY: the caller's promise. The slot has room, and is this end's until its release.
+        if unsafe { process.read(&flags.terms, address, place, len) } {
+            return Ok(Some(place));
+        }
+        self.consumer.decline(&self.ring);
+        flags.terms.hand_back();
+        self.carrier.wake_peer(&flags.writer_asleep);
+        // This round has asked for no wake-up, and so must not sleep.
+        watch.note_progress();
+        Ok(None)
     }
 
     fn parcels_payload(&mut self, slot: usize, parcel: Parcel) -> Result<*const u8, LinkError> {

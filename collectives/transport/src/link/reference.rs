@@ -1,4 +1,4 @@
-//! Messages that say where their bytes lie, in memory of the sender's that the receiver has mapped.
+//! Messages that say where their bytes lie, in memory of the sender's that the receiver can reach.
 
 use std::os::fd::AsFd;
 
@@ -12,6 +12,18 @@ use crate::Pages;
 /// How many of a sender's files a link keeps mapped.
 const ENTRIES: usize = 16;
 
+/// In place of an entry, it makes the offset an address in the sender's process.
+const NO_FILE: u64 = u64::MAX;
+
+/// What holds a buffer that can be lent.
+#[derive(Debug)]
+pub enum Home {
+    /// A file, which the receiver maps.
+    File(SharedFile),
+    /// Ordinary memory, from which the kernel copies for the receiver.
+    Process,
+}
+
 /// A slot's inline payload, in this form.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -23,6 +35,16 @@ pub struct Reference {
 }
 
 const _: () = assert!(size_of::<Reference>() <= INLINE_BYTES);
+
+impl Reference {
+    pub(super) fn to_address(place: *const u8) -> Self {
+        Self { file: 0, entry: NO_FILE, offset: place.expose_provenance() as u64 }
+    }
+
+    pub(super) fn address(self) -> Option<u64> {
+        (self.entry == NO_FILE).then_some(self.offset)
+    }
+}
 
 /// The sender's copy of the receiver's table.
 #[derive(Debug, Default)]

@@ -11,6 +11,7 @@ use anyccl_hal::counter_reached;
 use rustix::mm::{self, Advice};
 
 use super::cursor::{COUNTER_START, Counter, Counters};
+use super::foreign::Terms;
 use super::header::{Fingerprint, Head, INLINE_BYTES, SlotSize};
 use super::spares::SPARES;
 use crate::{Pages, prefetch_for_writing};
@@ -33,6 +34,7 @@ pub struct Flags {
     pub aborted: AtomicU32,
     /// Not zero once payloads that have not been read may be overwritten.
     pub spoiled: AtomicU32,
+    pub terms: Terms,
 }
 
 /// What a ring starts with. Its slots follow, each a head and then a payload.
@@ -163,6 +165,11 @@ impl Ring {
     #[inline]
     pub fn slot_bytes(&self) -> usize {
         self.slots.size.bytes()
+    }
+
+    /// Whether its slots have room for payloads, as a direct link's do not.
+    pub(super) fn holds_payloads(&self) -> bool {
+        self.slots.room > 0
     }
 
     /// All of it, for a device to map.

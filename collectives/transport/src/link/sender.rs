@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use anyccl_hal::{SharedFile, counter_reached};
+use anyccl_hal::counter_reached;
 use rustix::event::PollFlags;
 
 use super::LinkError;
 use super::carrier::Carrier;
 use super::commons::{Access, Booking, Parcel};
 use super::cursor::{COUNTER_START, Producer};
+use super::foreign::{SINGLE_COPY_BYTES, Witness};
 use super::header::{BY_REFERENCE, FORM, Fingerprint, IN_COMMONS, IN_SPARE, INLINE_BYTES};
-use super::reference::{Offers, Reference};
+use super::reference::{Home, Offers, Reference};
 use super::ring::{RING_DEPTH, Ring};
 use super::spares::Spares;
 use super::tcp::Outbound;
@@ -25,7 +26,10 @@ pub struct Sender {
     carrier: Carrier<Outbound>,
     /// With none, the reader takes only plain bytes.
     offers: Option<Box<Offers>>,
+    witness: Option<Witness>,
     has_lent: bool,
+    /// For each slot, the address and length of the ordinary memory that it has lent since all was last back.
+    addresses: [Option<(u64, usize)>; RING_DEPTH],
     spares: Option<Arc<Spares>>,
     pub(super) commons: Option<Access>,
     reserved: Room,
@@ -46,7 +50,9 @@ impl Sender {
             producer: Producer::starting_at(COUNTER_START),
             carrier,
             offers: None,
+            witness: None,
             has_lent: false,
+            addresses: [None; RING_DEPTH],
             spares: None,
             commons: None,
             reserved: Room::Slot,
@@ -60,6 +66,12 @@ impl Sender {
     /// The reader is a CPU that shares this host's memory.
     pub(crate) fn allow_references(&mut self) {
         self.offers = Some(Box::default());
+        self.witness = Witness::post(&self.ring.flags().terms);
+    }
+
+    /// Whether the reader [welcomes](super::Receiver::welcome_addresses) addresses in this process.
+    pub fn can_be_read(&self) -> bool {
+        self.witness.is_some() && self.ring.flags().terms.is_welcome()
     }
 
     /// The ring that it writes.
@@ -199,12 +211,16 @@ impl Sender {
         }
     }
 
-    /// A way for the reader to find `place` in `file`, if it takes such messages. The next message
-    /// must then be [lent](Self::lend) with it.
+    /// A way for the reader to find the `len` bytes at `place`, if it takes such messages. The next
+    /// message must then be [lent](Self::lend) with it.
     #[inline]
-    pub fn refer(&mut self, file: &SharedFile, place: *const u8) -> Option<Reference> {
-        match (&mut self.offers, &self.carrier) {
-            (Some(offers), Carrier::Shared(connection)) => offers.refer(file, place, connection),
+    pub fn refer(&mut self, home: &Home, place: *const u8, len: usize) -> Option<Reference> {
+        match (home, &mut self.offers, &self.carrier) {
+            (Home::File(file), Some(offers), Carrier::Shared(connection)) => {
+                offers.refer(file, place, connection)
+            }
+            (Home::Process, ..) => (len >= SINGLE_COPY_BYTES && self.can_be_read())
+                .then(|| Reference::to_address(place)),
             _ => None,
         }
     }
@@ -223,6 +239,7 @@ impl Sender {
         watch: &mut Watch,
     ) -> Result<(), LinkError> {
         self.has_lent = true;
+        self.addresses[self.producer.slot::<Ring>()] = reference.address().map(|it| (it, len));
         // SAFETY: the caller's promise, and a reference fits inline.
         unsafe {
             self.ring.payload(self.producer.slot::<Ring>(), 0).cast::<Reference>().write(reference);
@@ -230,15 +247,43 @@ impl Sender {
         }
     }
 
-    /// Whether the reader is done with all that was lent.
+    /// Whether the reader is done with all that was lent. It may need help with that, so a call that has
+    /// lent must ask this whatever else it waits for.
     #[inline]
     pub fn has_all_back(&mut self, watch: &mut Watch) -> Result<bool, LinkError> {
-        self.has_lent = self.has_lent && !self.has_room(RING_DEPTH as u32 - 1, watch)?;
+        if !self.has_lent {
+            return Ok(true);
+        }
+        // The reader released all that it could before it handed a slot back.
+        let is_handed_back = self.ring.flags().terms.take_back();
+        if self.has_room(RING_DEPTH as u32 - 1, watch)? {
+            (self.has_lent, self.addresses) = (false, [None; RING_DEPTH]);
+        } else if is_handed_back {
+            self.fill_oldest_slot()?;
+            watch.note_progress();
+        }
         Ok(!self.has_lent)
     }
 
+    /// Sends the bytes themselves in place of an address that the reader could not use.
+    #[cold]
+    fn fill_oldest_slot(&mut self) -> Result<(), LinkError> {
+        let slot = self.producer.oldest_slot::<Ring>();
+        let (address, len) = self.addresses[slot].take().ok_or(LinkError::Garbled)?;
+        let source = std::ptr::with_exposed_provenance(address as usize);
+        // SAFETY: the bytes are still lent, and the reader has left the slot.
+        unsafe {
+            self.ring.payload(slot, len).copy_from_nonoverlapping(source, len);
+            self.ring.write_header(slot, len, &self.ring.read_header(slot).1);
+        }
+        self.producer.publish_oldest(&self.ring);
+        self.carrier.wake_peer(&self.ring.flags().reader_asleep);
+        Ok(())
+    }
+
     /// Takes back what is still lent, for a call that has failed.
-    pub fn recall(&self) {
+    pub fn recall(&mut self) {
+        self.addresses = [None; RING_DEPTH];
         if self.has_lent {
             self.spoil();
             // The caller's next stores must not pass that.

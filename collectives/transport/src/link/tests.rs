@@ -88,7 +88,7 @@ fn try_send_from(sender: &mut Sender, fingerprint: Fingerprint, bytes: &[u8]) ->
 }
 
 /// The message, and whether it arrived straight at `place`.
-fn try_receive_into(
+pub(super) fn try_receive_into(
     receiver: &mut Receiver,
     expected: &Fingerprint,
     place: &mut [u8],
