@@ -95,6 +95,8 @@ pub struct Runner {
     scratch: Vec<CacheLine>,
     /// What holds the input and the output, if this call lends from them.
     homes: Option<[Option<Home>; 2]>,
+    /// The links on which it may do so.
+    lending_links: Vec<u32>,
 }
 
 impl Runner {
@@ -129,11 +131,15 @@ impl Runner {
         if placement.is_shared == [false; 2] {
             return;
         }
+        self.lending_links.clear();
         for (lane, Lane { steps, .. }) in loaded.lanes.iter_mut().enumerate() {
             for (index, step) in steps.iter_mut().enumerate() {
                 step.lendable = placement.lendable(lane, index);
+                self.lending_links.extend(step.lending_links());
             }
         }
+        self.lending_links.sort_unstable();
+        self.lending_links.dedup();
         self.homes = Some(homes);
     }
 
@@ -190,7 +196,7 @@ impl Runner {
             }
         }
         if status != Status::Working && self.homes.is_some() {
-            return self.collect_loans(status, loaded, links, watch);
+            return self.collect_loans(status, links, watch);
         }
         Ok(status)
     }
@@ -200,11 +206,10 @@ impl Runner {
     fn collect_loans(
         &mut self,
         mut status: Status,
-        loaded: &Loaded,
         links: &mut impl Links,
         watch: &mut Watch,
     ) -> Result<Status, Fault> {
-        for link in loaded.lanes.iter().flat_map(|lane| &lane.steps).flat_map(Step::lending_links) {
+        for &link in &self.lending_links {
             let has_all_back = links
                 .sender(link)
                 .and_then(|sender| sender.map_or(Ok(true), |sender| sender.has_all_back(watch)));

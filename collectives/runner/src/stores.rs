@@ -16,7 +16,7 @@ const READER_SHARE: f32 = 1.0 / 3.0;
 const READER_DELAY: Duration = Duration::from_nanos(600);
 
 #[derive(Debug, Default)]
-pub struct Stores(Trials<1>);
+pub struct Stores(Trials<3, 1>);
 
 impl Stores {
     /// Whether the next message bypasses the cache.

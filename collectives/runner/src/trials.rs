@@ -1,14 +1,13 @@
 //! Choosing between a usual way and another by timing both now and then.
 
-/// How many turns each way has in a trial. Its best time counts, since noise only adds.
-const TURNS: u32 = 3;
 /// The uses between trials. The first ones are slowed by page faults, so the wait starts short.
 const FIRST_REST: u32 = 16;
 const LONGEST_REST: u32 = 512;
 
-/// A turn is `TURN` uses running. When trials come depends only on the number of uses.
+/// In a trial each way has `TURNS` turns of `TURN` uses, and its best time counts, since noise only adds.
+/// When trials come depends only on the number of uses.
 #[derive(Debug)]
-pub struct Trials<const TURN: u32> {
+pub struct Trials<const TURNS: u32, const TURN: u32> {
     other_has_won: bool,
     /// Counts down through a rest and then a trial.
     left: u32,
@@ -17,13 +16,13 @@ pub struct Trials<const TURN: u32> {
     costs: [f32; 2],
 }
 
-impl<const TURN: u32> Default for Trials<TURN> {
+impl<const TURNS: u32, const TURN: u32> Default for Trials<TURNS, TURN> {
     fn default() -> Self {
         Self::resting(FIRST_REST, false)
     }
 }
 
-impl<const TURN: u32> Trials<TURN> {
+impl<const TURNS: u32, const TURN: u32> Trials<TURNS, TURN> {
     const USES: u32 = 2 * TURNS * TURN;
 
     fn resting(rest: u32, other_has_won: bool) -> Self {
@@ -59,7 +58,11 @@ mod tests {
     use super::*;
 
     /// How many of the next `uses` go the other way. Every fifth is disturbed.
-    fn others<const TURN: u32>(trials: &mut Trials<TURN>, uses: u32, costs: [f32; 2]) -> u32 {
+    fn others<const TURNS: u32, const TURN: u32>(
+        trials: &mut Trials<TURNS, TURN>,
+        uses: u32,
+        costs: [f32; 2],
+    ) -> u32 {
         let run = |number: u32| {
             let other = trials.takes_other();
             let noise = if number.is_multiple_of(5) { 100.0 } else { 0.0 };
@@ -69,8 +72,8 @@ mod tests {
         (0..uses).map(run).sum()
     }
 
-    fn follows_changes<const TURN: u32>() {
-        let (mut trials, each) = (Trials::<TURN>::default(), TURNS * TURN);
+    fn follows_changes<const TURNS: u32, const TURN: u32>() {
+        let (mut trials, each) = (Trials::<TURNS, TURN>::default(), TURNS * TURN);
         let period = LONGEST_REST + 2 * each;
         assert_eq!(others(&mut trials, 40, [5.0, 1.0]), 40 - FIRST_REST - each);
         for (costs, wins) in [([1.0, 2.0], false), ([5.0, 1.0], true), ([3.0, 3.0], false)] {
@@ -82,7 +85,7 @@ mod tests {
 
     #[test]
     fn it_follows_the_costs_as_they_change_and_spends_little_on_trials() {
-        follows_changes::<1>();
-        follows_changes::<2>();
+        follows_changes::<3, 1>();
+        follows_changes::<1, 8>();
     }
 }

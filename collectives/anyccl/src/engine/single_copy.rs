@@ -19,8 +19,8 @@ type Kind = (Collective, u32);
 /// All ranks make the same calls, and so try each way together.
 #[derive(Default)]
 pub struct SingleCopies {
-    /// A turn's first call finds the caches as the other way left them, so it has a second.
-    kinds: Vec<(Kind, Trials<2>)>,
+    /// Turns are long, since the caches take several calls to settle after a change of way.
+    kinds: Vec<(Kind, Trials<1, 8>)>,
     timed: Option<Timed>,
 }
 

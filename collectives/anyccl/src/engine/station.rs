@@ -107,13 +107,15 @@ impl Station {
         let mut homes =
             buffers.map(|(start, bytes)| anyccl_host::file_around(start, bytes).map(Home::File));
         // Only here does every rank make the same copies, so that it can time both ways for itself.
-        if matches!(call.collective, Collective::AllGather | Collective::AllToAll)
+        let is_single = matches!(call.collective, Collective::AllGather | Collective::AllToAll)
             && part_bytes >= SINGLE_COPY_BYTES
-            && self.wants_single_copy(core, call.collective, part_bytes)
-        {
-            homes = homes.map(|home| home.or(Some(Home::Process)));
-        }
+            && self.wants_single_copy(core, call.collective, part_bytes);
         let Prepared { loaded, job, .. } = self.programs.current();
+        if is_single {
+            homes = homes.map(|home| home.or(Some(Home::Process)));
+            // The kernel writes through the cache, and a mix of the two kinds of store is slowest.
+            job.bypass_cache = false;
+        }
         self.runner.lend_from(homes, loaded, job, call.collective.reduces());
     }
 

@@ -261,6 +261,9 @@ impl Sender {
         } else if is_handed_back {
             self.fill_oldest_slot()?;
             watch.note_progress();
+        } else if self.ring.flags().terms.is_handed_back() {
+            // That may have come just before this round asked for a wake-up.
+            watch.note_progress();
         }
         Ok(!self.has_lent)
     }

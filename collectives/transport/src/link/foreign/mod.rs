@@ -39,11 +39,14 @@ impl Terms {
         self.is_handed_back.store(1, Ordering::Release);
     }
 
-    /// Whether it has done that since this was last asked.
+    pub fn is_handed_back(&self) -> bool {
+        self.is_handed_back.load(Ordering::Relaxed) != 0
+    }
+
+    /// Whether the slot is now the sender's to fill.
     pub fn take_back(&self) -> bool {
         // The load keeps the line shared.
-        self.is_handed_back.load(Ordering::Relaxed) != 0
-            && self.is_handed_back.swap(0, Ordering::Acquire) != 0
+        self.is_handed_back() && self.is_handed_back.swap(0, Ordering::Acquire) != 0
     }
 }
 
