@@ -11,7 +11,9 @@ use crate::Collective;
 
 /// The single copy is taken to cost this much more, since the program must get its buffer's lines back
 /// from the reader's cache before it writes there.
-const HANDICAP: f32 = 1.05;
+const HANDICAP: f32 = 1.15;
+/// A core's own cache keeps little of a longer part, which so has no handicap.
+const CACHED_BYTES: usize = 1 << 20;
 
 /// A collective, and the power of two of its size.
 type Kind = (Collective, u32);
@@ -59,7 +61,7 @@ impl SingleCopies {
     fn finish_after(&mut self, time: Duration) {
         let Some(Timed { position, bytes, .. }) = self.timed.take() else { return };
         let trials = &mut self.kinds[position].1;
-        let handicap = if trials.takes_other() { HANDICAP } else { 1.0 };
+        let handicap = if trials.takes_other() && bytes <= CACHED_BYTES { HANDICAP } else { 1.0 };
         trials.note(Some(handicap * time.as_secs_f32() / bytes as f32));
     }
 }
@@ -74,9 +76,10 @@ mod tests {
         let calls = [
             (Collective::AllGather, 1 << 17, [20, 13], true),
             (Collective::AllGather, 1 << 15, [5, 8], false),
-            (Collective::AllToAll, 1 << 17, [100, 98], false),
+            (Collective::AllToAll, 1 << 17, [100, 95], false),
+            (Collective::AllToAll, 1 << 21, [100, 95], true),
         ];
-        let (mut copies, mut was_single) = (SingleCopies::default(), [false; 3]);
+        let (mut copies, mut was_single) = (SingleCopies::default(), [false; 4]);
         for _ in 0..40 {
             for ((collective, bytes, times, _), was_single) in calls.iter().zip(&mut was_single) {
                 let is_single = copies.start(*collective, *bytes);
