@@ -111,7 +111,7 @@ impl Station {
             && part_bytes >= SINGLE_COPY_BYTES
             && self.wants_single_copy(core, call.collective, part_bytes);
         let Prepared { loaded, job, .. } = self.programs.current();
-        if is_single {
+        if is_single && homes.iter().any(Option::is_none) {
             homes = homes.map(|home| home.or(Some(Home::Process)));
             // The kernel writes through the cache, and a mix of the two kinds of store is slowest.
             job.bypass_cache = false;

@@ -44,6 +44,8 @@ pub struct Receiver {
     pub(super) commons: Option<Access>,
     /// The room of the next message, while it is this end's to free.
     parcel: Option<Parcel>,
+    /// Whether the next message's payload is read from its sender's own buffer.
+    is_borrowing: bool,
 }
 
 impl Receiver {
@@ -59,6 +61,7 @@ impl Receiver {
             rooms: [None; RING_DEPTH],
             commons: None,
             parcel: None,
+            is_borrowing: false,
         }
     }
 
@@ -203,6 +206,7 @@ impl Receiver {
         watch: &mut Watch,
     ) -> Result<Option<*const u8>, LinkError> {
         let connection = bringer_of_files(&self.carrier, self.is_next(slot))?;
+        self.is_borrowing = true;
         // SAFETY: the slot is published and not yet released, and any bytes are a reference.
         let reference = unsafe { self.ring.payload(slot, 0).cast::<Reference>().read() };
         let Some(address) = reference.address() else {
@@ -221,6 +225,7 @@ impl Receiver {
         if unsafe { process.read(&flags.terms, address, place, len) } {
             return Ok(Some(place));
         }
+        self.is_borrowing = false;
         self.consumer.decline(&self.ring);
         flags.terms.hand_back();
         self.carrier.wake_peer(&flags.writer_asleep);
@@ -296,18 +301,23 @@ impl Receiver {
     }
 
     /// Gives the next message's slot back. An error if what was read from it cannot be trusted,
-    /// because the ring has been [spoiled](super::Sender::spoil).
+    /// because the ring has been [spoiled](super::Sender::spoil) or the payload
+    /// [recalled](super::Sender::recall).
     ///
     /// # Safety
     ///
     /// That message has been peeked, and nothing reads it after.
     #[inline]
     pub unsafe fn release(&mut self) -> Result<(), LinkError> {
-        // The payload was read before the flag is.
+        // The payload was read before the flags are.
         fence(Ordering::Acquire);
-        if self.ring.flags().spoiled.load(Ordering::Relaxed) != 0 {
+        let flags = self.ring.flags();
+        if flags.spoiled.load(Ordering::Relaxed) != 0
+            || (self.is_borrowing && flags.recalled.load(Ordering::Relaxed) != 0)
+        {
             return Err(LinkError::Aborted);
         }
+        self.is_borrowing = false;
         if let Some(room) = self.rooms[self.consumer.slot::<Ring>()].take()
             && let Some(spares) = &self.spares
         {

@@ -34,6 +34,8 @@ pub struct Flags {
     pub aborted: AtomicU32,
     /// Not zero once payloads that have not been read may be overwritten.
     pub spoiled: AtomicU32,
+    /// The same, but only for payloads that were lent.
+    pub recalled: AtomicU32,
     pub terms: Terms,
 }
 

@@ -284,11 +284,11 @@ impl Sender {
         Ok(())
     }
 
-    /// Takes back what is still lent, for a call that has failed.
+    /// Takes back what is still lent, for a call that has failed. What was copied still arrives.
     pub fn recall(&mut self) {
         self.addresses = [None; RING_DEPTH];
         if self.has_lent {
-            self.spoil();
+            self.ring.flags().recalled.store(1, Ordering::Relaxed);
             // The caller's next stores must not pass that.
             fence(Ordering::SeqCst);
         }

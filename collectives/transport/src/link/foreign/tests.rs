@@ -114,6 +114,18 @@ fn a_sender_fills_a_slot_only_from_what_it_still_lends() {
 }
 
 #[test]
+fn a_recall_takes_back_only_what_is_lent() {
+    let ((mut a, mut b), bytes) = (willing_pair(), [7; LEN]);
+    lend(&mut a, &bytes);
+    try_receive(&mut b.receiver).unwrap().unwrap();
+    assert!(try_send(&mut a.sender, Fingerprint::default(), b"copied"));
+    lend(&mut a, &bytes);
+    a.sender.recall();
+    assert_eq!(try_receive(&mut b.receiver).unwrap().unwrap().1, b"copied");
+    assert_eq!(try_receive(&mut b.receiver), Err(LinkError::Aborted));
+}
+
+#[test]
 fn a_read_counts_only_if_all_of_it_came_from_the_sender() {
     let ((a, _b), bytes, mut place) = (willing_pair(), [7u8; LEN], [0; LEN]);
     let mut read = |process: u32, address: usize| {
