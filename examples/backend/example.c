@@ -273,7 +273,7 @@ static void *duplicate(const void *list, size_t length) {
 
 static uint32_t reduce(void *device, const anycclBackendFold_t *fold, size_t stream) {
   if (fold->data_type > ANYCCL_TYPE_U16 || fold->op > ANYCCL_OP_XOR ||
-      fold->finish > ANYCCL_FINISH_MULTIPLY) {
+      fold->finish > ANYCCL_FINISH_AVERAGE) {
     return fail(ANYCCL_BACKEND_UNSUPPORTED, "the type, operator or finish is newer than the example");
   }
   Job job = {.kind = FOLD, .fold = *fold};
@@ -282,6 +282,11 @@ static uint32_t reduce(void *device, const anycclBackendFold_t *fold, size_t str
   if (job.fold.sources && job.fold.destinations) return submit(stream, job);
   discard(&job);
   return no_memory();
+}
+
+static uint32_t can_average(void *device, uint32_t *can) {
+  *can = 1;
+  return OK;
 }
 
 static uint32_t signal_counter(void *device, uint32_t *counter, uint32_t value, size_t stream) {
@@ -368,6 +373,7 @@ const anycclBackend_t *anycclBackendEntry(void) {
       .borrow_stream = borrow_stream,
       .map_host = map_host,
       .unmap_host = unmap_host,
+      .can_average = can_average,
   };
   return &table;
 }

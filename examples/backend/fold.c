@@ -116,11 +116,49 @@ static uint64_t fold_floats(const anycclBackendFold_t *fold, const Type *type, s
   return narrow(type, rounded(type, a));
 }
 
+/* An average's operand. */
+static int divisor_of(const anycclBackendFold_t *fold) { return fold->operand & 0x7fff; }
+static bool is_partial(const anycclBackendFold_t *fold) { return fold->operand & 0x8000; }
+static int exponent_of(const anycclBackendFold_t *fold, size_t source) {
+  return source < 12 ? fold->operand >> (16 + 4 * source) & 15 : 0;
+}
+
+static uint64_t average_integers(const anycclBackendFold_t *fold, const Type *type, size_t index) {
+  __extension__ __int128 sum = 0;
+  for (size_t s = 0; s < fold->source_count; s++) {
+    uint64_t term = wrap(type, load(type, fold->sources[s], index));
+    if (type->is_signed) sum += (int64_t)term;
+    if (!type->is_signed) sum += term;
+  }
+  return (uint64_t)(sum / divisor_of(fold));
+}
+
+static double scaled_sum(const anycclBackendFold_t *fold, const Type *type, size_t index, int by) {
+  double sum = -0.0;
+  for (size_t s = 0; s < fold->source_count; s++) {
+    double term = widen(type, load(type, fold->sources[s], index));
+    sum = rounded(type, sum + rounded(type, ldexp(term, exponent_of(fold, s) + by)));
+  }
+  return sum;
+}
+
+static uint64_t average_floats(const anycclBackendFold_t *fold, const Type *type, size_t index) {
+  double sum = scaled_sum(fold, type, index, 0), largest = widen(type, type->largest);
+  int headroom = isfinite(sum) ? 0 : 20;
+  if (headroom) sum = scaled_sum(fold, type, index, -headroom);
+  double result = ldexp(rounded(type, sum / divisor_of(fold)), headroom);
+  if (isfinite(sum) && fabs(result) > largest) result = copysign(largest, result);
+  /* An 8-bit float's infinity comes next after its largest value. */
+  return narrow(type, result) + (type->bytes == 1 && isinf(result) && is_partial(fold));
+}
+
 void run_fold(const anycclBackendFold_t *fold) {
   const Type *type = &TYPES[fold->data_type];
   /* Each element is read from every source before it is written, so a fold can be in place. */
   for (size_t index = 0; index < fold->count; index++) {
-    uint64_t bits = (type->mantissa ? fold_floats : fold_integers)(fold, type, index);
+    uint64_t bits = fold->finish == ANYCCL_FINISH_AVERAGE
+                        ? (type->mantissa ? average_floats : average_integers)(fold, type, index)
+                        : (type->mantissa ? fold_floats : fold_integers)(fold, type, index);
     for (size_t d = 0; d < fold->destination_count; d++) {
       memcpy((char *)fold->destinations[d] + index * type->bytes, &bits, type->bytes);
     }

@@ -39,7 +39,7 @@ extern "C" {
 #define ANYCCL_BACKEND_MAJOR 1
 
 /** Rises when a struct grows at its end. A library loads any. */
-#define ANYCCL_BACKEND_MINOR 0
+#define ANYCCL_BACKEND_MINOR 1
 
 /** The status of an entry that succeeded. */
 #define ANYCCL_BACKEND_OK 0
@@ -89,6 +89,13 @@ extern "C" {
 /** It is multiplied by the element whose bits are the operand. */
 #define ANYCCL_FINISH_MULTIPLY 2
 
+/**
+ * It is one fold of an average, as docs/arithmetic.md defines it. From its lowest bit, the operand
+ * has 15 for the divisor, one that marks a partial result, and 4 for the exponent of each of the
+ * first 12 sources. Only a device whose `can_average` says so gets it.
+ */
+#define ANYCCL_FINISH_AVERAGE 3
+
 /** Describes a device. The library sets `size` and zeroes the rest before a plug-in fills it in. */
 typedef struct {
   /** The size of this struct. Nothing beyond it may be touched. */
@@ -118,7 +125,7 @@ typedef struct {
   uint32_t op;
   /** An ANYCCL_FINISH_. */
   uint32_t finish;
-  /** The divisor or factor of `finish`. */
+  /** What `finish` works with. */
   uint64_t operand;
   /** Addresses that are aligned to the element. */
   const void *const *sources;
@@ -272,6 +279,11 @@ typedef struct {
   uint32_t (*run_tapes)(void *device, const anycclBackendLaunch_t *launch, size_t *run);
   /** Whether the run has ended for good, which spends its word. It never waits. */
   uint32_t (*retire_run)(void *device, size_t run, uint32_t *ended);
+  /**
+   * Whether `reduce` takes ANYCCL_FINISH_AVERAGE. If not, the library folds averages on the CPU.
+   * Since 1.1.
+   */
+  uint32_t (*can_average)(void *device, uint32_t *can);
 } anycclBackend_t;
 
 /** What a plug-in exports. It may be called many times. The table lasts, and never changes. */

@@ -345,6 +345,12 @@ pub unsafe trait Device: Send + Sync {
         data_type.is_in_first_release()
     }
 
+    /// Whether [`reduce`](Self::reduce) knows [`Finish::Average`](crate::Finish::Average), for every
+    /// type that it can reduce. If not, the library folds averages on the CPU.
+    fn can_average(&self) -> bool {
+        false
+    }
+
     /// Folds `count` elements of `sources`, in order, and writes the result to every destination.
     ///
     /// # Safety

@@ -23,7 +23,7 @@ pub mod plugin;
 mod readable;
 mod select;
 
-pub use arithmetic::{DataType, Finish, Operator, Reduction, Scalar};
+pub use arithmetic::{Average, DataType, Finish, Operator, Reduction, Scalar};
 #[doc(hidden)]
 pub use backoff::{Backoff, Pause};
 pub use device::{

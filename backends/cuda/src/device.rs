@@ -186,6 +186,10 @@ unsafe impl Device for CudaDevice {
         }
     }
 
+    fn can_average(&self) -> bool {
+        true
+    }
+
     unsafe fn reduce(
         &self,
         reduction: &Reduction,

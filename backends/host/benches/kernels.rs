@@ -2,10 +2,9 @@
 //! names hold every word. Speeds count the bytes of one buffer.
 
 use std::hint::black_box;
-use std::num::NonZeroU32;
 use std::time::Instant;
 
-use anyccl_hal::{DataType, Finish, HostKernels, Keyword, Operator, Reduction, Sink};
+use anyccl_hal::{Average, DataType, Finish, HostKernels, Keyword, Operator, Reduction, Sink};
 use anyccl_host::Isa;
 
 const SIZES: [usize; 6] = [16, 1 << 10, 8 << 10, 128 << 10, 4 << 20, LARGEST];
@@ -27,7 +26,10 @@ impl Case {
             Some(Reduction { data_type, operator, finish: Finish::Keep }) => {
                 format!("{data_type} {operator}")
             }
-            Some(Reduction { data_type, .. }) => format!("{data_type} avg"),
+            Some(Reduction { data_type, finish: Finish::Average(average), .. }) => {
+                format!("{data_type} avg/{}", average.divisor())
+            }
+            Some(other) => format!("{other:?}"),
         };
         let bypass = if self.bypass_cache { " bypass" } else { "" };
         format!("{work} {}->{}{bypass}", self.sources, self.sinks)
@@ -72,13 +74,16 @@ fn cases() -> Vec<Case> {
             cases.push(Case { sinks, bypass_cache, ..case });
         }
     }
-    let average = Finish::Divide(NonZeroU32::new(3).unwrap());
+    // Two ranks' only fold, a ring's fold on the way, and its last one, which needs a division.
+    let averages = [([1, 1], false), ([2, 1], true), ([2, 1], false)]
+        .map(|(weights, is_partial)| Finish::Average(Average::new(weights, is_partial).unwrap()));
     for &data_type in DataType::ALL {
         if data_type != DataType::F32 {
             cases.push(fold(data_type, Operator::Sum, Finish::Keep));
         }
         cases.push(fold(data_type, Operator::Max, Finish::Keep));
-        cases.push(fold(data_type, Operator::Sum, average));
+        let averages = &averages[..if data_type.is_float() { 3 } else { 1 }];
+        cases.extend(averages.iter().map(|&average| fold(data_type, Operator::Sum, average)));
     }
     cases
 }

@@ -211,6 +211,10 @@ unsafe impl Device for HostDevice {
         Ok(())
     }
 
+    fn can_average(&self) -> bool {
+        true
+    }
+
     unsafe fn reduce(
         &self,
         reduction: &Reduction,

@@ -4,7 +4,13 @@
 #define VECTOR_BYTES 16
 
 enum { SUM, PROD, MAX, MIN, AND, OR, XOR };
-enum { KEEP, DIVIDE, MULTIPLY };
+enum { KEEP, DIVIDE, MULTIPLY, AVERAGE };
+
+// The operand of an average. `Average`, in the HAL, is the other side.
+#define DIVISOR_OF(operand) ((u32)(operand) & 0x7fff)
+#define IS_PARTIAL(operand) (((u32)(operand) & 0x8000) != 0)
+#define EXPONENTS_OF(operand) ((operand) >> 16)
+#define HEADROOM 20
 
 typedef GLOBAL u8 *Buffer;
 

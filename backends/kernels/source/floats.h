@@ -7,6 +7,8 @@ typedef u32 f32_bits;
 #define F32_NAN 0x7fc00000u
 #define POWER_OF_TWO(exponent) ((u32)((exponent) + 127) << 23)
 
+INLINE float power_of_two_f32(i32 exponent) { return f32_from_bits(POWER_OF_TWO(exponent)); }
+
 INLINE bool is_nan(float value) { return value != value; }
 
 // The bits of the nearest value, ties to even. `value` is no NaN, and stops at `limit`.

@@ -20,6 +20,7 @@ typedef long long i64;
 #define ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
 #define THREAD_INDEX ((u64)blockIdx.x * blockDim.x + threadIdx.x)
 #define THREAD_COUNT ((u64)gridDim.x * blockDim.x)
+#define clz(value) ((u32)__clz((i32)(value)))
 #define f32_to_bits __float_as_uint
 #define f32_from_bits __uint_as_float
 #define f64_to_bits(value) ((u64)__double_as_longlong(value))

@@ -55,30 +55,35 @@
 #define TYPE f8e4m3
 #define Bits u8
 #define Lane float
+#define LARGEST 448.0f
 #define FLOAT f32
 #include "fold.h"
 
 #define TYPE f8e5m2
 #define Bits u8
 #define Lane float
+#define LARGEST 57344.0f
 #define FLOAT f32
 #include "fold.h"
 
 #define TYPE f16
 #define Bits u16
 #define Lane float
+#define LARGEST 65504.0f
 #define FLOAT f32
 #include "fold.h"
 
 #define TYPE bf16
 #define Bits u16
 #define Lane float
+#define LARGEST 0x1.fep127f
 #define FLOAT f32
 #include "fold.h"
 
 #define TYPE f32
 #define Bits u32
 #define Lane float
+#define LARGEST 0x1.fffffep127f
 #define FLOAT f32
 #include "fold.h"
 
@@ -92,12 +97,14 @@ INLINE double widen_f64(u64 bits) { return f64_from_bits(bits); }
 INLINE u64 narrow_f64(double value) {
     return value != value ? (u64)0x7ff8 << 48 : f64_to_bits(value);
 }
+INLINE double power_of_two_f64(i32 exponent) { return f64_from_bits((u64)(exponent + 1023) << 52); }
 // Both languages round this division correctly.
 INLINE double divide_f64(double dividend, u32 divisor) { return dividend / (double)divisor; }
 
 #define TYPE f64
 #define Bits u64
 #define Lane double
+#define LARGEST 0x1.fffffffffffffp1023
 #define FLOAT f64
 #include "fold.h"
 

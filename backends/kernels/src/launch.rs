@@ -111,6 +111,7 @@ pub(crate) fn finish_code(finish: Finish) -> (u64, u64) {
         Finish::Keep => (0, 0),
         Finish::Divide(divisor) => (1, divisor.get().into()),
         Finish::Multiply(factor) => (2, factor.0),
+        Finish::Average(average) => (3, average.to_bits()),
         _ => unreachable!("every finish of this release is listed"),
     }
 }

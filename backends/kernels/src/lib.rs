@@ -21,9 +21,11 @@ pub use ledger::{LOGGED_CALLS, Ledger, LinkWords, Port};
 pub use tape::{Link, Mark, Message, Place, Position, RING_DEPTH, Slots, TAPE_FORMAT, Tape};
 
 /// Every reduction kernel, for NVIDIA devices. It ends in a NUL, as `cuModuleLoadData` requires.
-pub const PTX: &CStr = c_string(concat!(include_str!("../compiled/reduce.ptx"), "\0"));
+#[allow(long_running_const_eval, reason = "it looks at every byte")]
+pub static PTX: &CStr = c_string(concat!(include_str!("../compiled/reduce.ptx"), "\0"));
 /// The runner kernel, `run_tapes`, in the same form. `source/runner.c` describes its arguments.
-pub const RUNNER_PTX: &CStr = c_string(concat!(include_str!("../compiled/runner.ptx"), "\0"));
+#[allow(long_running_const_eval, reason = "it looks at every byte")]
+pub static RUNNER_PTX: &CStr = c_string(concat!(include_str!("../compiled/runner.ptx"), "\0"));
 
 const fn c_string(text: &str) -> &CStr {
     match CStr::from_bytes_with_nul(text.as_bytes()) {

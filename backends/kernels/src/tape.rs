@@ -10,7 +10,7 @@ use crate::launch::{Split, finish_code};
 use crate::{GROUP_SIZE, LinkWords};
 
 /// Rises with any change to the kernel's input. A backend says which format it runs.
-pub const TAPE_FORMAT: u32 = 1;
+pub const TAPE_FORMAT: u32 = 2;
 /// What the kernel takes a ring's depth for.
 pub const RING_DEPTH: u32 = 8;
 

@@ -198,6 +198,10 @@ unsafe impl Device for XpuDevice {
         self.gpu.lacks(data_type).is_none()
     }
 
+    fn can_average(&self) -> bool {
+        true
+    }
+
     unsafe fn reduce(
         &self,
         reduction: &Reduction,

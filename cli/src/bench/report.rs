@@ -58,6 +58,7 @@ impl Row {
         in_place: Option<Measurement>,
     ) -> Self {
         let collective = case.operation.collective();
+        let op = case.op.map_or(anyccl::ReduceOp::Sum, |op| op.argument(case.data_type, 0));
         let figures = |measured: Measurement| {
             let Measurement { seconds, iters, wrong } = measured;
             let algbw = measured.bandwidth(case.bytes);
@@ -72,8 +73,7 @@ impl Row {
             redop: case.op.map(Keyword::name),
             root: collective.has_root().then_some(case.root),
             algorithm: comm
-                .plan_for(collective, case.bytes, case.data_type, case.root)
-                .unwrap_or(comm.algorithm_for(collective, case.bytes, None).name())
+                .choice_for(collective, case.bytes, (case.data_type, op), case.root as u32)
                 .into(),
             out_of_place: figures(out_of_place),
             in_place: in_place.map(figures),

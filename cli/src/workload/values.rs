@@ -1,6 +1,6 @@
 //! Inputs whose result has the same bits in any order of folding, and those results.
 //!
-//! Integers wrap, so any values will do. Floats are chosen so that no partial result is rounded,
+//! Integers are exact, so any values will do. Floats are chosen so that no partial result is rounded,
 //! even in 8 bits. Nothing here uses the library's kernels.
 
 use anyccl::{DataType, ReduceOp};
@@ -100,7 +100,7 @@ impl Values {
             _ => a + b,
         });
         let divisor = if self.op == Some(Op::Avg) { self.ranks as i128 } else { 1 };
-        self.wrap(folded.unwrap_or_default()) / divisor
+        self.wrap(folded.unwrap_or_default() / divisor)
     }
 
     /// The value that the low bits of `wide` have in the element type.
@@ -120,12 +120,15 @@ impl Values {
         // Every whole number up to this one is exact.
         let exact = 2u64 << float::mantissa_bits(self.data_type);
         let contributors = (self.ranks as u64).min(exact / 2);
+        // An average's partial results are scaled down, and must still be whole subnormals.
+        let scale = if op == Op::Avg { self.ranks.next_power_of_two() } else { 1 };
+        let unit = (float::decode(self.data_type, 1) * scale as f64).max(1.0);
         match op {
             Op::Prod if turn == 0 => sign * (1.0 + (random % 4) as f64 / 4.0),
             Op::Prod if turn < 3 => sign * if random % 2 == 0 { 2.0 } else { 0.5 },
             Op::Prod => sign,
             Op::Max | Op::Min => sign * (1 + random % exact) as f64,
-            _ if turn < contributors => sign * (1 + random % (exact / contributors)) as f64,
+            _ if turn < contributors => sign * unit * (1 + random % (exact / contributors)) as f64,
             _ => 0.0,
         }
     }

@@ -115,6 +115,7 @@ impl Communicator {
 
     /// The built-in algorithm for a call whose larger buffer has `bytes` bytes, and that
     /// [asks for](crate::Call::algorithm) `requested`, unless [a plan](Self::plan_for) fits it.
+    /// An average of integers keeps to those that [take one fold](Algorithm::folds_in_rank_order).
     pub fn algorithm_for(
         &self,
         collective: Collective,
@@ -136,6 +137,22 @@ impl Communicator {
         match chooser.choose(Facts { collective, data_type, bytes, root, asked: None }) {
             Choice::Plan(position) => Some(&chooser.plan(position).label),
             Choice::BuiltIn(_) => None,
+        }
+    }
+
+    /// The name of the plan or the built-in that such a call runs with this operator.
+    #[doc(hidden)]
+    pub fn choice_for(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        (data_type, op): (DataType, crate::ReduceOp),
+        root: u32,
+    ) -> &str {
+        let chooser = &self.core.chooser;
+        match chooser.choose_for(op, Facts { collective, data_type, bytes, root, asked: None }) {
+            Choice::Plan(position) => &chooser.plan(position).label,
+            Choice::BuiltIn(algorithm) => crate::Keyword::name(algorithm),
         }
     }
 

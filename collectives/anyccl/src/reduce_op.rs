@@ -1,7 +1,6 @@
 use std::fmt;
-use std::num::NonZeroU32;
 
-use anyccl_hal::{DataType, Finish, Operator, Scalar};
+use anyccl_hal::{Average, DataType, Finish, Operator, Scalar};
 
 use crate::Element;
 
@@ -17,7 +16,7 @@ pub enum ReduceOp {
     Max,
     /// The least value, or NaN if any is.
     Min,
-    /// The sum divided by the number of ranks; toward zero for integers.
+    /// The sum divided by the number of ranks; toward zero for integers. It never overflows.
     Avg,
     /// Bitwise and, on integers.
     And,
@@ -104,8 +103,8 @@ impl ReduceOp {
     /// What the last fold over `ranks` ranks does to its result.
     #[inline]
     pub(crate) fn finish(self, ranks: u32) -> Finish {
-        match (self, NonZeroU32::new(ranks)) {
-            (Self::Avg, Some(ranks)) => Finish::Divide(ranks),
+        match (self, Average::of(ranks)) {
+            (Self::Avg, Some(average)) => Finish::Average(average),
             _ => Finish::Keep,
         }
     }

@@ -4,6 +4,7 @@ use crate::Buffer;
 
 /// The most ranks in a communicator: a message may hold one 8-byte element for each of them.
 pub const MAX_RANKS: usize = 16_384;
+const _: () = assert!(MAX_RANKS <= anyccl_hal::Average::MAX_INPUTS as usize);
 
 anyccl_hal::keywords! {
     /// An operation that ranks perform together.

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use anyccl_hal::Average;
+
 use crate::{Action, Buffer, Chunk, End, LinkId, Move, Operand, Plan, Program, Step, StepId};
 
 /// How a rank's input enters a reduction.
@@ -20,9 +22,12 @@ pub enum Inputs {
 ///
 /// May panic if a step waits for one that does not exist.
 pub fn lower(plan: &Plan, inputs: Inputs) -> Program {
+    let needs_regrouping = plan.lanes.iter().flatten().any(has_late_partials);
+    let regrouped = needs_regrouping.then(|| expand(plan, push_regrouped));
+    let plan = regrouped.as_ref().unwrap_or(plan);
     match inputs {
         Inputs::Plain => flatten(plan),
-        Inputs::Scaled => flatten(&with_scaled_inputs(plan)),
+        Inputs::Scaled => flatten(&expand(plan, push_scaled)),
     }
 }
 
@@ -61,6 +66,7 @@ fn flatten(plan: &Plan) -> Program {
                 step.after.iter().map(|id| StepId { lane: lane_numbers[id.lane as usize], ..*id }),
             ),
             action: step.action,
+            average: step.action.average(step.weights.iter().copied()).unwrap_or_default(),
             chunks: step.chunks,
             sized_by: step.sized_by,
         });
@@ -92,8 +98,8 @@ fn scratch_chunks(lane: &[Step]) -> u32 {
         .unwrap_or(0)
 }
 
-/// Makes every read of the input a read of its scaled value.
-fn with_scaled_inputs(plan: &Plan) -> Plan {
+/// Replaces each step by those that `push` adds for it, given the first free chunk of scratch.
+fn expand(plan: &Plan, push: fn(&mut Vec<Step>, Step, u32)) -> Plan {
     let mut free_scratch = plan_scratch_chunks(plan);
     let mut lanes = Vec::new();
     let mut new_positions = Vec::new();
@@ -101,7 +107,7 @@ fn with_scaled_inputs(plan: &Plan) -> Plan {
         let mut steps = Vec::new();
         let mut positions = Vec::new();
         for step in lane {
-            push_scaled(&mut steps, step.clone(), free_scratch);
+            push(&mut steps, step.clone(), free_scratch);
             positions.push(steps.len() as u32 - 1);
         }
         // Each lane stages in scratch of its own.
@@ -115,6 +121,7 @@ fn with_scaled_inputs(plan: &Plan) -> Plan {
     Plan { lanes, order: plan.order.clone(), ..*plan }
 }
 
+/// Makes every read of the input a read of its scaled value.
 fn push_scaled(steps: &mut Vec<Step>, mut step: Step, mut staging: u32) {
     let is_input = |end: &End| matches!(end, End::Chunk(Chunk { buffer: Buffer::Input, .. }));
     if step.action == Action::Copy && matches!(&step.sources[..], [source] if is_input(source)) {
@@ -125,6 +132,7 @@ fn push_scaled(steps: &mut Vec<Step>, mut step: Step, mut staging: u32) {
             staging += step.chunks;
             steps.push(Step {
                 sources: vec![std::mem::replace(source, staged)],
+                weights: Vec::new(),
                 destinations: vec![staged],
                 action: Action::Scale,
                 chunks: step.chunks,
@@ -132,6 +140,35 @@ fn push_scaled(steps: &mut Vec<Step>, mut step: Step, mut staging: u32) {
                 after: std::mem::take(&mut step.after),
             });
         }
+    }
+    steps.push(step);
+}
+
+/// Whether a fold reads a partial result where an average cannot scale it.
+fn has_late_partials(step: &Step) -> bool {
+    step.weights.iter().skip(Average::MAX_PARTIALS).any(|&weight| weight > 1)
+}
+
+/// Puts a fold's partial results first, and where they are too many, folds some of them beforehand.
+/// Every operator does so, so that an average rounds as the sum does.
+fn push_regrouped(steps: &mut Vec<Step>, mut step: Step, staging: u32) {
+    if has_late_partials(&step) {
+        let mut sources: Vec<_> = step.sources.into_iter().zip(step.weights).collect();
+        sources.sort_by_key(|&(_, weight)| weight == 1);
+        (step.sources, step.weights) = sources.into_iter().unzip();
+    }
+    while has_late_partials(&step) {
+        let staged = End::Chunk(Chunk { buffer: Buffer::Scratch, index: staging });
+        let group = ..Average::MAX_PARTIALS;
+        let weight = step.weights[group].iter().sum();
+        steps.push(Step {
+            sources: step.sources.splice(group, [staged]).collect(),
+            weights: step.weights.splice(group, [weight]).collect(),
+            destinations: vec![staged],
+            action: Action::Fold,
+            after: std::mem::take(&mut step.after),
+            ..step
+        });
     }
     steps.push(step);
 }

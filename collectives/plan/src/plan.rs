@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use anyccl_hal::Average;
+
 /// One of a rank's three buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Buffer {
@@ -65,12 +67,19 @@ pub enum End {
 pub enum Action {
     /// Copies the only source.
     Copy,
-    /// Folds the sources in order, giving a partial result.
+    /// Folds the sources in order, giving a partial result. An average scales it down.
     Fold,
     /// Folds the sources in order, giving the whole result. An average divides here.
     FinalFold,
     /// Multiplies the only source by this rank's own factor. Only lowering adds it.
     Scale,
+}
+
+impl Action {
+    /// What a fold of sources with these [weights](Step::weights) does in an average, if it can be part of one.
+    pub(crate) fn average(self, weights: impl IntoIterator<Item = u32>) -> Option<Average> {
+        Average::new(weights, self != Self::FinalFold)
+    }
 }
 
 /// Names a step by its lane and its position there.
@@ -89,6 +98,8 @@ pub struct StepId {
 pub struct Step {
     /// What it reads, in fold order.
     pub sources: Vec<End>,
+    /// For a fold, how many ranks' inputs each source holds, from which an average knows its scale.
+    pub weights: Vec<u32>,
     /// What it writes.
     pub destinations: Vec<End>,
     /// What it does.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use anyccl_hal::Average;
+
 use crate::{Action, Chunk, LinkId, PartOrder, StepId};
 
 /// How many messages a real link holds in each direction.
@@ -27,6 +29,8 @@ pub struct Move {
     pub after: Range<u32>,
     /// What it does.
     pub action: Action,
+    /// For a fold, what it does in an average.
+    pub average: Average,
     /// How many consecutive chunks each operand covers.
     pub chunks: u32,
     /// See [`Step::sized_by`](crate::Step::sized_by).

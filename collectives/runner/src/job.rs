@@ -15,7 +15,8 @@ pub struct Job {
     pub fingerprint: Fingerprint,
     /// Whether a message's fingerprint counts the elements of its own part instead.
     pub private_sizes: bool,
-    /// The final fold. The others are the same without its finish.
+    /// The final fold. The others are the same without its finish, except in an average, where each
+    /// has [its own](Move::average).
     pub reduction: Reduction,
     /// What [`Action::Scale`] multiplies by.
     pub factor: Scalar,
@@ -58,12 +59,13 @@ impl Job {
 
     /// `None` for a copy.
     #[inline(always)]
-    pub(crate) fn reduction_for(&self, action: Action) -> Option<Reduction> {
-        let finish = match action {
-            Action::Copy => return None,
-            Action::Fold => Finish::Keep,
-            Action::FinalFold => self.reduction.finish,
-            Action::Scale => Finish::Multiply(self.factor),
+    pub(crate) fn reduction_for(&self, instruction: &Move) -> Option<Reduction> {
+        let finish = match (instruction.action, self.reduction.finish) {
+            (Action::Copy, _) => return None,
+            (Action::Scale, _) => Finish::Multiply(self.factor),
+            (_, Finish::Average(_)) => Finish::Average(instruction.average),
+            (Action::Fold, _) => Finish::Keep,
+            (Action::FinalFold, finish) => finish,
         };
         Some(Reduction { finish, ..self.reduction })
     }

@@ -403,7 +403,7 @@ impl Step {
         // SAFETY: the caller's promise. Verified ends are identical or apart, as are a parcel's, and a
         // verified copy has one source.
         unsafe {
-            match &job.reduction_for(self.instruction.action) {
+            match &job.reduction_for(&self.instruction) {
                 None => kernels.copy(self.sources[0], sinks, bytes),
                 Some(how) => kernels.reduce(how, &self.sources, sinks, job.elements(bytes)),
             }

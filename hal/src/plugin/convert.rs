@@ -5,8 +5,8 @@ use std::num::NonZeroU32;
 
 use super::table::*;
 use crate::{
-    DataType, DeviceInfo, Error, Finish, Keyword, Location, MemoryKind, Operator, Reduction,
-    Result, Scalar,
+    Average, DataType, DeviceInfo, Error, Finish, Keyword, Location, MemoryKind, Operator,
+    Reduction, Result, Scalar,
 };
 
 pub fn unknown(what: &str, number: impl std::fmt::Display) -> Error {
@@ -139,6 +139,7 @@ impl Fold {
             Finish::Keep => (ANYCCL_FINISH_KEEP, 0),
             Finish::Divide(divisor) => (ANYCCL_FINISH_DIVIDE, divisor.get().into()),
             Finish::Multiply(Scalar(bits)) => (ANYCCL_FINISH_MULTIPLY, bits),
+            Finish::Average(average) => (ANYCCL_FINISH_AVERAGE, average.to_bits()),
         };
         Self {
             size: size_of::<Self>(),
@@ -162,6 +163,9 @@ impl Fold {
                 Finish::Divide(divisor.ok_or_else(|| unknown("divisor", self.operand))?)
             }
             ANYCCL_FINISH_MULTIPLY => Finish::Multiply(Scalar(self.operand)),
+            ANYCCL_FINISH_AVERAGE => Finish::Average(
+                Average::from_bits(self.operand).ok_or_else(|| unknown("average", self.operand))?,
+            ),
             other => return Err(unknown("finish", other)),
         };
         let (data_type, operator) = (nth::<DataType>(self.data_type)?, nth::<Operator>(self.op)?);

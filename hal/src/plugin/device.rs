@@ -218,6 +218,13 @@ unsafe impl Device for PluginDevice {
         }
     }
 
+    fn can_average(&self) -> bool {
+        let mut can = 0;
+        // SAFETY: the device is open, and the entry writes only to what is lent to it here.
+        let mut ask = || unsafe { call!(self.plugin, can_average(self.handle, &mut can)) };
+        self.plugin.table().can_average.is_some() && ask().is_ok() && can != 0
+    }
+
     unsafe fn reduce(
         &self,
         reduction: &Reduction,
@@ -226,6 +233,9 @@ unsafe impl Device for PluginDevice {
         count: usize,
         stream: StreamHandle,
     ) -> Result<()> {
+        if matches!(reduction.finish, crate::Finish::Average(_)) && !self.can_average() {
+            return Err(self.plugin.lacks("can_average"));
+        }
         let fold = Fold::new(reduction, sources, destinations, count);
         // SAFETY: the entry is owed what this method is.
         unsafe { call!(self.plugin, reduce(self.handle, &fold, stream.0)) }

@@ -239,5 +239,6 @@ pub fn export<B: Backend + 'static>(make: impl FnOnce() -> B) -> Option<Table> {
         retire_run: entry!(|device: Open, run: usize, ended: *mut u32| {
             ended.write(device.retire_run(RunHandle(run)).into())
         }),
+        can_average: entry!(|device: Open, can: *mut u32| can.write(device.can_average().into())),
     })
 }

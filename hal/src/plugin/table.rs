@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 /// Rises with a change that breaks plug-ins. A library loads only its own.
 pub const ANYCCL_BACKEND_MAJOR: u32 = 1;
 /// Rises when a struct grows at its end. A library loads any.
-pub const ANYCCL_BACKEND_MINOR: u32 = 0;
+pub const ANYCCL_BACKEND_MINOR: u32 = 1;
 
 /// The status of an entry that succeeded.
 pub const ANYCCL_BACKEND_OK: u32 = 0;
@@ -42,6 +42,10 @@ pub const ANYCCL_FINISH_KEEP: u32 = 0;
 pub const ANYCCL_FINISH_DIVIDE: u32 = 1;
 /// It is multiplied by the element whose bits are the operand.
 pub const ANYCCL_FINISH_MULTIPLY: u32 = 2;
+/// It is one fold of an average, as docs/arithmetic.md defines it. From its lowest bit, the operand
+/// has 15 for the divisor, one that marks a partial result, and 4 for the exponent of each of the
+/// first 12 sources. Only a device whose `can_average` says so gets it.
+pub const ANYCCL_FINISH_AVERAGE: u32 = 3;
 
 /// Describes a device. The library sets `size` and zeroes the rest before a plug-in fills it in.
 #[repr(C)]
@@ -72,7 +76,7 @@ pub struct Fold {
     pub op: u32,
     /// An ANYCCL_FINISH_.
     pub finish: u32,
-    /// The divisor or factor of `finish`.
+    /// What `finish` works with.
     pub operand: u64,
     /// Addresses that are aligned to the element.
     pub sources: *const *const c_void,
@@ -282,6 +286,9 @@ pub struct Table {
     /// Whether the run has ended for good, which spends its word. It never waits.
     pub retire_run:
         Option<unsafe extern "C" fn(device: *mut c_void, run: usize, ended: *mut u32) -> u32>,
+    /// Whether `reduce` takes ANYCCL_FINISH_AVERAGE. If not, the library folds averages on the CPU.
+    /// Since 1.1.
+    pub can_average: Option<unsafe extern "C" fn(device: *mut c_void, can: *mut u32) -> u32>,
 }
 
 // SAFETY: a table never changes, and any thread may call its entries.

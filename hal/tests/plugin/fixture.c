@@ -18,7 +18,7 @@ uint32_t bad_address(void *device, size_t bytes, uint32_t kind, void **ptr) {
 
 uint32_t later_finish(void *device, const anycclBackendFold_t *fold, size_t stream) {
   anycclBackendFold_t later = *fold;
-  later.finish = ANYCCL_FINISH_MULTIPLY + 1;
+  later.finish = ANYCCL_FINISH_AVERAGE + 1;
   return reduce(device, &later, stream);
 }
 

@@ -7,10 +7,10 @@ use std::mem::transmute;
 use anyccl_hal::Sink;
 
 use super::element::{Element, F32};
+use super::fold::Fold;
 use super::lines::Line;
 use super::minifloat;
 use super::path::{Path, entry_points, lanes};
-use super::rule::Rule;
 
 /// NEON.
 pub struct Portable;
@@ -55,14 +55,14 @@ impl Path for Portable {
     }
 
     #[inline(always)]
-    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
         if !N.is_multiple_of(4) {
-            return minifloat::F16.narrow(values, |bits| bits as u16);
+            return minifloat::F16.narrow(values, has_nans, |bits| bits as u16);
         }
         // SAFETY: whole vectors fill both arrays.
         unsafe {
             // The canonical NaN of f32 converts to that of f16.
-            let values = F32::narrow::<Self, N>(values);
+            let values = F32::narrow::<Self, N>(values, has_nans);
             let mut halves = [0; N];
             for vector in 0..N / 4 {
                 let wide = values.as_ptr().cast::<float32x4_t>().add(vector).read_unaligned();

@@ -16,12 +16,15 @@ pub trait Element {
     /// Exact. It may reorder the lanes, if `narrow` puts them back.
     unsafe fn widen<P: Path, const N: usize>(stored: [Self::Stored; N]) -> [Self::Wide; N];
 
-    /// Rounds to nearest even, and makes NaNs canonical.
-    unsafe fn narrow<P: Path, const N: usize>(wide: [Self::Wide; N]) -> [Self::Stored; N];
+    /// Rounds to nearest even, and makes NaNs canonical, if there may be any.
+    unsafe fn narrow<P: Path, const N: usize>(
+        wide: [Self::Wide; N],
+        has_nans: bool,
+    ) -> [Self::Stored; N];
 }
 
 macro_rules! element {
-    ($name:ty: $stored:ty => $wide:ty, |$from:ident| $widen:expr, |$to:ident| $narrow:expr) => {
+    ($name:ty: $stored:ty => $wide:ty, |$from:ident| $widen:expr, |$to:ident, $nans:pat_param| $narrow:expr) => {
         impl Element for $name {
             type Stored = $stored;
             type Wide = $wide;
@@ -32,7 +35,10 @@ macro_rules! element {
             }
 
             #[inline(always)]
-            unsafe fn narrow<P: Path, const N: usize>($to: [$wide; N]) -> [$stored; N] {
+            unsafe fn narrow<P: Path, const N: usize>(
+                $to: [$wide; N],
+                $nans: bool,
+            ) -> [$stored; N] {
                 $narrow
             }
         }
@@ -40,7 +46,7 @@ macro_rules! element {
 }
 
 macro_rules! integers {
-    ($($name:ty),+) => { $(element!($name: $name => $name, |stored| stored, |wide| wide);)+ };
+    ($($name:ty),+) => { $(element!($name: $name => $name, |stored| stored, |wide, _| wide);)+ };
 }
 integers!(i8, u8, i16, u16, i32, u32, i64, u64);
 
@@ -50,9 +56,9 @@ macro_rules! wide_float {
         element!(
             $name: $bits => $float,
             |stored| lanes!(N, |lane| <$float>::from_bits(stored[lane])),
-            |wide| {
+            |wide, has_nans| {
                 let nan = nan::canonical(DataType::$name) as $bits;
-                lanes!(N, |lane| if wide[lane].is_nan() { nan } else { wide[lane].to_bits() })
+                lanes!(N, |lane| nan::or(nan, has_nans && wide[lane].is_nan(), wide[lane].to_bits()))
             }
         );
     };
@@ -85,9 +91,11 @@ impl Element for Bf16 {
     }
 
     #[inline(always)]
-    unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N]) -> [u16; N] {
+    unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N], has_nans: bool) -> [u16; N] {
         let nan = nan::canonical(DataType::F32) as u32;
-        let rounded = lanes!(N, |lane| minifloat::round_to_bf16(wide[lane], nan));
+        let rounded = lanes!(N, |lane| {
+            nan::or(nan, has_nans && wide[lane].is_nan(), minifloat::round_to_bf16(wide[lane]))
+        });
         if N == 1 {
             return [(rounded[0] >> 16) as u16; N];
         }
@@ -107,7 +115,7 @@ element!(
     // SAFETY: the caller vouches for the CPU.
     |stored| unsafe { P::widen_f16(stored) },
     // SAFETY: the caller vouches for the CPU.
-    |wide| unsafe { P::narrow_f16(wide) }
+    |wide, has_nans| unsafe { P::narrow_f16(wide, has_nans) }
 );
 
 pub struct F8E5M2;
@@ -115,7 +123,7 @@ element!(
     F8E5M2: u8 => f32,
     // SAFETY: the caller vouches for the CPU.
     |stored| unsafe { P::widen_f16(lanes!(N, |lane| u16::from(stored[lane]) << 8)) },
-    |wide| minifloat::E5M2.narrow(wide, |bits| bits as u8)
+    |wide, has_nans| minifloat::E5M2.narrow(wide, has_nans, |bits| bits as u8)
 );
 
 pub struct F8E4M3;
@@ -127,5 +135,5 @@ element!(
         let scaled = unsafe { P::widen_f16(halves) };
         lanes!(N, |lane| scaled[lane] * 256.0)
     },
-    |wide| minifloat::E4M3.narrow(wide, |bits| bits as u8)
+    |wide, has_nans| minifloat::E4M3.narrow(wide, has_nans, |bits| bits as u8)
 );

@@ -63,7 +63,7 @@ impl Kernel {
 ///
 /// As for [`Kernel::run`]. The range is within every buffer, and [`lines::fence`] follows.
 #[inline(always)]
-pub unsafe fn fold_body<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
+pub unsafe fn fold_body<P: Path, E: Element, R: Fold<E>, const LINE: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
     range: Range<usize>,
@@ -88,7 +88,7 @@ pub unsafe fn fold_body<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize
 ///
 /// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
-unsafe fn fold_lines<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
+unsafe fn fold_lines<P: Path, E: Element, R: Fold<E>, const LINE: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
     range: Range<usize>,
@@ -99,23 +99,26 @@ unsafe fn fold_lines<P: Path, E: Element, R: Rule<E::Wide>, const LINE: usize>(
     while offset < range.end {
         // SAFETY: the caller passes whole lines within every buffer, and a block is a line's size.
         unsafe {
-            let block = fold_block::<P, E, R, LINE>(sources, offset, operand);
-            let line: Line = transmute_copy(&block);
-            for &sink in sinks {
-                lines::store::<P>(sink, offset, line);
+            if let Some(block) = R::block::<P, LINE>(sources, offset, operand) {
+                let line: Line = transmute_copy(&block);
+                for &sink in sinks {
+                    lines::store::<P>(sink, offset, line);
+                }
+            } else {
+                fall_back::<P, E, R, LINE>(sources, sinks, offset, operand);
             }
         }
         offset += LINE_BYTES;
     }
 }
 
-/// Folds a range of bytes that is shorter than a line.
+/// Folds a range of bytes that is no longer than a line.
 ///
 /// # Safety
 ///
 /// As for [`Kernel::run`]. The range is within every buffer, and holds whole elements.
 #[inline(always)]
-pub unsafe fn fold_edge<P: Path, E: Element, R: Rule<E::Wide>, const SHORT: usize>(
+pub unsafe fn fold_edge<P: Path, E: Element, R: Fold<E>, const SHORT: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
     range: Range<usize>,
@@ -134,7 +137,7 @@ pub unsafe fn fold_edge<P: Path, E: Element, R: Rule<E::Wide>, const SHORT: usiz
 ///
 /// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
-unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
+unsafe fn fold_blocks<P: Path, E: Element, R: Fold<E>, const N: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
     mut range: Range<usize>,
@@ -143,10 +146,13 @@ unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     while range.end - range.start >= size_of::<[E::Stored; N]>() {
         // SAFETY: the block is within the range, which is within every buffer.
         unsafe {
-            let block = fold_block::<P, E, R, N>(sources, range.start, operand);
-            for sink in sinks {
-                keep_loop_scalar();
-                sink.ptr.add(range.start).cast::<[E::Stored; N]>().write_unaligned(block);
+            if let Some(block) = R::block::<P, N>(sources, range.start, operand) {
+                for sink in sinks {
+                    keep_loop_scalar();
+                    sink.ptr.add(range.start).cast::<[E::Stored; N]>().write_unaligned(block);
+                }
+            } else {
+                fall_back::<P, E, R, N>(sources, sinks, range.start, operand);
             }
         }
         range.start += size_of::<[E::Stored; N]>();
@@ -154,25 +160,66 @@ unsafe fn fold_blocks<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
     range
 }
 
+/// Folds one block, in code that is kept out of the caller's loop.
+///
 /// # Safety
 ///
-/// The CPU has `P`, and the bytes that it is given lie within every buffer.
-#[inline(always)]
-unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
+/// The CPU has `P`, and the block lies within every buffer.
+#[cold]
+#[inline(never)]
+unsafe fn fall_back<P: Path, E: Element, R: Fold<E>, const N: usize>(
     sources: &[*const u8],
+    sinks: &[Sink],
     offset: usize,
     operand: u64,
-) -> [E::Stored; N] {
-    // SAFETY: there is at least one source, the block is within each, and the CPU has `P`.
-    unsafe {
-        let (&first, others) = sources.split_first().unwrap_unchecked();
-        let mut folded = load::<P, E, N>(first.add(offset));
-        for source in others {
-            keep_loop_scalar();
-            let next = load::<P, E, N>(source.add(offset));
-            folded = lanes!(N, |lane| R::combine(folded[lane], next[lane]));
+) {
+    let range = offset..offset + size_of::<[E::Stored; N]>();
+    // SAFETY: the caller vouches for the block and the CPU.
+    unsafe { P::fold_edge::<E, R::Fallback, N>(sources, sinks, range, operand) }
+}
+
+/// How a block of the result comes from the sources.
+pub trait Fold<E: Element> {
+    /// Whether it is worth the code of loops for exactly two sources.
+    const IS_COMMON: bool;
+    /// Folds the blocks for which this one gives `None`.
+    type Fallback: Fold<E>;
+
+    /// # Safety
+    ///
+    /// The CPU has `P`, there is at least one source, the block lies within each, and the operand
+    /// is one of this fold's.
+    unsafe fn block<P: Path, const N: usize>(
+        sources: &[*const u8],
+        offset: usize,
+        operand: u64,
+    ) -> Option<[E::Stored; N]>;
+}
+
+/// The fold that applies a [`Rule`] to each lane.
+pub struct Lanewise<R>(R);
+
+impl<E: Element, R: Rule<E::Wide>> Fold<E> for Lanewise<R> {
+    const IS_COMMON: bool = R::IS_COMMON;
+    type Fallback = Self;
+
+    #[inline(always)]
+    unsafe fn block<P: Path, const N: usize>(
+        sources: &[*const u8],
+        offset: usize,
+        operand: u64,
+    ) -> Option<[E::Stored; N]> {
+        // SAFETY: there is at least one source, the block is within each, and the CPU has `P`.
+        unsafe {
+            let (&first, others) = sources.split_first().unwrap_unchecked();
+            let mut folded = load::<P, E, N>(first.add(offset));
+            for source in others {
+                keep_loop_scalar();
+                let next = load::<P, E, N>(source.add(offset));
+                folded = lanes!(N, |lane| R::combine(folded[lane], next[lane]));
+            }
+            Some(E::narrow::<P, N>(lanes!(N, |lane| R::finish(folded[lane], operand)), true))
         }
-        E::narrow::<P, N>(lanes!(N, |lane| R::finish(folded[lane], operand)))
     }
 }
 
@@ -180,7 +227,7 @@ unsafe fn fold_block<P: Path, E: Element, R: Rule<E::Wide>, const N: usize>(
 ///
 /// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
-unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wide; N] {
+pub unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wide; N] {
     // SAFETY: the caller vouches for the block and the CPU.
     unsafe { E::widen::<P, N>(block.cast::<[E::Stored; N]>().read_unaligned()) }
 }
@@ -188,7 +235,7 @@ unsafe fn load<P: Path, E: Element, const N: usize>(block: *const u8) -> [E::Wid
 /// Stops the compiler from vectorising a loop over buffers, with gathers and scatters, in place of
 /// the lanes inside it.
 #[inline(always)]
-fn keep_loop_scalar() {
+pub fn keep_loop_scalar() {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
 }

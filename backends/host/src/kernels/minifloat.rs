@@ -49,14 +49,19 @@ impl Format {
     pub fn narrow<T: Copy + Default, const N: usize>(
         self,
         values: [f32; N],
+        has_nans: bool,
         cut: impl Fn(u32) -> T,
     ) -> [T; N] {
         let nan = nan::canonical(self.data_type) as u32;
-        lanes!(N, |lane| cut(self.nearest(values[lane], nan)))
+        lanes!(N, |lane| cut(nan::or(
+            nan,
+            has_nans && values[lane].is_nan(),
+            self.nearest(values[lane])
+        )))
     }
 
     #[inline(always)]
-    fn nearest(&self, value: f32, nan: u32) -> u32 {
+    fn nearest(&self, value: f32) -> u32 {
         let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
         let smallest_normal = power_of_two(self.smallest_normal_exponent);
         // Compared as integers: aarch64's float minimum would let a signalling NaN through.
@@ -68,16 +73,15 @@ impl Format {
         // A normal significand's leading one carries into the exponent.
         let bits = significand + ((binade - smallest_normal) >> dropped_bits);
         let sign = (value.to_bits() >> 31) << (8 * self.data_type.size() - 1);
-        if value.is_nan() { nan } else { sign | bits }
+        sign | bits
     }
 }
 
-/// Bits whose upper half is the nearest bfloat16, ties to even, or else `nan`.
+/// Bits whose upper half is the nearest bfloat16, ties to even, unless `value` is a NaN.
 #[inline(always)]
-pub fn round_to_bf16(value: f32, nan: u32) -> u32 {
+pub fn round_to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
-    if value.is_nan() { nan } else { rounded }
+    bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
 }
 
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+mod average;
 mod copy;
 mod element;
 mod float_mode;

@@ -16,3 +16,9 @@ pub fn canonical(data_type: DataType) -> u64 {
     }
     bits
 }
+
+/// Chooses between values that are both computed already, which vectorises.
+#[inline(always)]
+pub fn or<T>(nan: T, is_nan: bool, number: T) -> T {
+    if is_nan { nan } else { number }
+}

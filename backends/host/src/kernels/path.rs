@@ -3,13 +3,13 @@
 use anyccl_hal::Sink;
 
 use super::element::Element;
+use super::fold::Fold;
 use super::lines::Line;
-use super::rule::Rule;
 
 /// An instruction set. Every method requires that the CPU has it.
 pub trait Path: Sized + Send + Sync + 'static {
     /// [`super::fold::fold_body`], compiled for this instruction set.
-    unsafe fn fold_body<E: Element, R: Rule<E::Wide>, const LINE: usize>(
+    unsafe fn fold_body<E: Element, R: Fold<E>, const LINE: usize>(
         sources: &[*const u8],
         sinks: &[Sink],
         range: std::ops::Range<usize>,
@@ -17,7 +17,7 @@ pub trait Path: Sized + Send + Sync + 'static {
     );
 
     /// [`super::fold::fold_edge`], compiled for this instruction set.
-    unsafe fn fold_edge<E: Element, R: Rule<E::Wide>, const SHORT: usize>(
+    unsafe fn fold_edge<E: Element, R: Fold<E>, const SHORT: usize>(
         sources: &[*const u8],
         sinks: &[Sink],
         range: std::ops::Range<usize>,
@@ -30,11 +30,18 @@ pub trait Path: Sized + Send + Sync + 'static {
     /// Writes a whole cache line, at its aligned address, without keeping it in the cache.
     unsafe fn stream(destination: *mut Line, line: Line);
 
+    /// Whether, in any 64-bit word of `line` with its `signs` cleared, adding `addend` sets one again.
+    #[inline(always)]
+    unsafe fn any_carries(line: Line, addend: u64, signs: u64) -> bool {
+        let words = line.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+        words.fold(0, |all, word| all | (word & !signs).wrapping_add(addend)) & signs != 0
+    }
+
     /// Converts from binary16.
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N];
 
-    /// Converts to binary16, rounding to nearest even and making NaNs canonical.
-    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N];
+    /// Converts to binary16, rounding to nearest even and making NaNs canonical, if there may be any.
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N];
 }
 
 /// Builds an array lane by lane. Unlike `array::from_fn` it is sure to be inlined, without which
@@ -56,7 +63,7 @@ pub(super) use lanes;
 macro_rules! entry_points {
     ($(#[$features:meta])?) => {
         $(#[$features])?
-        unsafe fn fold_body<E: Element, R: Rule<E::Wide>, const LINE: usize>(
+        unsafe fn fold_body<E: Element, R: Fold<E>, const LINE: usize>(
             sources: &[*const u8],
             sinks: &[Sink],
             range: std::ops::Range<usize>,
@@ -67,7 +74,8 @@ macro_rules! entry_points {
         }
 
         $(#[$features])?
-        unsafe fn fold_edge<E: Element, R: Rule<E::Wide>, const SHORT: usize>(
+        #[inline(never)]
+        unsafe fn fold_edge<E: Element, R: Fold<E>, const SHORT: usize>(
             sources: &[*const u8],
             sinks: &[Sink],
             range: std::ops::Range<usize>,

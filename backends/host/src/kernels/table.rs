@@ -3,8 +3,9 @@
 use anyccl_hal::{DataType, Finish, Operator, Reduction, Scalar};
 
 use super::Portable;
+use super::average::{Exact, Quick};
 use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16, F32, F64};
-use super::fold::Kernel;
+use super::fold::{Kernel, Lanewise};
 use super::path::Path;
 use super::rule::{And, DividedSum, Max, Min, MultipliedSum, Or, Prod, Sum, Xor};
 
@@ -20,17 +21,9 @@ pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
             }
         }};
     }
-    macro_rules! by_type {
-        ($rule:ty, signed as $i8:ty, $i16:ty, $i32:ty, $i64:ty) => {
+    macro_rules! by_float {
+        ($rule:ty) => {
             match reduction.data_type {
-                DataType::I8 => kernel!($i8, $rule),
-                DataType::I16 => kernel!($i16, $rule),
-                DataType::I32 => kernel!($i32, $rule),
-                DataType::I64 => kernel!($i64, $rule),
-                DataType::U8 => kernel!(u8, $rule),
-                DataType::U16 => kernel!(u16, $rule),
-                DataType::U32 => kernel!(u32, $rule),
-                DataType::U64 => kernel!(u64, $rule),
                 DataType::F8E4M3 => kernel!(F8E4M3, $rule),
                 DataType::F8E5M2 => kernel!(F8E5M2, $rule),
                 DataType::F16 => kernel!(F16, $rule),
@@ -40,27 +33,57 @@ pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
                 _ => unreachable!("every type of this release is listed"),
             }
         };
+    }
+    macro_rules! by_type {
+        ($rule:ty, signed as $i8:ty, $i16:ty, $i32:ty, $i64:ty; $floats:expr) => {
+            match reduction.data_type {
+                DataType::I8 => kernel!($i8, $rule),
+                DataType::I16 => kernel!($i16, $rule),
+                DataType::I32 => kernel!($i32, $rule),
+                DataType::I64 => kernel!($i64, $rule),
+                DataType::U8 => kernel!(u8, $rule),
+                DataType::U16 => kernel!(u16, $rule),
+                DataType::U32 => kernel!(u32, $rule),
+                DataType::U64 => kernel!(u64, $rule),
+                _ => $floats,
+            }
+        };
+        ($rule:ty, floats: $floats:expr) => {
+            by_type!($rule, signed as i8, i16, i32, i64; $floats)
+        };
         ($rule:ty) => {
-            by_type!($rule, signed as i8, i16, i32, i64)
+            by_type!($rule, floats: by_float!($rule))
         };
         // Wrapping addition and multiplication give the same bits with or without a sign.
         ($rule:ty, signless) => {
-            by_type!($rule, signed as u8, u16, u32, u64)
+            by_type!($rule, signed as u8, u16, u32, u64; by_float!($rule))
         };
     }
 
     match (reduction.operator, reduction.finish) {
-        (Operator::Sum, Finish::Keep) => (by_type!(Sum, signless), 0),
-        (Operator::Sum, Finish::Divide(divisor)) => (by_type!(DividedSum), divisor.get().into()),
-        (Operator::Sum, Finish::Multiply(factor)) => {
-            (by_type!(MultipliedSum, signless), widen(factor, reduction.data_type))
+        (Operator::Sum, Finish::Keep) => (by_type!(Lanewise<Sum>, signless), 0),
+        (Operator::Sum, Finish::Divide(divisor)) => {
+            (by_type!(Lanewise<DividedSum>), divisor.get().into())
         }
-        (Operator::Prod, _) => (by_type!(Prod, signless), 0),
-        (Operator::Max, _) => (by_type!(Max), 0),
-        (Operator::Min, _) => (by_type!(Min), 0),
-        (Operator::And, _) => (kernel!(u8, And), 0),
-        (Operator::Or, _) => (kernel!(u8, Or), 0),
-        (Operator::Xor, _) => (kernel!(u8, Xor), 0),
+        (Operator::Sum, Finish::Multiply(factor)) => {
+            (by_type!(Lanewise<MultipliedSum>, signless), widen(factor, reduction.data_type))
+        }
+        (Operator::Sum, Finish::Average(average)) => {
+            let divides = !average.divisor().is_power_of_two();
+            let kernel = by_type!(Exact, floats: match (average.has_exponents(), divides) {
+                (false, false) => by_float!(Quick<false, false>),
+                (false, true) => by_float!(Quick<false, true>),
+                (true, false) => by_float!(Quick<true, false>),
+                (true, true) => by_float!(Quick<true, true>),
+            });
+            (kernel, average.to_bits())
+        }
+        (Operator::Prod, _) => (by_type!(Lanewise<Prod>, signless), 0),
+        (Operator::Max, _) => (by_type!(Lanewise<Max>), 0),
+        (Operator::Min, _) => (by_type!(Lanewise<Min>), 0),
+        (Operator::And, _) => (kernel!(u8, Lanewise<And>), 0),
+        (Operator::Or, _) => (kernel!(u8, Lanewise<Or>), 0),
+        (Operator::Xor, _) => (kernel!(u8, Lanewise<Xor>), 0),
         _ => unreachable!("every fold of this release is listed"),
     }
 }

@@ -6,10 +6,10 @@ use std::mem::transmute;
 use anyccl_hal::Sink;
 
 use super::element::{Element, F32};
+use super::fold::Fold;
 use super::lines::Line;
 use super::minifloat;
 use super::path::{Path, entry_points, lanes};
-use super::rule::Rule;
 
 /// SSE2.
 pub struct Portable;
@@ -33,8 +33,8 @@ impl Path for Portable {
     }
 
     #[inline(always)]
-    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
-        minifloat::F16.narrow(values, |bits| bits as u16)
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
+        minifloat::F16.narrow(values, has_nans, |bits| bits as u16)
     }
 }
 
@@ -61,6 +61,19 @@ impl Path for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn any_carries(line: Line, addend: u64, signs: u64) -> bool {
+        // SAFETY: a line is two vectors, and the caller vouches for the CPU.
+        unsafe {
+            let (addend, signs) =
+                (_mm256_set1_epi64x(addend as i64), _mm256_set1_epi64x(signs as i64));
+            let [low, high] = transmute::<Line, [__m256i; 2]>(line);
+            let low = _mm256_add_epi64(_mm256_andnot_si256(signs, low), addend);
+            let high = _mm256_add_epi64(_mm256_andnot_si256(signs, high), addend);
+            _mm256_testz_si256(_mm256_or_si256(low, high), signs) == 0
+        }
+    }
+
+    #[inline(always)]
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
         // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
         unsafe {
@@ -78,14 +91,14 @@ impl Path for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
         // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
         unsafe {
             if !N.is_multiple_of(8) {
-                return Portable::narrow_f16(values);
+                return Portable::narrow_f16(values, has_nans);
             }
             // The canonical NaN of f32 converts to that of f16.
-            let values = F32::narrow::<Self, N>(values);
+            let values = F32::narrow::<Self, N>(values, has_nans);
             let mut halves = [0; N];
             for vector in 0..N / 8 {
                 let wide = values.as_ptr().cast::<__m256>().add(vector).read_unaligned();
@@ -121,6 +134,17 @@ impl Path for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn any_carries(line: Line, addend: u64, signs: u64) -> bool {
+        // SAFETY: a line is one vector, and the caller vouches for the CPU.
+        unsafe {
+            let (addend, signs) =
+                (_mm512_set1_epi64(addend as i64), _mm512_set1_epi64(signs as i64));
+            let magnitudes = _mm512_andnot_si512(signs, transmute::<Line, __m512i>(line));
+            _mm512_test_epi64_mask(_mm512_add_epi64(magnitudes, addend), signs) != 0
+        }
+    }
+
+    #[inline(always)]
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
         // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
         unsafe {
@@ -138,14 +162,14 @@ impl Path for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn narrow_f16<const N: usize>(values: [f32; N]) -> [u16; N] {
+    unsafe fn narrow_f16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
         // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
         unsafe {
             if !N.is_multiple_of(16) {
-                return Avx2::narrow_f16(values);
+                return Avx2::narrow_f16(values, has_nans);
             }
             // The canonical NaN of f32 converts to that of f16.
-            let values = F32::narrow::<Self, N>(values);
+            let values = F32::narrow::<Self, N>(values, has_nans);
             let mut halves = [0; N];
             for vector in 0..N / 16 {
                 let wide = values.as_ptr().cast::<__m512>().add(vector).read_unaligned();

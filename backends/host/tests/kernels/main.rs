@@ -27,6 +27,7 @@ fn main() -> ExitCode {
         values::random_values,
         values::random_factors,
         values::awkward_divisors,
+        values::averages_of_few_and_of_many,
         values::signed_zeros_and_nans_in_any_order,
         layout::folds_of_every_length_anywhere,
         layout::sums_of_two_anywhere,

@@ -2,12 +2,16 @@
 
 use std::sync::LazyLock;
 
-use anyccl_hal::{DataType, Finish, Operator, Reduction};
+use anyccl_hal::{Average, DataType, Finish, Operator, Reduction};
 use half::{bf16, f16};
 
 /// Folds one element of each source. Elements are their bits, zero-extended.
 pub fn fold(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> u64 {
-    if reduction.data_type.is_float() {
+    if let Finish::Average(average) = reduction.finish
+        && reduction.data_type.is_float()
+    {
+        average_floats(reduction.data_type, average, &elements.collect::<Vec<_>>())
+    } else if reduction.data_type.is_float() {
         fold_floats(reduction, elements)
     } else {
         fold_integers(reduction, elements)
@@ -26,6 +30,7 @@ fn fold_integers(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> 
         _ => i128::from(value as u64),
     };
     let combine = |a: i128, b: i128| match reduction.operator {
+        Operator::Sum if matches!(reduction.finish, Finish::Average(_)) => a + b,
         Operator::Sum => wrap(a + b),
         Operator::Prod => wrap(a.wrapping_mul(b)),
         Operator::Max => a.max(b),
@@ -39,6 +44,7 @@ fn fold_integers(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> 
     let finished = match reduction.finish {
         Finish::Keep => folded,
         Finish::Divide(divisor) => folded / i128::from(divisor.get()),
+        Finish::Average(average) => folded / i128::from(average.divisor()),
         Finish::Multiply(factor) => folded.wrapping_mul(wrap(factor.0.into())),
         finish => panic!("{finish:?} has no reference"),
     };
@@ -66,6 +72,29 @@ fn fold_floats(reduction: &Reduction, elements: impl Iterator<Item = u64>) -> u6
         finish => panic!("{finish:?} has no reference"),
     };
     encode(data_type, round(finished))
+}
+
+fn average_floats(data_type: DataType, average: Average, elements: &[u64]) -> u64 {
+    let round = |value: f64| if data_type == DataType::F64 { value } else { (value as f32).into() };
+    let attempt = |headroom: f64| {
+        let mut sum = -0.0;
+        for (source, &bits) in elements.iter().enumerate() {
+            let factor = f64::from(1 << average.exponent(source)) / headroom;
+            sum = round(sum + round(decode(data_type, bits) * factor));
+        }
+        (sum.is_finite(), round(round(sum / f64::from(average.divisor())) * headroom))
+    };
+    let (is_finite, result) = match attempt(1.0) {
+        (false, _) => attempt(f64::from(1 << Average::HEADROOM)),
+        finite => finite,
+    };
+    // An infinity's bits come next after the largest value's.
+    let bits = encode(data_type, result);
+    match (is_finite, decode(data_type, bits).is_infinite()) {
+        (true, true) => bits - 1,
+        (false, false) if result.is_infinite() && average.is_partial() => bits + 1,
+        _ => bits,
+    }
 }
 
 fn decode(data_type: DataType, bits: u64) -> f64 {

@@ -2,7 +2,9 @@
 
 use std::num::NonZeroU32;
 
-use anyccl_hal::{DataType, Finish, HostKernels, Keyword, Operator, Reduction, Scalar, Sink};
+use anyccl_hal::{
+    Average, DataType, Finish, HostKernels, Keyword, Operator, Reduction, Scalar, Sink,
+};
 use fastrand::Rng;
 
 use crate::reference;
@@ -63,7 +65,12 @@ pub fn sum(data_type: DataType, finish: Finish) -> Reduction {
 pub fn reductions(data_type: DataType) -> Vec<Reduction> {
     let factor = if data_type.is_float() { reference::encode(data_type, -0.7) } else { 0xb3 };
     let operators = Operator::ALL.iter().filter(|operator| operator.supports(data_type));
-    let finishes = [divide_by(3), Finish::Multiply(Scalar(factor))];
+    // An integer average has no exponents, and a divisor that no test's sources outnumber.
+    let weights: &[u32] = if data_type.is_float() { &[3, 1, 2] } else { &[1; 101] };
+    let [partial, last] = [data_type.is_float(), false].map(|is_partial| {
+        Finish::Average(Average::new(weights.iter().copied(), is_partial).unwrap())
+    });
+    let finishes = [divide_by(3), Finish::Multiply(Scalar(factor)), partial, last];
     operators
         .map(|&operator| Reduction { data_type, operator, finish: Finish::Keep })
         .chain(finishes.map(|finish| sum(data_type, finish)))

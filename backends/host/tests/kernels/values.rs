@@ -1,6 +1,6 @@
 //! The kernels compute the right values.
 
-use anyccl_hal::{DataType, Finish, HostKernels, Keyword, Operator, Reduction, Scalar};
+use anyccl_hal::{Average, DataType, Finish, HostKernels, Keyword, Operator, Reduction, Scalar};
 use fastrand::Rng;
 
 use crate::reference::encode;
@@ -123,6 +123,33 @@ pub fn awkward_divisors(kernels: &dyn HostKernels) {
                 sources[0].extend(near.iter().flat_map(|n| [n & mask, n.wrapping_neg() & mask]));
             }
             check(kernels, &sum(data_type, divide_by(divisor)), &sources);
+        }
+    }
+}
+
+pub fn averages_of_few_and_of_many(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(5);
+    for &data_type in DataType::ALL {
+        let ones = u64::MAX >> (64 - 8 * data_type.size());
+        for inputs in [1, 2, 3, 4, 7, 13, 255, Average::MAX_INPUTS - 1, Average::MAX_INPUTS] {
+            let count = if inputs < 1000 { 300 } else { 0 };
+            let mut sources = random_sources(&mut rng, data_type, inputs as usize, count);
+            // Whole blocks with no NaN or infinity take another way than the rest.
+            let ordinary = |rng: &mut Rng| rng.u64(..=ones) & !(ones / 4 + 1);
+            for source in &mut sources {
+                source.extend([ones, ones / 2, ones / 2 + 1]);
+                source.extend((0..count.max(64)).map(|_| ordinary(&mut rng)));
+            }
+            check(
+                kernels,
+                &sum(data_type, Finish::Average(Average::of(inputs).unwrap())),
+                &sources,
+            );
+            if data_type.is_float() && count > 0 {
+                let weight = |source| if source < 12 { 1 << rng.u32(..10) } else { 1 };
+                let partial = Average::new((0..inputs).map(weight), true).unwrap();
+                check(kernels, &sum(data_type, Finish::Average(partial)), &sources);
+            }
         }
     }
 }

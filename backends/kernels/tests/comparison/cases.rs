@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyccl_hal::{DataType, Finish, Keyword, Operator, Reduction, Scalar};
+use anyccl_hal::{Average, DataType, Finish, Keyword, Operator, Reduction, Scalar};
 use anyccl_kernels::DIRECT_BUFFERS;
 use fastrand::Rng;
 
@@ -18,11 +18,22 @@ fn divide(divisor: u32) -> Finish {
     Finish::Divide(NonZeroU32::new(divisor).unwrap())
 }
 
+/// One for up to 19 sources, with exponents if the type is a float.
+fn average(data_type: DataType, rng: &mut Rng) -> Finish {
+    let average = match data_type.is_float() {
+        true => {
+            Average::new([(); Average::MAX_PARTIALS].map(|()| 1 << rng.u32(..3).pow(3)), rng.bool())
+        }
+        false => Average::of(rng.u32(19..40)),
+    };
+    Finish::Average(average.unwrap())
+}
+
 /// Every operator and every finish.
 fn reductions(data_type: DataType, rng: &mut Rng) -> Vec<Reduction> {
     let operators = Operator::ALL.iter().filter(|operator| operator.supports(data_type));
-    let finishes =
-        [divide(rng.u32(1..10)), Finish::Multiply(Scalar(values::element(data_type, rng)))];
+    let multiply = Finish::Multiply(Scalar(values::element(data_type, rng)));
+    let finishes = [divide(rng.u32(1..10)), multiply, average(data_type, rng)];
     operators
         .map(|&operator| Reduction { data_type, operator, finish: Finish::Keep })
         .chain(finishes.map(|finish| sum(data_type, finish)))
@@ -114,6 +125,22 @@ fn small_and_large_divisors() {
         for divisor in (1..15).chain(edges).chain(random).filter(|&d| d <= LARGEST_DIVISOR) {
             let layout = Layout::plain(8_003, rng.usize(1..=2));
             on_random_values(comparison, sum(data_type, divide(divisor)), &layout, rng);
+        }
+    });
+}
+
+#[test]
+fn averages_of_few_and_of_many() {
+    for_each_type(|data_type, comparison, rng| {
+        for inputs in [1, 2, 3, 4, 7, 100, Average::MAX_INPUTS - 1, Average::MAX_INPUTS] {
+            let fold = sum(data_type, Finish::Average(Average::of(inputs).unwrap()));
+            let layout = Layout::plain(if inputs < 100 { 8_003 } else { 19 }, inputs as usize);
+            on_random_values(comparison, fold, &layout, rng);
+            // With equal sources, a sum is as far out of range as it can be.
+            let seed = rng.u64(..);
+            comparison.assert_same_bits(fold, &layout, |_, bytes| {
+                values::fill(bytes, data_type, &mut Rng::with_seed(seed));
+            });
         }
     });
 }

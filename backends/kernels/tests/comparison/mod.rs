@@ -13,8 +13,8 @@ use anyccl_kernels::{Launch, table_entries};
 
 use crate::{Kernel, shared_memory};
 
-const MEMORY_BYTES: usize = 4 << 20;
-const TABLE_BYTES: usize = 1024;
+const MEMORY_BYTES: usize = 8 << 20;
+const TABLE_BYTES: usize = 128 << 10;
 const CANARY: u8 = 0xa5;
 const CANARY_BYTES: usize = 32;
 

@@ -7,7 +7,7 @@ use anyccl_plan::{DecisionTable, JobShape, Model, Policy, Topology};
 use crate::config::Settings;
 use crate::config::plans::{Loaded, MOST_PLANS, Wish};
 use crate::log::{self, Level};
-use crate::{Algorithm, Collective, DataType};
+use crate::{Algorithm, Collective, DataType, ReduceOp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -95,6 +95,25 @@ impl Chooser {
         plan.unwrap_or_else(|| {
             Choice::BuiltIn(self.table.choose(facts.collective, facts.bytes, facts.asked))
         })
+    }
+
+    /// The same, within what the operator allows.
+    #[inline]
+    pub fn choose_for(&self, op: ReduceOp, facts: Facts) -> Choice {
+        let Facts { collective, data_type, bytes, asked, .. } = facts;
+        if op != ReduceOp::Avg || !collective.reduces() {
+            return self.choose(facts);
+        }
+        // An integer type cannot hold a partial sum.
+        if !data_type.is_float() {
+            return Choice::BuiltIn(self.table.choose_one_fold(collective, bytes, asked));
+        }
+        match self.choose(facts) {
+            Choice::Plan(plan) if !self.plan(plan).proved.report().can_average => {
+                Choice::BuiltIn(self.table.choose(collective, bytes, asked))
+            }
+            choice => choice,
+        }
     }
 
     pub fn plan(&self, position: u8) -> &Loaded {

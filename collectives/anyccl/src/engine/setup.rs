@@ -24,7 +24,8 @@ pub fn describe(core: &Core, call: &Call<'_>, checked: Checked) -> (Key, Job) {
     let factor = call.op.factor().filter(|_| collective.reduces());
     let (fingerprint, bytes) = shared_facts(call, core.size);
     let (data_type, root, asked) = (call.data_type, fingerprint.root, call.algorithm);
-    let algorithm = core.chooser.choose(Facts { collective, data_type, bytes, root, asked });
+    let facts = Facts { collective, data_type, bytes, root, asked };
+    let algorithm = core.chooser.choose_for(call.op, facts);
     let key = Key {
         root,
         collective,

@@ -29,10 +29,13 @@ fn compare(comm: &Communicator, plan: &Schedule, count: usize, op: ReduceOp, is_
         _ => (0, 0),
     };
     let mut rng = fastrand::Rng::with_seed((rank + count) as u64);
-    let before: Vec<i32> = (0..2 * whole + 2).map(|_| rng.i32(..)).collect();
+    // No plan serves an average of integers, so that takes floats whose sums are exact.
+    let data_type = if op == ReduceOp::Avg { DataType::F32 } else { DataType::I32 };
+    let element =
+        |_| if data_type.is_float() { f32::from(rng.i16(..)).to_bits() } else { rng.u32(..) };
+    let before: Vec<_> = (0..2 * whole + 2).map(element).collect();
     let [ours, theirs] = [None, Some(Algorithm::Direct)].map(|algorithm| {
-        let (mut memory, mut call) =
-            (before.clone(), raw::Call::new(collective, DataType::I32, count));
+        let (mut memory, mut call) = (before.clone(), raw::Call::new(collective, data_type, count));
         let start = memory.as_mut_ptr();
         (call.send, call.recv) =
             (start.wrapping_add(send_at).cast(), start.wrapping_add(recv_at).cast());

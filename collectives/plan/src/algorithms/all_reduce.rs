@@ -39,8 +39,9 @@ pub fn double_sums(b: &mut Builder, mut sum: Place) {
     for (rounds_left, cut) in bisect(b.rank, b.ranks).into_iter().enumerate().rev() {
         b.send(sum, cut.dependants);
         // The lower half's sum comes first on both sides, so that both get the same bits.
-        let theirs = link(cut.partner);
-        let sources = if b.rank < cut.partner { [sum, theirs] } else { [theirs, sum] };
+        let ours = sum.summing(b.weight(cut.ours));
+        let theirs = link(cut.partner).summing(b.weight(cut.theirs));
+        let sources = if b.rank < cut.partner { [ours, theirs] } else { [theirs, ours] };
         match rounds_left {
             0 => b.final_fold(sources, output(0)),
             _ => b.fold(sources, output(0)),

@@ -22,6 +22,7 @@ pub fn dissemination(b: &mut Builder) {
 /// Arrivals go up to the root, and the release comes down.
 pub fn tree(b: &mut Builder) {
     let tree::Tree { parent, children } = tree::binomial(b);
+    let children = children.iter().map(|subtree| subtree.start);
     match parent {
         None => b.signal(children.clone(), children),
         Some(parent) => {

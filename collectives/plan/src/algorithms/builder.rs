@@ -10,18 +10,24 @@ pub struct Place {
     end: End,
     chunks: u32,
     sized_by: Option<Chunk>,
+    weight: u32,
 }
 
 impl Place {
     fn memory(buffer: Buffer, indices: Range<u32>) -> Self {
         let first = Chunk { buffer, index: indices.start };
         let sized_by = (buffer != Buffer::Scratch).then_some(first);
-        Self { end: End::Chunk(first), chunks: indices.end - indices.start, sized_by }
+        Self { end: End::Chunk(first), chunks: indices.end - indices.start, sized_by, weight: 1 }
     }
 
     /// The same scratch chunks, holding data as long as `other`.
     pub fn sized_like(self, other: Self) -> Self {
         Self { sized_by: other.sized_by, ..self }
+    }
+
+    /// The same place, holding the sum of so many inputs. See [`Step::weights`].
+    pub fn summing(self, weight: u32) -> Self {
+        Self { weight, ..self }
     }
 }
 
@@ -47,7 +53,7 @@ pub fn scratch(indices: Range<u32>) -> Place {
 
 /// A message from or to `peer`, as wide as the step's other ends.
 pub fn link(peer: u32) -> Place {
-    Place { end: End::Link(LinkId { peer, channel: 0 }), chunks: 1, sized_by: None }
+    Place { end: End::Link(LinkId { peer, channel: 0 }), chunks: 1, sized_by: None, weight: 1 }
 }
 
 /// Collects one rank's steps.
@@ -59,13 +65,29 @@ pub struct Builder {
     pub split: u32,
     /// See [`Plan::widest`]. A rank cannot count it from its own steps, so algorithms state it.
     pub widest: u32,
+    /// Where a rank stands for a host: for each, and for the end, how many inputs come before it.
+    pub inputs_before: Option<Vec<u32>>,
     earlier_lanes: Vec<Vec<Step>>,
     lane: Vec<Step>,
 }
 
 impl Builder {
     pub fn new(rank: u32, ranks: u32, root: u32) -> Self {
-        Self { rank, ranks, root, split: 1, widest: 1, earlier_lanes: Vec::new(), lane: Vec::new() }
+        let (earlier_lanes, lane) = (Vec::new(), Vec::new());
+        Self { rank, ranks, root, split: 1, widest: 1, inputs_before: None, earlier_lanes, lane }
+    }
+
+    /// How many inputs some ranks have. The range may go on round the ring.
+    pub fn weight(&self, ranks: Range<u32>) -> u32 {
+        let Some(before) = &self.inputs_before else { return ranks.end - ranks.start };
+        let turn = before[self.ranks as usize];
+        let up_to = |rank: u32| rank / self.ranks * turn + before[(rank % self.ranks) as usize];
+        up_to(ranks.end) - up_to(ranks.start)
+    }
+
+    /// This rank's input chunk, as the source of a fold.
+    pub fn own(&self, index: u32) -> Place {
+        input(index).summing(self.weight(self.rank..self.rank + 1))
     }
 
     /// The rank `distance` places on, round the ring.
@@ -166,9 +188,13 @@ impl Builder {
             sized_by = sized_by.or(place.sized_by);
             place.end
         };
-        let sources = sources.into_iter().map(&mut measure).collect();
+        let mut weights = Vec::new();
+        let weigh =
+            |place: &Place| weights.extend((action != Action::Copy).then_some(place.weight));
+        let sources = sources.into_iter().inspect(weigh).map(&mut measure).collect();
         let destinations = destinations.into_iter().map(&mut measure).collect();
-        self.lane.push(Step { sources, destinations, action, chunks, sized_by, after: Vec::new() });
+        let after = Vec::new();
+        self.lane.push(Step { sources, weights, destinations, action, chunks, sized_by, after });
     }
 }
 

@@ -37,10 +37,14 @@ pub fn direct(b: &mut Builder, target: Target) {
 pub fn ring(b: &mut Builder, target: Target) {
     let (previous, next) = (b.behind(1), b.ahead(1));
     b.send(input(previous), [next]);
+    let sources = |b: &Builder, part| {
+        let passed = part + 1..if part < b.rank { b.rank } else { b.rank + b.ranks };
+        [link(previous).summing(b.weight(passed)), b.own(part)]
+    };
     for part in b.peers_behind().skip(1) {
-        b.fold([link(previous), input(part)], link(next));
+        b.fold(sources(b, part), link(next));
     }
-    b.final_fold([link(previous), input(b.rank)], target.result(b));
+    b.final_fold(sources(b, b.rank), target.result(b));
 }
 
 /// In round k, each rank sends to the one k ahead and adds in what the one k behind sends.
@@ -54,7 +58,7 @@ pub fn pairwise(b: &mut Builder) {
         } else {
             b.final_fold([sum, link(from)], output(0));
         }
-        sum = output(0);
+        sum = output(0).summing(distance + 1);
     }
 }
 
@@ -70,15 +74,23 @@ pub fn halving(b: &mut Builder, target: Target) {
         }
     };
     let mut has_folded = false;
+    // How many inputs each rank has summed so far.
+    let mut weights: Vec<_> = (0..b.ranks).map(|rank| b.weight(rank..rank + 1)).collect();
     for cut in &cuts {
         let held = |parts| if has_folded { sums(parts) } else { inputs(parts) };
         b.send(held(cut.theirs.clone()), [cut.partner]);
-        let sources = [held(cut.ours.clone())].into_iter().chain(cut.dependants.clone().map(link));
+        let own = held(cut.ours.clone()).summing(weights[b.rank as usize]);
+        let received =
+            cut.dependants.clone().map(|peer| link(peer).summing(weights[peer as usize]));
+        let sources = [own].into_iter().chain(received);
         if cut.ours.len() == 1 {
             b.final_fold(sources, target.result(b));
         } else if !cut.dependants.is_empty() {
             b.fold(sources, sums(cut.ours.clone()));
             has_folded = true;
+        }
+        for (opposite, peer) in (cut.ours.start..).zip(cut.theirs.clone()) {
+            weights[opposite.min(cut.ours.end - 1) as usize] += weights[peer as usize];
         }
     }
 }

@@ -17,15 +17,17 @@ pub fn spread(b: &mut Builder, tree: &Tree) {
     if let Some(parent) = tree.parent {
         b.recv(parent, output(0));
     }
-    b.send(output(0), tree.children.iter().copied());
+    b.send(output(0), tree.children.iter().map(|subtree| subtree.start));
 }
 
 /// Each rank folds its input with its children's sums, in rank order, and passes the sum up.
 pub fn reduce(b: &mut Builder, tree: &Tree) {
-    let rank = b.rank;
-    let mut contributors = [&tree.children[..], &[rank]].concat();
-    contributors.sort_unstable();
-    let sources = contributors.iter().map(|&r| if r == rank { input(0) } else { link(r) });
+    let received =
+        |ranks: &Range<u32>| (ranks.start, link(ranks.start).summing(b.weight(ranks.clone())));
+    let mut sources: Vec<_> =
+        tree.children.iter().map(received).chain([(b.rank, b.own(0))]).collect();
+    sources.sort_unstable_by_key(|&(rank, _)| rank);
+    let sources = sources.into_iter().map(|(_, source)| source);
     match tree.parent {
         None => b.final_fold(sources, output(0)),
         Some(parent) if tree.children.is_empty() => b.send(input(0), [parent]),

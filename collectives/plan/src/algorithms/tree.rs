@@ -9,14 +9,15 @@ use super::halves::bisect;
 pub struct Tree {
     /// `None` at the root.
     pub parent: Option<u32>,
-    /// The most urgent first.
-    pub children: Vec<u32>,
+    /// The ranks that each child leads, starting with the child, and perhaps going on round the ring.
+    /// The most urgent comes first.
+    pub children: Vec<Range<u32>>,
 }
 
 /// Every rank is a child of the root.
 pub fn flat(b: &Builder) -> Tree {
     if b.rank == b.root {
-        Tree { parent: None, children: b.peers_ahead().collect() }
+        Tree { parent: None, children: b.peers_ahead().map(|peer| peer..peer + 1).collect() }
     } else {
         Tree { parent: Some(b.root), children: Vec::new() }
     }
@@ -25,16 +26,17 @@ pub fn flat(b: &Builder) -> Tree {
 /// Each rank is the parent of the next, starting from the root.
 pub fn chain(b: &Builder) -> Tree {
     let next = b.ahead(1);
+    let rest = next..if next <= b.root { b.root } else { b.root + b.ranks };
     Tree {
         parent: (b.rank != b.root).then(|| b.behind(1)),
-        children: if next == b.root { Vec::new() } else { vec![next] },
+        children: if rest.is_empty() { Vec::new() } else { vec![rest] },
     }
 }
 
 /// See [`Subtrees`].
 pub fn binomial(b: &Builder) -> Tree {
     let Subtrees { parent, children, .. } = Subtrees::of(b.rank, b);
-    Tree { parent, children: children.iter().map(|subtree| subtree.start).collect() }
+    Tree { parent, children }
 }
 
 /// One rank's place in a binomial tree: the leader of a range of ranks hands the half that it is

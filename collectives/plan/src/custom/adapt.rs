@@ -50,6 +50,8 @@ impl Schedule {
         };
         let carry = |from, to, chunks, sized_by, action| Step {
             sources: vec![End::Chunk(from)],
+            // Only the copy out can be a fold, and it reads whole sums.
+            weights: vec![shape.ranks],
             destinations: vec![End::Chunk(to)],
             action,
             chunks,
@@ -76,6 +78,7 @@ impl Schedule {
             .sort_by_key(|((_, operation), finding)| (finding.round, operation.kind.receives()));
         for ((worker, operation), finding) in operations {
             let mut step = Step { after: Vec::new(), ..operation.as_step(worker) };
+            step.weights.extend(finding.weights.iter().take(step.sources.len()));
             for end in step.sources.iter_mut().chain(&mut step.destinations) {
                 if let End::Chunk(chunk) = end {
                     *chunk = relocate(*chunk);

@@ -134,6 +134,7 @@ impl Operation {
         Step {
             action: if sources.len() > 1 { Action::Fold } else { Action::Copy },
             sources,
+            weights: Vec::new(),
             destinations: destinations.into_iter().flatten().collect(),
             chunks: self.count,
             sized_by: None,

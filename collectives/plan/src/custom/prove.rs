@@ -93,14 +93,19 @@ impl Proved {
         let holds = |this: &Self, form, terms| {
             this.placements_that_hold(form, terms).into_iter().collect::<Result<Vec<_>, _>>()
         };
-        if holds(self, Form::Staged, Terms::Padded).is_err() {
+        let staged = holds(self, Form::Staged, Terms::Padded).or_else(|_| {
             self.staged = Form::StagedFinishingLate;
-            let cannot =
-                |violation| Rejection::at(None, format!("it cannot be made to run: {violation}"));
-            return holds(self, self.staged, Terms::Padded).map(drop).map_err(cannot);
+            holds(self, self.staged, Terms::Padded)
+        });
+        let cannot =
+            |violation| Rejection::at(None, format!("it cannot be made to run: {violation}"));
+        // The direct form has the same folds.
+        self.report.can_average = staged.map_err(cannot)?.iter().all(|(_, it)| it.can_average);
+        if self.staged == Form::StagedFinishingLate {
+            return Ok(());
         }
-        let direct: Vec<_> =
-            self.placements_that_hold(Form::Direct, Terms::Even).into_iter().flatten().collect();
+        let direct = self.placements_that_hold(Form::Direct, Terms::Even).into_iter().flatten();
+        let direct: Vec<_> = direct.map(|(placement, _)| placement).collect();
         if direct == PLACEMENTS
             || (direct == [Placement::OutOfPlace] && self.schedule.placements[0] == direct[0])
         {
@@ -113,19 +118,20 @@ impl Proved {
         &self,
         form: Form,
         terms: Terms<'_>,
-    ) -> [Result<Placement, Violation>; 2] {
+    ) -> [Result<(Placement, Report), Violation>; 2] {
         let shape = self.schedule.goal.shape(self.schedule.ranks());
         let plans: Vec<_> = (0..shape.ranks).map(|rank| self.plan(rank, form)).collect();
         let kinds = [Inputs::Plain, Inputs::Scaled]
             .into_iter()
             .take(1 + usize::from(shape.collective.reduces()));
-        let mut outcomes = PLACEMENTS.map(Ok);
+        let mut outcomes = PLACEMENTS.map(|placement| Ok((placement, self.report)));
         for inputs in kinds {
             let programs: Vec<_> = plans.iter().map(|plan| lower(plan, inputs)).collect();
             outcomes = outcomes.map(|outcome: Result<_, Violation>| {
                 let options =
-                    VerifyOptions { placement: outcome?, inputs, ..VerifyOptions::default() };
-                verify_on(terms, shape, &programs, options).map(|_| options.placement)
+                    VerifyOptions { placement: outcome?.0, inputs, ..VerifyOptions::default() };
+                verify_on(terms, shape, &programs, options)
+                    .map(|(report, _)| (options.placement, report))
             });
         }
         outcomes

@@ -48,6 +48,8 @@ pub struct DecisionTable {
     /// These beat the rules.
     tuned: [Vec<TunedRule>; Collective::ALL.len()],
     deterministic: bool,
+    /// The all-reduces that are one fold.
+    one_fold: Rule,
 }
 
 impl DecisionTable {
@@ -75,7 +77,8 @@ impl DecisionTable {
                 false => rule,
             }
         });
-        Self { rules, tuned: Default::default(), deterministic }
+        let one_fold = fewest_steps(Collective::AllReduce, topology);
+        Self { rules, tuned: Default::default(), deterministic, one_fold }
     }
 
     /// Takes those measured choices that `policy` leaves room for.
@@ -107,6 +110,20 @@ impl DecisionTable {
             _ => (self.tuned[collective as usize].iter())
                 .find(|rule| (rule.min_bytes..=rule.max_bytes).contains(&bytes))
                 .map_or_else(|| self.rules[collective as usize].choose(bytes), |it| it.algorithm),
+        }
+    }
+
+    /// As [`choose`](Self::choose), for a reduction in which each element must be one fold.
+    pub fn choose_one_fold(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        forced: Option<Algorithm>,
+    ) -> Algorithm {
+        match self.choose(collective, bytes, forced) {
+            chosen if chosen.folds_in_rank_order() => chosen,
+            _ if collective == Collective::AllReduce => self.one_fold.choose(bytes),
+            _ => Algorithm::Direct,
         }
     }
 }

@@ -6,27 +6,22 @@ use super::contract::{Contract, Terms};
 use super::graph::{Graph, Node, NodeId};
 use super::structure::chunks;
 use super::values::{Expression, Value, Values};
-use super::{Contents, Length, Report, Site, Violation, Wait};
+use super::{Contents, Finding, Length, Report, Site, Violation, Wait};
 use crate::buffers::Buffers;
 use crate::{Action, Buffer, Chunk, Inputs, Operand};
 
-/// Also says of each move whether all that it produces is a fold over as many inputs as there are ranks.
+/// Also gives what it finds out about each move, which is all but its rounds.
 pub fn run(
     contract: &Contract,
     graph: &Graph,
     order: &[NodeId],
     inputs: Inputs,
-) -> Result<(Report, Vec<bool>), Violation> {
+) -> Result<(Report, Vec<Finding>), Violation> {
     let mut machine = Machine::new(contract, graph);
     for &node in order {
         machine.execute(node)?;
     }
-    let is_whole = |(node, &first): (&Node, &usize)| {
-        let results = &machine.results[first..][..node.instruction.chunks as usize];
-        results.iter().all(|&value| machine.values.weight(value) == contract.shape.ranks)
-    };
-    let are_whole = graph.nodes.iter().zip(&machine.first_result).map(is_whole).collect();
-    Ok((machine.check_outputs(inputs)?, are_whole))
+    Ok((machine.check_outputs(inputs)?, machine.findings))
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +56,8 @@ struct Machine<'a> {
     /// What the moves have produced, a value for each chunk. A message is its sender's results.
     results: Vec<Value>,
     first_result: Vec<usize>,
+    findings: Vec<Finding>,
+    can_average: bool,
 }
 
 impl<'a> Machine<'a> {
@@ -80,7 +77,9 @@ impl<'a> Machine<'a> {
             memories.push(memory);
         }
         let first_result = vec![0; graph.nodes.len()];
-        Self { contract, graph, values, memories, results: Vec::new(), first_result }
+        let findings = vec![Finding { is_whole: true, ..Finding::default() }; graph.nodes.len()];
+        let (results, can_average) = (Vec::new(), true);
+        Self { contract, graph, values, memories, results, first_result, findings, can_average }
     }
 
     /// Chunk by chunk, which is safe because ends overlap wholly or not at all.
@@ -104,6 +103,16 @@ impl<'a> Machine<'a> {
             }
             let value = self.apply(at, instruction.action, &operands)?;
             self.results.push(value);
+            let finding = &mut self.findings[node];
+            finding.is_whole &= self.values.weight(value) == self.contract.shape.ranks;
+            let weights = operands.iter().map(|&operand| self.values.weight(operand));
+            if nth == 0 {
+                finding.weights.iter_mut().zip(weights.clone()).for_each(|(to, it)| *to = it);
+            }
+            if matches!(instruction.action, Action::Fold | Action::FinalFold) {
+                self.can_average &=
+                    instruction.action.average(weights) == Some(instruction.average);
+            }
             for first in chunks(program.destinations(instruction)) {
                 let cell = Cell { value, length, written_by: Some(at) };
                 self.memories[at.rank as usize].set(first.plus(nth), cell);
@@ -160,7 +169,7 @@ impl<'a> Machine<'a> {
 
     fn check_outputs(&self, inputs: Inputs) -> Result<Report, Violation> {
         let reduces = self.contract.shape.collective.reduces();
-        let mut report = Report { ranks_fold_alike: true, folds_in_rank_order: true };
+        let mut report = Report { can_average: self.can_average, ..Report::FLAWLESS };
         // The values found right for each sum, which other ranks usually share.
         let mut proved = HashMap::<_, HashSet<Value>>::default();
         for (rank, memory) in (0..).zip(&self.memories) {

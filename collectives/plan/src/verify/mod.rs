@@ -44,7 +44,7 @@ impl Default for VerifyOptions {
     }
 }
 
-/// How correct Programs round. Both hold for a collective that does not reduce.
+/// How correct Programs round. All hold for a collective that does not reduce.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -52,6 +52,14 @@ pub struct Report {
     pub ranks_fold_alike: bool,
     /// Whether each element is exactly one fold over all ranks, in rank order.
     pub folds_in_rank_order: bool,
+    /// Whether every fold knows how many inputs each of its sources holds, as an average must.
+    pub can_average: bool,
+}
+
+impl Report {
+    /// Before any fold has been looked at.
+    const FLAWLESS: Self =
+        Self { ranks_fold_alike: true, folds_in_rank_order: true, can_average: true };
 }
 
 /// Proves that `programs`, one for each rank, perform `shape` at any size, without deadlock or race.
@@ -75,7 +83,7 @@ pub fn verify(
 }
 
 /// What a proof has found out about one move.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Finding {
     /// The length of the longest chain of moves that it waits for.
     pub round: u32,
@@ -83,6 +91,8 @@ pub(crate) struct Finding {
     pub sent_in: Option<u32>,
     /// Whether all that it produces has an input of every rank in it.
     pub is_whole: bool,
+    /// How many inputs the first chunks of its first two sources hold. A user's step has no more.
+    pub weights: [u32; 2],
 }
 
 /// Also gives a finding for each move, rank by rank. A barrier has none.
@@ -101,12 +111,10 @@ pub(crate) fn verify_on(
     let order = graph.schedule()?;
     if shape.collective == Collective::Barrier {
         ordering::check_barrier(shape.ranks, &graph, &order)?;
-        return Ok((Report { ranks_fold_alike: true, folds_in_rank_order: true }, Vec::new()));
+        return Ok((Report::FLAWLESS, Vec::new()));
     }
     ordering::check_races(&contract, &graph, &order)?;
-    let (report, are_whole) = evaluate::run(&contract, &graph, &order, options.inputs)?;
-    let finding = |is_whole| Finding { round: 0, sent_in: None, is_whole };
-    let mut findings: Vec<_> = are_whole.into_iter().map(finding).collect();
+    let (report, mut findings) = evaluate::run(&contract, &graph, &order, options.inputs)?;
     for node in order {
         for edge in graph.edges(node) {
             let (earlier, finding) = (findings[edge.on].round, &mut findings[node]);

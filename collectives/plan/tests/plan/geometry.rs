@@ -13,6 +13,7 @@ fn first(buffer: Buffer) -> Chunk {
 fn covered(input: Layout, chunks: u32, spare_bytes: usize) -> Vec<Region> {
     let program = Program { widest: chunks, scratch_chunks: chunks, ..Program::default() };
     let instruction = Move {
+        average: Default::default(),
         sources: 0..0,
         destinations: 0..0,
         after: 0..0,

@@ -68,3 +68,28 @@ fn a_barrier_has_nothing_to_scale() {
     let plan = Algorithm::Direct.plan(shape(Collective::Barrier, 2), 0).unwrap();
     assert_eq!(lower(&plan, Inputs::Scaled), lower(&plan, Inputs::Plain));
 }
+
+#[test]
+fn partial_results_go_where_an_average_can_scale_them() {
+    // The last rank adds its own input to the sums of 29 pairs of ranks, and to one single input.
+    const RANKS: u32 = 60;
+    let (root, shape) =
+        (RANKS - 1, Shape { collective: Collective::Reduce, ranks: RANKS, root: RANKS - 1 });
+    let step = |rank| match rank {
+        _ if rank == root => {
+            let sources =
+                [input(0), link(root - 1)].into_iter().chain((0..29).map(|pair| link(2 * pair)));
+            let weights = [1, 1].into_iter().chain([2; 29]).collect();
+            Step { weights, action: Action::FinalFold, ..fold(&Vec::from_iter(sources), output(0)) }
+        }
+        _ if rank == root - 1 => copy(input(0), link(root)),
+        _ if rank % 2 == 1 => copy(input(0), link(rank - 1)),
+        _ => Step { weights: vec![1, 1], ..fold(&[input(0), link(rank + 1)], link(root)) },
+    };
+    let mut plans: Vec<_> = (0..RANKS).map(|rank| plan(vec![vec![step(rank)]])).collect();
+    prove_plans(shape, &plans, 2, "pairs");
+
+    plans[root as usize].lanes[0][0].weights[2] = 3;
+    let report = verify(shape, &lower_all(&plans, Inputs::Plain), VerifyOptions::default());
+    assert!(!report.unwrap().can_average);
+}

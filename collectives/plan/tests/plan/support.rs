@@ -81,7 +81,7 @@ pub fn prove_plans(
             let report = verify(shape, &programs, options).unwrap_or_else(|violation| {
                 panic!("{context:?} {shape:?} {options:?}: {violation}")
             });
-            assert!(report.ranks_fold_alike, "{context:?} {shape:?}");
+            assert!(report.ranks_fold_alike && report.can_average, "{context:?} {shape:?}");
             reports.push(report);
         }
     }
@@ -152,7 +152,15 @@ pub fn copy(from: End, to: End) -> Step {
         _ => None,
     });
     let (sources, destinations) = (vec![from], vec![to]);
-    Step { sources, destinations, action: Action::Copy, chunks: 1, sized_by, after: Vec::new() }
+    Step {
+        sources,
+        weights: Vec::new(),
+        destinations,
+        action: Action::Copy,
+        chunks: 1,
+        sized_by,
+        after: Vec::new(),
+    }
 }
 
 pub fn after(lane: u32, index: u32, step: Step) -> Step {

@@ -253,12 +253,7 @@ impl Draft<'_> {
                 ends(self.program, instruction).iter().map(&mut address).collect::<Vec<_>>()
             });
             if bytes > 0 {
-                stager.add(
-                    self.job.reduction_for(instruction.action),
-                    &sources,
-                    &destinations,
-                    bytes,
-                )?;
+                stager.add(self.job.reduction_for(instruction), &sources, &destinations, bytes)?;
             }
             packed += bytes;
         }

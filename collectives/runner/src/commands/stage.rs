@@ -1,6 +1,6 @@
 //! Who does a copy or a fold, and how the ends that it cannot reach get to it.
 
-use anyccl_hal::{MemoryKind, Reduction, Result};
+use anyccl_hal::{Device, Finish, MemoryKind, Reduction, Result};
 use smallvec::SmallVec;
 
 use super::Resources;
@@ -77,7 +77,7 @@ impl Stager<'_> {
             return Ok(());
         }
         let on_device = sources.iter().chain(&destinations).any(|end| end.is_device_only())
-            && reduction.is_none_or(|how| self.resources.device().can_reduce(how.data_type));
+            && reduction.is_none_or(|how| can_fold(self.resources.device(), how));
         // The other side fetches and delivers what the side that works cannot reach.
         let sides =
             |end: &Address| if on_device { (end.device, end.cpu) } else { (end.cpu, end.device) };
@@ -106,4 +106,8 @@ impl Stager<'_> {
         works.push(work);
         Ok(())
     }
+}
+
+fn can_fold(device: &dyn Device, Reduction { data_type, finish, .. }: Reduction) -> bool {
+    device.can_reduce(data_type) && (!matches!(finish, Finish::Average(_)) || device.can_average())
 }

@@ -181,7 +181,7 @@ impl Recording<'_> {
             };
             let [sources, mut destinations] =
                 operands.map(|ends| ends.iter().filter_map(&mut place).collect::<Vec<_>>());
-            let how = job.reduction_for(instruction.action).unwrap_or_else(|| {
+            let how = job.reduction_for(instruction).unwrap_or_else(|| {
                 destinations.retain(|place| *place != sources[0]);
                 copy_as_fold(
                     bytes,

@@ -18,6 +18,8 @@ pub enum Data {
     Exact,
     /// Results round, and inputs include subnormals, infinities, NaNs and both zeros.
     Wild,
+    /// Every element has these bits, for which every order of folding gives the same.
+    Same(u64),
 }
 
 impl Data {
@@ -32,7 +34,7 @@ impl Data {
                 let exponent = ((first + source) % 5) as i32 - SUM_EXPONENTS;
                 float::encode(data_type, pick(rng, &[1.0, -1.0]) * power_of_two(exponent))
             }
-            Self::Wild => near(data_type, float::encode(data_type, 1.0), 1, rng),
+            _ => near(data_type, float::encode(data_type, 1.0), 1, rng),
         };
         (0..sources).map(factor).collect()
     }
@@ -47,8 +49,9 @@ impl Data {
         rng: &mut Rng,
     ) {
         match (self, op.operator()) {
+            (Self::Same(bits), _) => column.fill(bits),
             (_, operator) if !data_type.is_float() => integers(data_type, operator, column, rng),
-            (Self::Exact, Operator::Sum) => exact_terms(data_type, factors, column, rng),
+            (Self::Exact, Operator::Sum) => exact_terms(data_type, op, factors, column, rng),
             (Self::Exact, Operator::Prod) => exact_multiplicands(data_type, column, rng),
             _ => wild_floats(data_type, column, rng),
         }
@@ -75,13 +78,23 @@ fn integers(data_type: DataType, operator: Operator, column: &mut [u64], rng: &m
 
 /// Whole multiples of one unit. The positive ones, and the negative ones, together stay within the
 /// type's precision, so every partial sum does. Sources take turns at being served first.
-fn exact_terms(data_type: DataType, factors: &[u64], column: &mut [u64], rng: &mut Rng) {
+fn exact_terms(data_type: DataType, op: Op, factors: &[u64], column: &mut [u64], rng: &mut Rng) {
     let precision = 2u64 << float::mantissa_bits(data_type);
     let largest = (precision / column.len() as u64).max(2);
-    let unit = power_of_two(rng.i32(-SUM_EXPONENTS..=SUM_EXPONENTS));
+    let mut unit = power_of_two(rng.i32(-SUM_EXPONENTS..=SUM_EXPONENTS));
+    let mut only_side = None;
+    if op == Op::Avg {
+        // It also goes as low as its scaled partial results stay exact, and so high that a sum overflows.
+        let lowest = float::decode(data_type, 1) * column.len().next_power_of_two() as f64;
+        let top_binade = f64::from_bits(float::largest(data_type).to_bits() >> 52 << 52);
+        let highest = top_binade / (largest.next_power_of_two() / 2) as f64;
+        unit = pick(rng, &[lowest, unit.max(lowest), highest]);
+        only_side = pick(rng, &[None, None, Some(0), Some(1)]);
+    }
+    let largest = largest.min((float::largest(data_type) / unit) as u64);
     let mut room = [precision; 2];
     for source in in_turn(column.len(), rng) {
-        let side = rng.usize(..2);
+        let side = only_side.unwrap_or_else(|| rng.usize(..2));
         let units = rng.u64(1..=largest).min(room[side]);
         room[side] -= units;
         let term = [unit, -unit][side] * units as f64;
@@ -140,6 +153,7 @@ fn near(data_type: DataType, centre: u64, binades: u64, rng: &mut Rng) -> u64 {
 #[cfg(test)]
 mod tests {
     use anyccl::Keyword;
+    use anyccl::hal::{Average, Finish};
 
     use super::*;
     use crate::reference::fold;
@@ -160,13 +174,22 @@ mod tests {
 
     /// Whether folding random pairs, and narrowing each, gives what one fold in order does.
     fn order_is_free(data_type: DataType, op: Op, column: &[u64], rng: &mut Rng) -> bool {
-        let (step, last) = (op.reduction(data_type, 1), op.reduction(data_type, column.len()));
-        let mut terms = column.to_vec();
-        while terms.len() > 2 {
+        let whole = op.reduction(data_type, column.len());
+        // Each term comes with the number of inputs in it.
+        let step = |terms: &[(u64, u32)], is_partial| {
+            let (mut reduction, weights) = (whole, terms.iter().map(|term| term.1));
+            if op == Op::Avg {
+                reduction.finish =
+                    Finish::Average(Average::new(weights.clone(), is_partial).unwrap());
+            }
+            (fold(&reduction, terms.iter().map(|term| term.0)), weights.sum())
+        };
+        let mut terms: Vec<_> = column.iter().map(|&bits| (bits, 1)).collect();
+        while terms.len() > 2 && (op != Op::Avg || data_type.is_float()) {
             let pair = [(); 2].map(|()| terms.swap_remove(rng.usize(..terms.len())));
-            terms.push(fold(&step, pair));
+            terms.push(step(&pair, true));
         }
-        fold(&last, terms) == fold(&last, column.iter().copied())
+        step(&terms, false).0 == fold(&whole, column.iter().copied())
     }
 
     #[test]
@@ -178,6 +201,20 @@ mod tests {
                     let is_free = order_is_free(data_type, op, &column, &mut rng);
                     assert!(is_free, "{data_type} {op} {column:x?}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn exact_data_for_an_average_has_sums_beyond_the_type() {
+        for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {
+            for ranks in [2, 3, 8, 41] {
+                let overflows = |column: &Vec<u64>| {
+                    let sum: f64 = column.iter().map(|&bits| float::decode(data_type, bits)).sum();
+                    sum.abs() > float::largest(data_type)
+                };
+                let columns = columns(Data::Exact, data_type, Op::Avg, ranks);
+                assert!(columns.iter().any(overflows), "{data_type} at {ranks} ranks");
             }
         }
     }

@@ -16,6 +16,13 @@ pub fn mantissa_bits(data_type: DataType) -> u32 {
     }
 }
 
+/// The largest finite value.
+pub fn largest(data_type: DataType) -> f64 {
+    // The bits before an infinity's, or else before the NaN's.
+    let beyond = if data_type == F8E4M3 { 1 } else { 1 << mantissa_bits(data_type) };
+    decode(data_type, sign_bit(data_type) - beyond - 1)
+}
+
 pub(crate) fn sign_bit(data_type: DataType) -> u64 {
     1 << (8 * data_type.size() - 1)
 }

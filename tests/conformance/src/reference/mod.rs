@@ -3,7 +3,7 @@
 pub mod data;
 pub mod float;
 
-use anyccl::hal::{Finish, Operator, Reduction, Scalar};
+use anyccl::hal::{Average, Finish, Operator, Reduction, Scalar};
 use anyccl::{DataType, Factor, Keyword, ReduceOp};
 
 anyccl::hal::keywords! {
@@ -72,10 +72,10 @@ impl Op {
         }
     }
 
-    /// The last fold over `ranks` ranks.
+    /// The one fold over `ranks` ranks.
     pub fn reduction(self, data_type: DataType, ranks: usize) -> Reduction {
-        let finish = match (self, (ranks as u32).try_into()) {
-            (Self::Avg, Ok(ranks)) => Finish::Divide(ranks),
+        let finish = match (self, Average::of(ranks as u32)) {
+            (Self::Avg, Some(average)) => Finish::Average(average),
             _ => Finish::Keep,
         };
         Reduction { data_type, operator: self.operator(), finish }
@@ -93,9 +93,39 @@ impl Op {
 
 /// One fold over one or more sources, in order.
 pub fn fold(reduction: &Reduction, sources: impl IntoIterator<Item = u64>) -> u64 {
-    match reduction.data_type.is_float() {
-        true => fold_floats(reduction, sources.into_iter()),
-        false => fold_integers(reduction, sources.into_iter()),
+    let (data_type, sources) = (reduction.data_type, sources.into_iter());
+    match (reduction.finish, data_type.is_float()) {
+        (Finish::Average(average), true) => average_floats(data_type, average, sources.collect()),
+        (Finish::Average(average), false) => {
+            let sum: i128 = sources.map(|bits| integer(data_type, bits)).sum();
+            (sum / i128::from(average.divisor())) as u64 & mask(data_type)
+        }
+        (_, true) => fold_floats(reduction, sources),
+        (_, false) => fold_integers(reduction, sources),
+    }
+}
+
+/// To the type that a fold computes in. An f64 has over twice the digits of an f32, so rounding its
+/// results again gives the f32's.
+fn rounded(data_type: DataType, value: f64) -> f64 {
+    if data_type == DataType::F64 { value } else { (value as f32).into() }
+}
+
+fn average_floats(data_type: DataType, average: Average, sources: Vec<u64>) -> u64 {
+    let round = |value| rounded(data_type, value);
+    let sum = |headroom| {
+        let terms = sources.iter().enumerate().map(|(nth, &bits)| {
+            float::decode(data_type, bits) * float::power_of_two(average.exponent(nth) - headroom)
+        });
+        terms.map(round).fold(-0.0, |sum, term| round(sum + term))
+    };
+    let headroom = if sum(0).is_finite() { 0 } else { Average::HEADROOM };
+    let (sum, largest) = (sum(headroom), float::largest(data_type));
+    let result = round(sum / f64::from(average.divisor())) * float::power_of_two(headroom);
+    match data_type {
+        _ if sum.is_finite() => float::encode(data_type, result.clamp(-largest, largest)),
+        DataType::F8E5M2 if average.is_partial() => float::encode(DataType::F16, result) >> 8,
+        _ => float::encode(data_type, result),
     }
 }
 
@@ -123,8 +153,7 @@ fn fold_integers(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u
 
 fn fold_floats(reduction: &Reduction, sources: impl Iterator<Item = u64>) -> u64 {
     let data_type = reduction.data_type;
-    // An f64 has over twice the digits of an f32, so rounding its results again gives the f32's.
-    let round = |value: f64| if data_type == DataType::F64 { value } else { (value as f32).into() };
+    let round = |value| rounded(data_type, value);
     let folded = sources.map(|bits| float::decode(data_type, bits)).reduce(|a, b| match reduction
         .operator
     {
@@ -178,9 +207,10 @@ mod tests {
     }
 
     #[test]
-    fn integers_wrap_before_they_divide_toward_zero() {
-        assert_eq!(reduce(I8, Op::Avg, &[100, 101]), -27i8 as u8 as u64);
-        assert_eq!(reduce(U8, Op::Avg, &[200, 201]), 72);
+    fn integers_keep_their_sign_and_their_exact_sum_divides_toward_zero() {
+        assert_eq!(reduce(I8, Op::Avg, &[100, 101]), 100);
+        assert_eq!(reduce(I8, Op::Avg, &[0x80, 0x81]), 0x81);
+        assert_eq!(reduce(U8, Op::Avg, &[200, 201]), 200);
         assert_eq!(reduce(I16, Op::Max, &[0xffff, 1]), 1);
         assert_eq!(reduce(U16, Op::Max, &[0xffff, 1]), 0xffff);
     }

@@ -198,6 +198,10 @@ unsafe impl Device for FaultyDevice {
         unsafe { self.host.copy(to, from, self.length(bytes), stream) }
     }
 
+    fn can_average(&self) -> bool {
+        true
+    }
+
     unsafe fn reduce(
         &self,
         reduction: &Reduction,

@@ -149,6 +149,8 @@ fn computation(operation: &str, name: &str, of: Type, operands: &mut Operands) -
             ternary(operands, [of; 4], |a: T, b: T, c: T| a.wrapping_mul(b).wrapping_add(c))
         }),
         ("not", _) => typed!(name, T in bits | predicates => unary(operands, [of; 2], |a: T| !a)),
+        ("neg", _) => typed!(name, T in signed => unary(operands, [of; 2], T::wrapping_neg)),
+        ("clz", "b32") => Some(unary(operands, [of; 2], u32::leading_zeros)),
         ("shl", _) => typed!(name, T in bits => binary(operands, shift, T::unbounded_shl)),
         ("shr", _) => {
             typed!(name, T in signed | unsigned | bits => binary(operands, shift, T::unbounded_shr))
@@ -187,6 +189,7 @@ fn comparison(test: &str, name: &str, of: Type, operands: &mut Operands) -> Deco
     match test {
         "eq" => each!(signed | unsigned | bits | floats => |a, b| a == b),
         "ne" => each!(signed | unsigned | bits => |a, b| a != b),
+        "neu" => each!(floats => |a, b| a != b),
         "lt" => each!(signed | unsigned | floats => |a, b| a < b),
         "le" => each!(signed | unsigned | floats => |a, b| a <= b),
         "gt" => each!(signed | unsigned | floats => |a, b| a > b),

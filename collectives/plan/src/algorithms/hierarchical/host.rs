@@ -170,9 +170,10 @@ impl<'a> Member<'a> {
         let at = |rank, own| if rank == me { own } else { link(rank) };
 
         let mut sources = Vec::new();
-        for end in &step.sources {
+        for (nth, end) in step.sources.iter().enumerate() {
+            let weight = step.weights.get(nth).copied().unwrap_or(1);
             match if is_in(end, Buffer::Input) { from } else { Party::Agent } {
-                Party::Agent => sources.push(place(end)),
+                Party::Agent => sources.push(place(end).summing(weight)),
                 Party::All => sources.extend(self.island_inputs(task).chain(self.far_relays(task))),
                 Party::Root => sources.push(at(root, place(end))),
                 Party::Owners if is_one => sources.push(at(chunks.start, input(0))),
@@ -215,10 +216,12 @@ impl<'a> Member<'a> {
         self.island.positions.clone().map(move |rank| if rank == me { own } else { link(rank) })
     }
 
-    /// The links to the relays of the host's other islands.
+    /// The links to the relays of the host's other islands, which bring those islands' sums.
     fn far_relays(&self, task: &Task) -> impl Iterator<Item = Place> {
         let far = self.islands.iter().filter(|&island| island != self.island);
-        far.map(|island| link(relay(island, task.agent, task.strand)))
+        far.map(|island| {
+            link(relay(island, task.agent, task.strand)).summing(island.positions.len() as u32)
+        })
     }
 
     /// The island's other ranks, starting with the next.

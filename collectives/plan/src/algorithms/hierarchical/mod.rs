@@ -47,6 +47,8 @@ pub fn plan(algorithm: Algorithm, topology: &Topology, shape: Shape, rank: u32) 
     let [position, root] = [rank, shape.root].map(|rank| topology.positions[rank as usize]);
     let host_at = |position| topology.island_at(position).host;
     let mut hosts = Builder::new(host_at(position), topology.hosts.len() as u32, host_at(root));
+    let starts = topology.hosts.iter().map(|host| host.positions.start);
+    hosts.inputs_before = Some(starts.chain([shape.ranks]).collect());
     match hosts.ranks {
         1 => alone(&mut hosts, collective),
         _ => between_hosts(algorithm, collective)?(&mut hosts),

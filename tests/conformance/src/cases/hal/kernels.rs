@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyccl::hal::{Finish, Reduction, Scalar};
+use anyccl::hal::{Average, Finish, Reduction, Scalar};
 use anyccl::{DataType, Keyword};
 use fastrand::Rng;
 
@@ -98,7 +98,21 @@ fn add_folds(list: &mut List<'_>, data_type: DataType, op: Op) {
     for (count, sources) in shapes {
         let fold = Fold::draw(data_type, op, count, sources, &mut rng);
         list.add(fold.name(), move |rig, _| fold.run(rig));
+        if op == Op::Avg {
+            let finish = Finish::Average(draw_average(data_type, sources, &mut rng));
+            let fold = Fold { reduction: Reduction { finish, ..fold.reduction }, ..fold };
+            list.add(fold.name(), move |rig, _| fold.run(rig));
+        }
     }
+}
+
+fn draw_average(data_type: DataType, sources: usize, rng: &mut Rng) -> Average {
+    let is_partial = data_type.is_float() && rng.bool();
+    let weight = |source| match data_type.is_float() && source < Average::MAX_PARTIALS {
+        true => pick(rng, &[1, 1, 2, 3, 7, 1000]),
+        false => 1,
+    };
+    Average::new((0..sources).map(weight), is_partial).expect("the weights are within the limits")
 }
 
 impl Fold {
@@ -127,6 +141,7 @@ impl Fold {
             Finish::Keep => "keep".into(),
             Finish::Divide(divisor) => format!("divide={divisor}"),
             Finish::Multiply(Scalar(factor)) => format!("multiply={factor:#x}"),
+            Finish::Average(average) => format!("average={:#x}", average.to_bits()),
             other => format!("{other:?}"),
         };
         let placement = if self.in_place { "in_place" } else { "out_of_place" };
@@ -138,6 +153,11 @@ impl Fold {
 
     fn run(&self, rig: &mut Rig) -> Attempt {
         let Self { reduction, count, .. } = *self;
+        if matches!(reduction.finish, Finish::Average(_)) && !rig.hal.can_average() {
+            return optional(Err(anyccl::hal::Error::Unsupported(
+                "the device cannot average".into(),
+            )));
+        }
         let (data_type, seed) = (reduction.data_type, rig.own_seed());
         let operands = Operands::new(Data::Wild, data_type, self.op, self.sources, count, seed);
         let result = operands.map(|column| fold(&reduction, column.iter().copied()));

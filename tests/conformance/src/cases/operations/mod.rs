@@ -12,8 +12,8 @@ pub use spec::Spec;
 use super::staging::{Memory, Mode};
 use super::{INLINE_BYTES, Links, List, SLICE_BYTES, WRAPPING_BYTES};
 use crate::problem::{Attempt, ensure, ensure_eq};
-use crate::reference::Op;
 use crate::reference::data::Data;
+use crate::reference::{Op, float};
 use crate::rig::Rig;
 use crate::seed::{Seed, pick};
 
@@ -66,6 +66,9 @@ pub fn add(list: &mut List<'_>, links: Links) {
     for collective in collectives() {
         let mut sweep = Sweep::new(list, links, collective, Data::Exact);
         sweep.sample();
+        if collective.reduces() {
+            Sweep::new(sweep.list, links, collective, Data::Exact).averages();
+        }
         if sweep.list.full {
             sweep.whole();
         }
@@ -131,6 +134,28 @@ impl<'a, 'b> Sweep<'a, 'b> {
             self.add(size, |spec| Spec { algorithm: None, ..spec });
         }
         self.add(WRAPPING, |spec| spec);
+    }
+
+    /// No algorithm's average overflows where its sum would.
+    fn averages(&mut self) {
+        use DataType::*;
+        self.arithmetic.retain(|&(_, op)| op == Op::Avg);
+        for algorithm in self.algorithms.clone().into_iter().map(Some) {
+            for data_type in [F8E4M3, F8E5M2, F16, Bf16, F32, F64, I8, U64] {
+                self.add(MEDIUM, |spec| Spec { algorithm, data_type, ..spec });
+            }
+        }
+        // With more ranks the sums of these floats round, each algorithm's in its own way.
+        let floats =
+            [(F16, 30_000.0), (F8E4M3, 192.0)].into_iter().filter(|_| self.list.ranks <= 4);
+        let floats = floats.map(|(data_type, value)| (data_type, float::encode(data_type, value)));
+        for (data_type, bits) in floats.chain([(I8, 100)]).collect::<Vec<_>>() {
+            let fixed = |spec| Spec { data_type, data: Data::Same(bits), algorithm: None, ..spec };
+            self.add(MEDIUM, fixed);
+            if self.collective == Collective::AllReduce {
+                self.add(Size::Bytes(1 << 20, 0), fixed);
+            }
+        }
     }
 
     fn whole(&mut self) {
@@ -279,12 +304,16 @@ impl<'a, 'b> Sweep<'a, 'b> {
         let layout =
             when(spec.collective.is_uneven(), if spec.gapped { "gapped" } else { "packed" });
         let alignment = when(spec.misaligned, "misaligned");
-        let data = if self.deterministic { "deterministic" } else { "same_bits" };
+        let data = match spec.data {
+            Data::Exact => String::new(),
+            Data::Wild if self.deterministic => "/deterministic".into(),
+            Data::Wild => "/same_bits".into(),
+            Data::Same(bits) => format!("/all={bits:#x}"),
+        };
         format!(
             "{collective}/{}/{algorithm}/{data_type}{op}/{placement}/count={count}{root}{layout}\
-             /{memory}/{mode}{alignment}{}",
+             /{memory}/{mode}{alignment}{data}",
             self.links,
-            when(spec.data == Data::Wild, data),
         )
     }
 }

@@ -178,7 +178,7 @@ impl Spec {
         let (inputs, outputs, factor) = if self.collective.reduces() {
             let used = self.count + (targets.len() - 1) * PART_STRIDE;
             let operands = Operands::new(self.data, self.data_type, self.op, ranks, used, seed);
-            let is_defined = self.data == Data::Exact || comm.is_deterministic();
+            let is_defined = self.data != Data::Wild || comm.is_deterministic();
             let result = is_defined.then(|| self.reduce(&operands).skip(part * PART_STRIDE * size));
             let own = operands.input(rank);
             let inputs = targets.clone().map(|to| Some(own.skip(to * PART_STRIDE * size)));
