@@ -2,8 +2,10 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl::{Communicator, Config, Keyword, ReduceOp, Transport, World};
+use anyccl::{Communicator, Config, Error, Keyword, ReduceOp, Transport, World};
 
 use crate::failure::{BAD_INPUT, Failure, Result};
 use crate::launch::threads::{self, Seat};
@@ -29,6 +31,8 @@ pub struct Job {
     /// Marks one of the ranks that `-n` started.
     #[arg(long, hide = true)]
     as_rank: bool,
+    #[arg(skip)]
+    has_started: AtomicBool,
 }
 
 impl Job {
@@ -49,6 +53,7 @@ impl Job {
         mut config: Config,
         rank_main: impl Fn(&Member, &Communicator) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
+        self.has_started.store(true, Relaxed);
         if let Some(transport) = self.transport {
             config = config.transport(transport);
         }
@@ -58,6 +63,7 @@ impl Job {
         }
         let to_start = self.ranks.filter(|_| !self.as_rank);
         if to_start.is_some() {
+            launch::check_not_launched()?;
             self.placement.check(&config)?;
         }
         let run_rank = move |seat| {
@@ -70,6 +76,13 @@ impl Job {
             }
             Some(ranks) => self.launch(ranks),
             None => run_rank(None),
+        }
+    }
+
+    /// Tells the other ranks of an outside launcher if this one has failed before it could join them.
+    pub fn tell_peers(&self, reason: &str) {
+        if self.ranks.is_none() && !self.has_started.load(Relaxed) {
+            let _ = Config::new().report_failure(Error::Config(reason.into())).wait();
         }
     }
 

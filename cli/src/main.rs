@@ -53,9 +53,22 @@ enum Command {
     Plan(plan::Command),
 }
 
+impl Command {
+    /// The ranks that it runs as, if any.
+    fn job(&self) -> Option<&job::Job> {
+        match self {
+            Self::Bench(args) => Some(&args.job),
+            Self::Tune(args) => Some(&args.job),
+            Self::Replay(args) if !args.dry_run => Some(&args.job),
+            _ => None,
+        }
+    }
+}
+
 fn main() -> ExitCode {
     // Ranks that are threads borrow the flags, and may outlive this function.
-    let outcome = match &Box::leak(Box::new(Cli::parse())).command {
+    let command = &Box::leak(Box::new(Cli::parse())).command;
+    let outcome = match command {
         Command::Info(args) => info::main(args),
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
@@ -67,6 +80,13 @@ fn main() -> ExitCode {
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report().into(),
+        Err(failure) => {
+            let reason = failure.message.clone();
+            let status = failure.report();
+            if let Some((job, reason)) = command.job().zip(reason) {
+                job.tell_peers(&reason);
+            }
+            status.into()
+        }
     }
 }

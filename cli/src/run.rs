@@ -23,6 +23,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    launch::check_not_launched()?;
     args.placement.check(&Config::new())?;
     let on_failure = if args.keep_going { OnFailure::KeepGoing } else { OnFailure::EndAll };
     let (program, arguments) = (&args.command[0], &args.command[1..]);

@@ -20,8 +20,12 @@ static int current_device(void) {
 
 /* A config's fields tune NCCL's own kernels and transports. One that asks not to block is served
  * too, since a call may always end before it returns. */
+static bool is_good(const void *config) {
+  return !config || is_initialised(config, NCCL_MAGIC, sizeof(ncclPreamble));
+}
+
 static ncclResult_t check_config(const void *config) {
-  if (!config || is_initialised(config, NCCL_MAGIC, sizeof(ncclPreamble))) return anycclSuccess;
+  if (is_good(config)) return anycclSuccess;
   return refuse(anycclInvalidArgument, "the config did not come from NCCL_CONFIG_INITIALIZER");
 }
 
@@ -42,8 +46,10 @@ EXPORT ncclResult_t ncclGetUniqueId(anycclUniqueId *id) { return translate(anycc
 EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, anycclUniqueId id, int rank,
                                            const void *config) {
   anycclConfig_t ours = on_current_device();
-  ncclResult_t checked = check_config(config);
-  return checked ? checked : translate(anycclCommInitRankConfig(comm, ranks, id, rank, &ours));
+  /* A rank with a bad config still joins, with one that anyccl refuses, so that its peers are told. */
+  if (!is_good(config)) ours.magic = 0;
+  ncclResult_t joined = translate(anycclCommInitRankConfig(comm, ranks, id, rank, &ours));
+  return is_good(config) ? joined : check_config(config);
 }
 
 EXPORT ncclResult_t ncclCommInitRank(ncclComm_t *comm, int ranks, anycclUniqueId id, int rank) {

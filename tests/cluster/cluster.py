@@ -43,7 +43,7 @@ class Process:
                 stdout=output,
                 stderr=errors,
                 cwd=folder,
-                env=os.environ | settings,
+                env=os.environ | {"HOME": str(folder.parent)} | settings,
             )
 
     def wait(self, seconds: float = DEADLINE_SECONDS) -> Ended:
@@ -133,7 +133,6 @@ class Cluster(ExitStack):
         first = self.address(hosts[0])
         settings = {
             "ANYCCL_RENDEZVOUS": f"tcp://{f'[{first}]' if self.ipv6 else first}:{PORT}",
-            "ANYCCL_SECRET": "tests",
             "ANYCCL_BACKEND": "host",
             "WORLD_SIZE": str(len(hosts)),
         } | settings

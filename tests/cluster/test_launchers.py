@@ -43,6 +43,13 @@ class OneHost(unittest.TestCase):
     def test_intel_mpi(self):
         self.runs([*INTEL, "-n", "3"])
 
+    def test_no_launcher_lets_the_command_start_ranks_of_its_own(self):
+        with Cluster(1) as cluster:
+            for launcher in MPIRUN, MPICH, INTEL:
+                refused = cluster.start(0, [*launcher, "-n", "2", *BENCH, "-n", "2"]).wait()
+                self.assertNotEqual(refused.status, 0, refused)
+                self.assertIn("a launcher has already made this process a rank", refused.errors)
+
     def test_jobs_side_by_side_stay_apart(self):
         with Cluster(1) as cluster:
             jobs = [(launcher, ranks) for launcher in (MPIRUN, MPICH, INTEL) for ranks in (2, 3)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import time
 import unittest
@@ -23,6 +24,19 @@ AS_RDMA = {
     "FI_PROVIDER": "tcp",
     "STRICT_INTERFACE": "eth0",
 }
+
+
+class Keys(unittest.TestCase):
+    def test_hosts_with_homes_of_their_own_are_told_how_to_share_the_key(self):
+        with Cluster(2) as cluster:
+            home = cluster.folder / "another home"
+            home.mkdir()
+            first, second = cluster.start_ranks([0, 1], BENCH, last={"HOME": str(home)})
+            self.assertIn("copy the key file", second.wait(60).errors)
+            first.end()
+            shutil.copy(cluster.folder / ".anyccl_secret", home)
+            ranks = cluster.start_ranks([0, 1], BENCH, last={"HOME": str(home)})
+            self.assertEqual(report_of(ranks)["ranks"], 2)
 
 
 class Conformance(unittest.TestCase):

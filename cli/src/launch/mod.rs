@@ -11,7 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyccl::{Config, Device, MAX_RANKS};
+use anyccl::{Config, Device, MAX_RANKS, World};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::CpuSet;
 use tempfile::TempDir;
@@ -77,6 +77,16 @@ impl Placement {
             Bind::None => None,
         }
     }
+}
+
+/// Under a launcher, each of its processes would start a job of its own and take that for the whole.
+pub fn check_not_launched() -> Result<()> {
+    World::launcher_variables().map_or(Ok(()), |names| {
+        Err(Failure::bad_input(format!(
+            "-n starts ranks, but a launcher has already made this process a rank; leave the \
+             starting to one of them, or unset {names} for a separate job in each process"
+        )))
+    })
 }
 
 pub fn parse_ranks(text: &str) -> std::result::Result<usize, String> {

@@ -26,7 +26,7 @@ pub struct Args {
     path: PathBuf,
     /// Read, compare and sum up the traces, with no ranks
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
     /// Keep only these operations, as in all_reduce,all_to_all
     #[arg(long, value_name = "OPERATIONS", value_delimiter = ',', value_parser = Collective::parse)]
     only: Vec<Collective>,
@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
-    job: crate::job::Job,
+    pub job: crate::job::Job,
 }
 
 impl Args {

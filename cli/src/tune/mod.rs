@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    job: Job,
+    pub job: Job,
 }
 
 #[derive(Serialize)]

@@ -39,6 +39,7 @@ pub fn program(name: &str, words: &str) -> Invocation {
         .current_dir(&folder)
         .env_clear()
         .envs(env::var_os("PATH").map(|value| ("PATH", value)))
+        .env("HOME", folder.path())
         .env("TMPDIR", path("tmp"))
         .env("ANYCCL_BACKEND", "host")
         .stdin(Stdio::null())

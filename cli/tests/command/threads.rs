@@ -46,11 +46,9 @@ fn unequal_islands_may_name_a_plug_in_by_path() {
 }
 
 #[test]
-fn an_outside_launchers_variables_are_ignored() {
-    let invocation = anyccl("bench -n 2 --threads -e 8 --iters 1")
-        .env("RANK", 5)
-        .env("WORLD_SIZE", 6)
-        .env("ANYCCL_RENDEZVOUS", "bogus");
+fn an_outside_rendezvous_is_ignored() {
+    let invocation =
+        anyccl("bench -n 2 --threads -e 8 --iters 1").env("ANYCCL_RENDEZVOUS", "bogus");
     let table = invocation.finish().output();
     assert!(table.contains(": 2 ranks as threads on host over shm"), "{table}");
 }

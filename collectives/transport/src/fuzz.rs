@@ -140,7 +140,7 @@ pub fn invitation(bytes: &[u8]) {
         file.write_all(bytes).unwrap();
         let board = Board::File(format!("/proc/self/fd/{}", file.as_raw_fd()).into());
         let decoded = Invitation::from_bytes(bytes).ok();
-        assert!(RUNTIME.block_on(board.read()).unwrap().ok() == decoded);
+        assert!(RUNTIME.block_on(board.read(true)).unwrap().ok() == decoded);
         if let Some(decoded) = decoded {
             assert!(Invitation::from_bytes(&decoded.to_bytes()) == Ok(decoded));
         }

@@ -33,6 +33,6 @@ pub use link::{
     Reference, Ring, SINGLE_COPY_BYTES, Sender, SlotSize, Slots, Watch, local_link,
 };
 pub use pages::{Pages, prefetch_for_writing};
-pub use rendezvous::{Invitation, Meeting, Store, StoreError, Venue};
+pub use rendezvous::{Bootstrap, Invitation, Meeting, Secret, Store, StoreError, Venue};
 
 use anyccl_hal::lock;

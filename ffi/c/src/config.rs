@@ -171,6 +171,25 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     Ok(config)
 }
 
+/// What a rank needs of a config that [`read`] has refused, in order to tell its peers.
+///
+/// # Safety
+///
+/// As for `read`.
+pub unsafe fn read_for_report(config: *const anycclConfig_t) -> Config {
+    // SAFETY: the caller's promise.
+    let fields = unsafe { anycclConfig_t::fetch(config) }.unwrap_or(anycclConfig_t::UNSET);
+    let needed = anycclConfig_t {
+        size: size_of::<anycclConfig_t>(),
+        magic: ANYCCL_CONFIG_MAGIC,
+        secret: fields.secret,
+        interfaces: fields.interfaces,
+        ..anycclConfig_t::UNSET
+    };
+    // SAFETY: its only strings are the caller's.
+    unsafe { read(&needed) }.unwrap_or_default()
+}
+
 fn flag(value: c_int, name: &str) -> Result<bool> {
     match value {
         0 | 1 => Ok(value == 1),

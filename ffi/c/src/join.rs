@@ -201,8 +201,22 @@ unsafe fn make_id(id: *mut anycclUniqueId, config: *const anycclConfig_t) -> Res
 /// The header's contract.
 unsafe fn join_launched(comm: *mut anycclComm_t, config: *const anycclConfig_t) -> Result<()> {
     // SAFETY: the header's contract.
-    let (out, config) = unsafe { (Out::cleared(comm, "comm")?, config::read(config)?) };
-    join(&config, None, out)
+    let (out, (config, refusal)) = unsafe { (Out::cleared(comm, "comm")?, read_config(config)) };
+    join(Join::start(config, refusal, None, out)?)
+}
+
+/// A config that is refused still gives enough for the rank to tell its peers.
+///
+/// # Safety
+///
+/// The header's contract.
+unsafe fn read_config(config: *const anycclConfig_t) -> (Config, Option<Failure>) {
+    // SAFETY: the header's contract.
+    match unsafe { config::read(config) } {
+        Ok(config) => (config, None),
+        // SAFETY: as above.
+        Err(refusal) => (unsafe { config::read_for_report(config) }, Some(refusal)),
+    }
 }
 
 /// # Safety
@@ -216,15 +230,14 @@ unsafe fn join_at(
     place: impl FnOnce() -> Result<(Rendezvous, Option<Loan>)>,
 ) -> Result<()> {
     // SAFETY: the header's contract.
-    let (out, config) = unsafe { (Out::cleared(comm, "comm")?, config::read(config)?) };
+    let (out, (config, refusal)) = unsafe { (Out::cleared(comm, "comm")?, read_config(config)) };
     let config = config.rank(non_negative(rank, "rank")?, non_negative(nranks, "nranks")?);
     let (rendezvous, loan) = place()?;
-    join(&config.rendezvous(rendezvous), loan, out)
+    join(Join::start(config.rendezvous(rendezvous), refusal, loan, out)?)
 }
 
-/// Starts now even in a group, because the device is the one that is current now.
-fn join(config: &Config, loan: Option<Loan>, out: Out<anycclComm_t>) -> Result<()> {
-    let join = Join::start(config, loan, out)?;
+/// It has started already even in a group, because the device is the one that is current now.
+fn join(join: Join) -> Result<()> {
     group::include(|batch| batch.joins.push(join))
 }
 
@@ -260,7 +273,7 @@ unsafe fn create_all(
     let mut batch = group::Batch::default();
     for (rank, (&device, out)) in devices.iter().zip(outs).enumerate() {
         let config = config.clone().rank(rank, ranks).device(non_negative(device, "device")?);
-        batch.joins.push(Join::start(&config, None, out)?);
+        batch.joins.push(Join::start(config, None, None, out)?);
     }
     batch.run()
 }

@@ -5,8 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use anyccl::{Config, Rendezvous, Store, StoreError};
-use pyo3::exceptions::PyValueError;
+use anyccl::{Config, Error, Rendezvous, Store, StoreError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tokio::sync::oneshot;
@@ -101,12 +100,11 @@ pub fn connect(
     if let Some(device) = device {
         config = config.device(device);
     }
-    if let Some(seconds) = seconds {
-        let timeout = Duration::try_from_secs_f64(seconds);
-        config =
-            config.timeout(timeout.map_err(|it| PyValueError::new_err(format!("timeout: {it}")))?);
-    }
-    let (mut joining, waker) = (pin!(py.detach(|| config.connect_async())), Waker::from(mailbox));
+    let start = || match seconds.map(Duration::try_from_secs_f64).transpose() {
+        Ok(timeout) => timeout.into_iter().fold(config, Config::timeout).connect_async(),
+        Err(error) => config.report_failure(Error::InvalidArgument(format!("timeout: {error}"))),
+    };
+    let (mut joining, waker) = (pin!(py.detach(start)), Waker::from(mailbox));
     loop {
         if let Poll::Ready(outcome) = joining.as_mut().poll(&mut Context::from_waker(&waker)) {
             return outcome.map(Communicator::from).map_err(raise);

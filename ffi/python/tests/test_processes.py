@@ -29,9 +29,12 @@ class Processes(unittest.TestCase):
         folder = self.enterContext(tempfile.TemporaryDirectory())
         command = [sys.executable, "-uc", prelude + textwrap.dedent(script)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        environment = os.environ | {"HOME": folder}
         started = []
         for rank in range(ranks):
-            process = subprocess.Popen([*command, str(rank), folder], text=True, **pipes)
+            process = subprocess.Popen(
+                [*command, str(rank), folder], text=True, env=environment, **pipes
+            )
             started.append(self.enterContext(process))
             self.addCleanup(process.kill)
         return started
@@ -48,6 +51,15 @@ class Processes(unittest.TestCase):
         self.both_print_the_sum(f"""
             os.environ.update(RANK=str(rank), WORLD_SIZE="2", ANYCCL_RENDEZVOUS="{url}")
             dist.init_process_group("env://")""")
+
+    def test_a_rank_that_cannot_start_tells_its_peer(self):
+        for keyword, reason in ("device=5", "no device 5"), ("timeout=-1", "timeout"):
+            script = f"""
+                bad = dict({keyword}) if rank else {{}}
+                dist.init_process_group(f"file://{{place}}/meet", rank=rank, world_size=2, **bad)"""
+            told, own = (rank.communicate(timeout=120)[1] for rank in self.start(ARRAYS, script))
+            self.assertRegex(told, f"RemoteError: rank 1 failed during start-up: .*{reason}")
+            self.assertIn(reason, own)
 
     def test_a_tuning_table_must_fit_the_job_but_not_its_subgroups(self):
         sample = Path(__file__).parents[3] / "tests" / "tuning" / "format_1.json"

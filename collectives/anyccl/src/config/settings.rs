@@ -108,9 +108,7 @@ impl Config {
                 .unwrap_or(Transport::Auto),
             interfaces: or_read(&self.interfaces, text("ANYCCL_IFNAME"))?,
             host_id: or_read(&self.host_id, text("ANYCCL_HOST_ID"))?.unwrap_or_default(),
-            secret: (self.secret.clone())
-                .or_else(|| Some(environment.verbatim("ANYCCL_SECRET")?.as_encoded_bytes().into()))
-                .unwrap_or_default(),
+            secret: self.secret_in(environment),
             timeout: checked_timeout(timeout.unwrap_or(DEFAULT_TIMEOUT))?,
             deterministic: or_read(&self.deterministic, || {
                 environment.flag("ANYCCL_DETERMINISTIC")
@@ -137,6 +135,20 @@ impl Config {
                 set => slice("the slice size", set),
             }?,
         })
+    }
+
+    pub(crate) fn secret_in(&self, environment: &Environment) -> Vec<u8> {
+        (self.secret.clone())
+            .or_else(|| Some(environment.verbatim("ANYCCL_SECRET")?.as_encoded_bytes().into()))
+            .unwrap_or_default()
+    }
+
+    /// The timeout and the interfaces with which to report a failure, which may be a bad setting.
+    pub(crate) fn for_report(&self, environment: &Environment) -> (Duration, Option<String>) {
+        let timeout = or_read(&self.timeout, || environment.seconds("ANYCCL_TIMEOUT"));
+        let timeout = timeout.ok().flatten().and_then(|timeout| checked_timeout(timeout).ok());
+        let interfaces = or_read(&self.interfaces, || environment.text("ANYCCL_IFNAME"));
+        (timeout.unwrap_or(DEFAULT_TIMEOUT), interfaces.ok().flatten())
     }
 
     pub(super) fn plugin_search_in(&self, environment: &Environment) -> Result<SearchPath> {

@@ -11,11 +11,10 @@ use std::task::{Context, Poll};
 
 use anyccl_hal::guest::Local;
 use anyccl_transport::{
-    Candidate, Endpoint, LOOPBACK, Meeting, Profile, SlotSize, Transport, Venue,
+    Bootstrap, Candidate, Endpoint, LOOPBACK, Meeting, Profile, Secret, SlotSize, Transport, Venue,
 };
 
 pub use rendezvous::{Rendezvous, UniqueId};
-use site::Site;
 
 use crate::config::{Environment, Settings};
 use crate::device::Equipment;
@@ -23,15 +22,35 @@ use crate::log::{self, Level};
 use crate::{Communicator, Config, Device, Error, Result, VERSION, World};
 
 impl Config {
-    /// Joins the other ranks, and blocks until all are there.
+    /// Joins the other ranks, and blocks until all are there. A rank that cannot start first tells
+    /// them why, for which it waits some seconds if they are not there yet.
     pub fn connect(&self) -> Result<Communicator> {
         self.connect_async().wait()
     }
 
     /// Starts to join the other ranks, and returns at once.
     pub fn connect_async(&self) -> Joining {
-        let stage = self.start_joining().unwrap_or_else(|error| Stage::Ready(Err(error)));
-        Joining(Local::new(Some(stage)))
+        match self.start_joining() {
+            Ok(stage) => Joining(Local::new(Some(stage))),
+            Err(error) => self.report_failure(error),
+        }
+    }
+
+    /// Takes the place of [`connect_async`](Self::connect_async) for a rank whose start-up has
+    /// failed. It tells the other ranks why, and ends with `error`.
+    #[doc(hidden)]
+    pub fn report_failure(&self, error: Error) -> Joining {
+        let report = self.start_report(&error);
+        Joining(Local::new(Some(Stage::Failed(error, report))))
+    }
+
+    /// Whether the two would go to one meeting.
+    #[doc(hidden)]
+    pub fn meets_with(&self, other: &Self) -> bool {
+        match (&self.rendezvous, &other.rendezvous) {
+            (Some(ours), Some(theirs)) => ours.is_same(theirs),
+            (ours, theirs) => ours.is_none() && theirs.is_none(),
+        }
     }
 
     /// Creates all `ranks` ranks of a communicator in this process, for its threads to use. Unless
@@ -50,39 +69,66 @@ impl Config {
     }
 
     fn start_joining(&self) -> Result<Stage> {
-        let World { rank, size } = self.world.map_or_else(World::from_env, World::checked)?;
+        let environment = Environment::of_process();
+        let world = self.world_in(&environment)?;
         let mut settings = self.resolve()?;
-        let device = Equipment::new(Device::for_rank(&settings, rank)?);
-        let Site { venue, job } = match self.rendezvous.clone() {
-            Some(rendezvous) => rendezvous.into(),
-            None if size == 1 => {
-                settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
-                let alone = Endpoint::all_local(vec![candidate(&settings, &device)?]);
-                let endpoint = alone.map_err(Error::from_failure)?.remove(0);
-                return Ok(Stage::Ready(joined(endpoint, device, &settings)));
-            }
-            None => Site::from_environment(&Environment::of_process(), size)?,
+        let device = Equipment::new(Device::for_rank(&settings, world.rank)?);
+        let Some(venue) = self.venue(&environment, world)? else {
+            settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
+            let alone = Endpoint::all_local(vec![candidate(&settings, &device)?]);
+            let endpoint = alone.map_err(Error::from_failure)?.remove(0);
+            return Ok(Stage::Ready(joined(endpoint, device, &settings)));
         };
         if venue.is_loopback() {
             settings.interfaces.get_or_insert_with(|| LOOPBACK.into());
         }
-        if let Venue::Tcp { host, port } = &venue
-            && !venue.is_loopback()
-            && settings.secret.is_empty()
-            && rank == 0
-        {
-            log::emit(
-                Level::Warn,
-                format_args!(
-                    "the rendezvous at tcp://{host}:{port} has no secret, so anyone who can reach that \
-                 port can join; set ANYCCL_SECRET"
-                ),
-            );
-        }
         let candidate = candidate(&settings, &device)?;
-        let secret = [&settings.secret, job.as_bytes()].concat();
-        let meeting = candidate.meet(venue, &secret, rank as u32, size as u32);
+        let secret = secret(settings.secret.clone(), &venue, world)?;
+        let meeting = candidate.meet(bootstrap(&environment, world, venue, secret));
         Ok(Stage::Meeting(meeting, device, Box::new(settings)))
+    }
+
+    /// `None` if there are no others, or this rank does not know its number or where they are.
+    fn start_report(&self, error: &Error) -> Option<Meeting<()>> {
+        let environment = Environment::of_process();
+        let world = self.world_in(&environment).ok().filter(|world| world.size > 1)?;
+        let venue = self.venue(&environment, world).ok()??;
+        // With no key, the others at least learn that the keys differ.
+        let secret = secret(self.secret_in(&environment), &venue, world);
+        let secret = secret.ok().or_else(|| Secret::random().ok())?;
+        let (timeout, interfaces) = self.for_report(&environment);
+        let bootstrap = bootstrap(&environment, world, venue, secret);
+        bootstrap.report(&error.to_string(), timeout, interfaces).ok()
+    }
+
+    /// `None` for a lone rank that is given no rendezvous.
+    fn venue(&self, environment: &Environment, world: World) -> Result<Option<Venue>> {
+        match self.rendezvous.clone() {
+            Some(rendezvous) => Ok(Some(rendezvous.into_venue())),
+            None if world.size == 1 => Ok(None),
+            None => site::venue(environment, world.size).map(Some),
+        }
+    }
+}
+
+/// Any user can reach a port, so it always has a secret. The other venues keep strangers out themselves.
+fn secret(given: Vec<u8>, venue: &Venue, world: World) -> Result<Secret> {
+    match venue {
+        Venue::Tcp { .. } if given.is_empty() && world.size == 1 => Secret::random(),
+        Venue::Tcp { .. } if given.is_empty() => Secret::of_user(std::env::home_dir().as_deref()),
+        _ => Ok(given.into()),
+    }
+    .map_err(Error::from_failure)
+}
+
+fn bootstrap(environment: &Environment, world: World, venue: Venue, secret: Secret) -> Bootstrap {
+    Bootstrap {
+        venue,
+        rank: world.rank as u32,
+        size: world.size as u32,
+        secret,
+        job: site::job(environment, world),
+        warn: |warning| log::emit(Level::Warn, format_args!("{warning}")),
     }
 }
 
@@ -135,6 +181,8 @@ pub struct Joining(Local<Option<Stage>>);
 enum Stage {
     Ready(Result<Communicator>),
     Meeting(Meeting, Equipment, Box<Settings>),
+    /// It is telling the others, if it can.
+    Failed(Error, Option<Meeting<()>>),
 }
 
 impl fmt::Debug for Joining {
@@ -147,6 +195,15 @@ impl Joining {
     /// Blocks until all ranks are there.
     pub fn wait(self) -> Result<Communicator> {
         crate::engine::block_on(self)
+    }
+
+    /// Why this rank's own start-up has failed, while it tells the others.
+    #[doc(hidden)]
+    pub fn own_failure(&self) -> Option<&Error> {
+        match &*self.0 {
+            Some(Stage::Failed(error, _)) => Some(error),
+            _ => None,
+        }
     }
 }
 
@@ -164,6 +221,13 @@ impl Future for Joining {
                 };
                 let endpoint = met.map_err(Error::from_failure);
                 Poll::Ready(endpoint.and_then(|endpoint| joined(endpoint, device, &settings)))
+            }
+            Some(Stage::Failed(error, mut report)) => {
+                if report.as_mut().is_some_and(|it| Pin::new(it).poll(context).is_pending()) {
+                    *self.0 = Some(Stage::Failed(error, report));
+                    return Poll::Pending;
+                }
+                Poll::Ready(Err(error))
             }
             None => Poll::Ready(Err(Error::InvalidArgument("the join has already ended".into()))),
         }

@@ -39,6 +39,14 @@ impl Rendezvous {
         Self::Tcp { host: host.trim_start_matches('[').trim_end_matches(']').into(), port }
     }
 
+    /// Whether both lead to one meeting. Two stores may be one, so only their keys count.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Id(ours), Self::Id(theirs)) => ours.0 == theirs.0,
+            _ => format!("{self:?}") == format!("{other:?}"),
+        }
+    }
+
     pub(super) fn into_venue(self) -> Venue {
         match self {
             Self::Id(id) => Venue::Invitation(id.0),

@@ -4,81 +4,66 @@ use anyccl_transport::Venue;
 
 use super::Rendezvous;
 use crate::config::{Environment, Launcher};
-use crate::{Error, Result};
+use crate::{Error, Result, World};
 
 /// torchrun listens on `MASTER_PORT` itself, and neighbouring jobs take the ports next to it.
 const MASTER_PORT_OFFSET: u16 = 1009;
 /// A Slurm step's port. These lie below Kubernetes' node ports and those that Linux deals out.
 const STEP_PORTS: std::ops::Range<usize> = 20000..29000;
 
-pub struct Site {
-    pub venue: Venue,
-    /// Goes into the key, so that jobs which come to one port by chance stay apart.
-    pub job: String,
+/// The launcher's name for the job, if the communicator has all of its ranks and no others.
+pub fn job(environment: &Environment, world: World) -> Option<String> {
+    let mut launchers = Launcher::in_charge(environment).filter(|&(_, theirs)| theirs == world);
+    launchers.find_map(|(launcher, _)| launcher.job(environment, world.size))
 }
 
-impl From<Rendezvous> for Site {
-    fn from(rendezvous: Rendezvous) -> Self {
-        Self { venue: rendezvous.into_venue(), job: String::new() }
+/// For a communicator of `size` ranks.
+pub fn venue(environment: &Environment, size: usize) -> Result<Venue> {
+    if let Some(url) = environment.verbatim("ANYCCL_RENDEZVOUS")
+        && !url.as_encoded_bytes().trim_ascii().is_empty()
+    {
+        let url = url.to_str().ok_or_else(|| Error::Config("it is not valid UTF-8".into()));
+        return (url.and_then(str::parse::<Rendezvous>).map(Rendezvous::into_venue))
+            .map_err(|error| Error::Config(format!("ANYCCL_RENDEZVOUS: {error}")));
     }
+    let launchers = Launcher::in_charge(environment).filter(|(_, world)| world.size == size);
+    let launchers: Vec<_> = launchers.map(|(launcher, _)| launcher).collect();
+    let local = |launcher: &Launcher| launcher.local_job(environment, size).map(Venue::Local);
+    // Only torchrun sets the master's address by itself. Any other time, the user means it.
+    if let Some(venue) = launchers.first().filter(|&&it| it == Launcher::Torchrun).and_then(local) {
+        return Ok(venue);
+    }
+    if let (Some(host), Some(port)) =
+        (environment.text("MASTER_ADDR")?, environment.port("MASTER_PORT")?)
+    {
+        let port =
+            port.checked_add(MASTER_PORT_OFFSET).unwrap_or_else(|| port - MASTER_PORT_OFFSET);
+        return Ok(Rendezvous::tcp(&host, port).into_venue());
+    }
+    if let Some(venue) = launchers.iter().find_map(local) {
+        return Ok(venue);
+    }
+    if launchers.contains(&Launcher::Slurm)
+        && let Some(venue) = of_step(environment)
+    {
+        return Ok(venue);
+    }
+    Err(nowhere(&launchers))
 }
 
-impl Site {
-    /// For a communicator of `size` ranks.
-    pub fn from_environment(environment: &Environment, size: usize) -> Result<Self> {
-        if let Some(url) = environment.verbatim("ANYCCL_RENDEZVOUS")
-            && !url.as_encoded_bytes().trim_ascii().is_empty()
-        {
-            let url = url.to_str().ok_or_else(|| Error::Config("it is not valid UTF-8".into()));
-            return (url.and_then(str::parse::<Rendezvous>).map(Self::from))
-                .map_err(|error| Error::Config(format!("ANYCCL_RENDEZVOUS: {error}")));
-        }
-        let launchers = Launcher::in_charge(environment).filter(|(_, world)| world.size == size);
-        let launchers: Vec<_> = launchers.map(|(launcher, _)| launcher).collect();
-        let local = |launcher: &Launcher| {
-            let venue = Venue::Local(launcher.local_job(environment, size)?);
-            Some(Self { venue, job: String::new() })
-        };
-        // Only torchrun sets the master's address by itself. Any other time, the user means it.
-        if let Some(site) =
-            launchers.first().filter(|&&it| it == Launcher::Torchrun).and_then(local)
-        {
-            return Ok(site);
-        }
-        if let (Some(host), Some(port)) =
-            (environment.text("MASTER_ADDR")?, environment.port("MASTER_PORT")?)
-        {
-            let port =
-                port.checked_add(MASTER_PORT_OFFSET).unwrap_or_else(|| port - MASTER_PORT_OFFSET);
-            return Ok(Rendezvous::tcp(&host, port).into());
-        }
-        if let Some(site) = launchers.iter().find_map(local) {
-            return Ok(site);
-        }
-        if launchers.contains(&Launcher::Slurm)
-            && let Some(site) = Self::of_step(environment)
-        {
-            return Ok(site);
-        }
-        Err(nowhere(&launchers))
-    }
-
-    /// The first node of a Slurm step, if task 0 is sure to be there.
-    fn of_step(environment: &Environment) -> Option<Self> {
-        let text = |name| environment.text(name).ok().flatten();
-        let number = |name| environment.number(name).ok().flatten();
-        let is_irregular = environment.has("SLURM_HET_SIZE")
-            || environment.has("SLURM_HOSTFILE")
-            || text("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"))
-            || (number("SLURM_PROCID") == Some(0) && number("SLURM_NODEID").unwrap_or(0) != 0);
-        let host = first_node(&text("SLURM_STEP_NODELIST").filter(|_| !is_irregular)?)?;
-        // A job's steps get neighbouring ports, and the next job's lie far from them.
-        let (job, step, ports) =
-            (number("SLURM_JOB_ID")?, number("SLURM_STEP_ID")?, STEP_PORTS.len());
-        let port = STEP_PORTS.start + (job % ports * 5563 + step % ports) % ports;
-        let venue = Venue::Tcp { host, port: port as u16 };
-        Some(Self { venue, job: Launcher::Slurm.job(environment)? })
-    }
+/// The first node of a Slurm step, if task 0 is sure to be there.
+fn of_step(environment: &Environment) -> Option<Venue> {
+    let text = |name| environment.text(name).ok().flatten();
+    let number = |name| environment.number(name).ok().flatten();
+    let is_irregular = environment.has("SLURM_HET_SIZE")
+        || environment.has("SLURM_HOSTFILE")
+        || text("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"))
+        || (number("SLURM_PROCID") == Some(0) && number("SLURM_NODEID").unwrap_or(0) != 0);
+    let host = first_node(&text("SLURM_STEP_NODELIST").filter(|_| !is_irregular)?)?;
+    // A job's steps get neighbouring ports, and the next job's lie far from them.
+    let (job, step, ports) = (number("SLURM_JOB_ID")?, number("SLURM_STEP_ID")?, STEP_PORTS.len());
+    let port = STEP_PORTS.start + (job % ports * 5563 + step % ports) % ports;
+    Some(Venue::Tcp { host, port: port as u16 })
 }
 
 /// The first name in a list such as `rack[2-3]n[07-09,12],login1`.
@@ -99,7 +84,9 @@ fn first_node(list: &str) -> Option<String> {
 }
 
 fn nowhere(launchers: &[Launcher]) -> Error {
-    let example = launchers.iter().find_map(|it| it.passing("ANYCCL_RENDEZVOUS=tcp://HOST:PORT"));
+    // Schedulers also set the variables of MPI launchers, which come before theirs.
+    let example =
+        launchers.iter().rev().find_map(|it| it.passing("ANYCCL_RENDEZVOUS=tcp://HOST:PORT"));
     let how = match example {
         Some(command) => format!("as in `{command} ...`"),
         None => "or set MASTER_ADDR and MASTER_PORT".into(),
@@ -121,9 +108,9 @@ mod tests {
 
     /// Later variables replace earlier ones.
     fn site(variables: &[&str]) -> String {
-        match Site::from_environment(&Environment::of_words(&variables.join(" ")), 4) {
-            Ok(Site { venue: Venue::Tcp { host, port }, .. }) => format!("{host}:{port}"),
-            Ok(Site { venue: Venue::Local(job), .. }) => job,
+        match venue(&Environment::of_words(&variables.join(" ")), 4) {
+            Ok(Venue::Tcp { host, port }) => format!("{host}:{port}"),
+            Ok(Venue::Local(job)) => job,
             Ok(_) => "elsewhere".into(),
             Err(error) => error.to_string(),
         }
@@ -147,9 +134,36 @@ mod tests {
 
         let torchrun = "RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none";
         let start = |count| site(&[torchrun, MASTER, count]);
-        assert_eq!(start("TORCHELASTIC_RESTART_COUNT=0"), "Torchrun none 0 node0 29500");
-        assert_eq!(start("TORCHELASTIC_RESTART_COUNT=1"), "Torchrun none 1 node0 29500");
+        assert_eq!(start("TORCHELASTIC_RESTART_COUNT=0"), "Torchrun none 29500 0 node0");
+        assert_eq!(start("TORCHELASTIC_RESTART_COUNT=1"), "Torchrun none 29500 1 node0");
         assert_eq!(start("LOCAL_WORLD_SIZE=2"), "node0:30509");
+    }
+
+    #[test]
+    fn other_launchers_meet_on_their_one_host_or_say_what_to_pass() {
+        let flux = "PMI_RANK=1 PMI_SIZE=4 FLUX_TASK_RANK=1 FLUX_JOB_SIZE=4 FLUX_JOB_ID=f7";
+        let pals = "WORLD_SIZE=4 PALS_RANKID=1 PALS_APID=a";
+        let jsm = "JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=4 PMIX_NAMESPACE=9";
+        let mvapich = "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=4 MPIRUN_ID=5";
+        for (job, on_one_host, name, command) in [
+            (flux, "FLUX_JOB_NNODES=1", "Flux f7", "`flux run --env="),
+            (pals, "PALS_LOCAL_SIZE=4", "Pals a", "`mpiexec --env "),
+            (jsm, "JSM_NAMESPACE_LOCAL_SIZE=4", "Jsm 9", "`jsrun -E "),
+            (mvapich, "MV2_COMM_WORLD_LOCAL_SIZE=4", "Mvapich2 5", "`mpirun_rsh "),
+        ] {
+            assert_eq!(site(&[job, on_one_host]).trim(), name);
+            assert!(site(&[job]).contains(command), "{job}");
+        }
+    }
+
+    #[test]
+    fn a_job_is_named_only_where_the_launcher_numbers_its_ranks() {
+        let name = |words: &str, size| job(&Environment::of_words(words), World { rank: 1, size });
+        assert_eq!(name(STEP, 4).as_deref(), Some("Slurm 2 77"));
+        assert_eq!(name(&format!("{STEP} RANK=1 WORLD_SIZE=4"), 4), name(STEP, 4));
+        assert_eq!(name(&format!("{STEP} RANK=1 WORLD_SIZE=8"), 8), None);
+        assert_eq!(name(&format!("{STEP} SLURM_HET_SIZE=2"), 4), None);
+        assert_eq!(name(STEP, 2), None);
     }
 
     #[test]

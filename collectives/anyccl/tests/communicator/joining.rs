@@ -1,9 +1,12 @@
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyccl::{Config, Error, Rendezvous, Store, StoreError, Transport, UniqueId, async_trait};
+use anyccl::{
+    Config, Error, Joining, Rendezvous, Store, StoreError, Transport, UniqueId, async_trait,
+};
 
 use crate::{assert_works, config, in_parallel};
 
@@ -175,14 +178,92 @@ fn what_cannot_start_says_why() {
     for (config, expected) in [
         (config().rank(2, 2), "rank 2 is out of range for 2 ranks"),
         (config().rank(0, 0), "the number of ranks is 0; expected 1 to 16384"),
+        (config().rendezvous(store("job")), "a rendezvous is given, but the rank and the number"),
         (config().backend("tpu"), "unknown backend \"tpu\"; expected one of auto, cuda, xpu, host"),
         (config().device(1), "backend host has no device 1"),
         (config().interfaces("nonesuch0"), "\"nonesuch0\" matches no interface that is up"),
-        (config().rank(0, 2).rendezvous(tcp(port)), "rank 0 cannot listen at tcp://127.0.0.1:"),
+        (
+            config().rank(0, 2).rendezvous(tcp(port)).secret("s"),
+            "rank 0 cannot listen at tcp://127.0.0.1:",
+        ),
         (config().rank(1, 2).rendezvous(store("broken")), "the disk is on fire"),
     ] {
         let error = config.connect().unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_rank_that_cannot_start_tells_its_peers_at_every_kind_of_rendezvous() {
+    let (folder, (port, _reserved)) = (tempfile::tempdir().unwrap(), reserved_port());
+    let faults: [fn(Config) -> Config; 3] =
+        [|it| it.device(1), |it| it.interfaces("nonesuch0"), |it| it.timeout(Duration::ZERO)];
+    for (victim, fault) in [0, 2].into_iter().flat_map(|rank| faults.map(|fault| (rank, fault))) {
+        let id = config().unique_id().unwrap().into();
+        for place in [id, tcp(port), Rendezvous::File(folder.path().join("meet")), store("job")] {
+            let mut errors = in_parallel(0..3, |rank| {
+                let config = config().rank(rank, 3).rendezvous(place.clone()).secret("s");
+                if rank == victim { fault(config) } else { config }.connect().unwrap_err()
+            });
+            let own = errors.remove(victim);
+            assert!(matches!(own, Error::Config(_)), "{own:?}");
+            let told = Error::Remote(format!("rank {victim} failed during start-up: {own}"));
+            assert_eq!(errors, [told.clone(), told], "{place:?}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_cannot_start_does_not_wait_out_the_timeout_and_an_id_tells_latecomers() {
+    let (id, (port, _reserved)) = (config().unique_id().unwrap(), reserved_port());
+    let rank = |rank| config().rank(rank, 2).secret("s").timeout(Duration::from_secs(3600));
+    let places = [(0, store("a")), (1, store("b")), (1, tcp(port)), (1, id.clone().into())];
+    in_parallel(places, |(number, place)| {
+        let error = rank(number).device(1).rendezvous(place).connect().unwrap_err();
+        assert!(matches!(error, Error::Config(_)), "{error:?}");
+    });
+    let error = rank(0).rendezvous(id).connect().unwrap_err().to_string();
+    assert!(error.starts_with("rank 1 failed during start-up: "), "{error}");
+}
+
+/// Rank 0 of two, once it has written the file.
+fn waiting_at(path: &Path, config: Config) -> Joining {
+    let first = config.rank(0, 2).rendezvous(Rendezvous::File(path.into())).connect_async();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !path.exists() {
+        assert!(Instant::now() < deadline);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    first
+}
+
+#[test]
+fn the_file_of_a_job_that_is_still_meeting_is_not_taken_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("meet");
+    let rank = |rank| config().rank(rank, 2).rendezvous(Rendezvous::File(path.clone()));
+    let first = waiting_at(&path, config());
+    let error = rank(0).connect().unwrap_err().to_string();
+    assert!(error.starts_with("another job is meeting"), "{error}");
+    in_parallel([first, rank(1).connect_async()], |rank| assert_works(&rank.wait().unwrap()));
+}
+
+#[test]
+fn another_users_file_is_followed_only_with_a_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    for secret in ["", "s3cret"] {
+        let (path, config) = (folder.path().join(format!("meet{secret}")), config().secret(secret));
+        let _first = waiting_at(&path, config.clone());
+        if std::os::unix::fs::chown(&path, Some(65534), None).is_err() {
+            return eprintln!("SKIPPED: only root can give a file away");
+        }
+        let second = config.rank(1, 2).rendezvous(Rendezvous::File(path));
+        if secret.is_empty() {
+            let error = second.timeout(Duration::from_secs(2)).connect().unwrap_err().to_string();
+            assert!(error.contains("another user owns it"), "{error}");
+        } else {
+            second.connect().unwrap();
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Containers and sandboxes.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyccl::{Algorithm, Communicator, Config, Error, Rendezvous, Transport};
@@ -154,24 +153,4 @@ fn the_single_copy_is_tried_unless_it_is_turned_off() {
         ["true", "unset", "false"].map(|it| Process::start(it).hear()),
         ["true", "true", "false"]
     );
-}
-
-#[test]
-fn a_routable_rendezvous_with_no_secret_gets_a_warning() {
-    alone(|| {
-        let log = tempfile::NamedTempFile::new().unwrap();
-        // SAFETY: this process has nothing else that minds.
-        unsafe { libc::dup2(log.as_raw_fd(), libc::STDERR_FILENO) };
-        for (host, secret) in [("node0", "s3cret"), ("localhost", ""), ("node1", "")] {
-            let rendezvous = Rendezvous::Tcp { host: host.into(), port: 1 };
-            // With no such interface, it fails before it listens.
-            let config = config().rank(0, 2).interfaces("nonesuch0").secret(secret);
-            config.rendezvous(rendezvous).connect().unwrap_err();
-        }
-        assert_eq!(
-            fs::read_to_string(log.path()).unwrap(),
-            "anyccl warn: the rendezvous at tcp://node1:1 has no secret, so anyone who can reach \
-             that port can join; set ANYCCL_SECRET\n"
-        );
-    });
 }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::address::{Listener, is_local_shortage};
-use super::handshake::{self, Key};
+use super::handshake::{self, HandshakeError, Key};
 use super::socket::{Socket, register};
 
 /// With this many handshakes under way at all of a thread's doors, the oldest give way.
@@ -52,9 +53,13 @@ impl Drop for Unproven {
     }
 }
 
+/// Called for each connection that tries a wrong key.
+pub type OnWrongKey = Arc<dyn Fn() + Send + Sync>;
+
 pub struct Door {
     listeners: Vec<AsyncFd<socket2::Socket>>,
     key: Key,
+    on_wrong_key: Option<OnWrongKey>,
     handshakes: JoinSet<Option<Socket>>,
     /// Oldest first.
     unproven: VecDeque<Unproven>,
@@ -68,10 +73,15 @@ impl Door {
         Ok(Self {
             listeners: listener.into_sockets().map(register).collect::<io::Result<_>>()?,
             key,
+            on_wrong_key: None,
             handshakes: JoinSet::new(),
             unproven: VecDeque::new(),
             shortages: 0,
         })
+    }
+
+    pub fn on_wrong_key(self, on_wrong_key: Option<OnWrongKey>) -> Self {
+        Self { on_wrong_key, ..self }
     }
 
     /// The next connection that has proved itself. An error is this process's own. Dropping the
@@ -86,8 +96,8 @@ impl Door {
                 accepted = accept(&self.listeners, self.shortages > 0), if has_room => match accepted {
                     Ok(socket) => {
                         self.shortages = 0;
-                        let proof = self.handshakes.spawn(prove(socket, self.key.clone()));
-                        self.unproven.push_back(Unproven::new(proof));
+                        let proof = prove(socket, self.key.clone(), self.on_wrong_key.clone());
+                        self.unproven.push_back(Unproven::new(self.handshakes.spawn(proof)));
                     }
                     Err(error) if is_local_shortage(&error) && self.shortages < SHORTAGE_RETRIES => {
                         self.shortages += 1;
@@ -109,10 +119,13 @@ impl Door {
     }
 }
 
-async fn prove(mut socket: Socket, key: Key) -> Option<Socket> {
+async fn prove(mut socket: Socket, key: Key, on_wrong_key: Option<OnWrongKey>) -> Option<Socket> {
     socket.is_of_this_user().ok()?.then_some(())?;
-    timeout(DEADLINE, handshake::as_acceptor(&mut socket, &key)).await.ok()?.ok()?;
-    Some(socket)
+    let proved = timeout(DEADLINE, handshake::as_acceptor(&mut socket, &key)).await.ok()?;
+    if let (Err(HandshakeError::Secret), Some(notify)) = (&proved, on_wrong_key) {
+        notify();
+    }
+    proved.ok().map(|()| socket)
 }
 
 async fn accept(listeners: &[AsyncFd<socket2::Socket>], retry: bool) -> io::Result<Socket> {
@@ -183,7 +196,7 @@ mod tests {
     #[tokio::test]
     async fn silent_slow_and_foreign_strangers_are_bounded_and_give_way() {
         let (mut door, address, key) = door();
-        let words: [&[u8]; 4] = [b"", b"any", b"anyccl\x04\x000123456789abcdef", b"GET / HTTP/1.1"];
+        let words: [&[u8]; 4] = [b"", b"any", b"anyccl\x05\x000123456789abcdef", b"GET / HTTP/1.1"];
         let mut strangers = Vec::new();
         for words in words.iter().cycle().take(4 * MOST_UNPROVEN) {
             let stranger = address.connect_unix().await.unwrap();

@@ -14,7 +14,7 @@ use super::socket::Socket;
 
 const MAGIC: &[u8; 6] = b"anyccl";
 /// The form of the handshake and of a meeting's messages, which outlasts changes of [`PROTOCOL`].
-const GREETING: u16 = 4;
+const GREETING: u16 = 5;
 /// Changes whenever anything on the wire or in a ring does.
 pub const PROTOCOL: u16 = 11;
 

@@ -1,12 +1,13 @@
 //! Where rank 0 posts its invitation for the others to find: a file, or the caller's store.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::invitation::{Invitation, MAGIC};
+use super::secret::is_own;
 use crate::control::random;
 use crate::{Failure, FailureKind};
 
@@ -48,9 +49,17 @@ impl Board {
     }
 
     /// What is posted, which may be left over from an earlier job, or why nothing usable is.
-    pub async fn read(&self) -> Result<Result<Invitation, String>, Failure> {
+    /// Another user's file counts only for a rank that `has_secret`, which that user must then know.
+    pub async fn read(&self, has_secret: bool) -> Result<Result<Invitation, String>, Failure> {
         let bytes = match self {
-            Self::File(path) => read_file(path).map_err(|error| self.failed("read", &error))?,
+            Self::File(path) => match read_file(path)
+                .map_err(|error| self.failed("read", &error))?
+            {
+                Some((_, metadata)) if !has_secret && !is_own(path, &metadata) => {
+                    return Ok(Err("another user owns it, and ANYCCL_SECRET is not set".into()));
+                }
+                file => file.map(|(bytes, _)| bytes),
+            },
             Self::Store(store, key) => {
                 store.get(key).await.map_err(|error| self.failed("get", &*error))?
             }
@@ -84,15 +93,15 @@ impl Drop for Posting {
     }
 }
 
-fn read_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
+fn read_file(path: &Path) -> io::Result<Option<(Vec<u8>, Metadata)>> {
     let read = || {
         // Opening a pipe would block, and a device is never ours to replace.
         if !fs::metadata(path)?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let mut bytes = Vec::new();
-        File::open(path)?.take(Invitation::BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        (&file).take(Invitation::BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        Ok((bytes, file.metadata()?))
     };
     match read() {
         Err(error)
@@ -108,7 +117,7 @@ fn read_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
 fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let is_ours =
         |old: &[u8]| old.is_empty() || (old.starts_with(MAGIC) && old.len() == bytes.len());
-    if read_file(path)?.is_some_and(|old| !is_ours(&old)) {
+    if read_file(path)?.is_some_and(|(old, _)| !is_ours(&old)) {
         return Err(io::Error::other("it already holds something else"));
     }
     let mut draft = path.as_os_str().to_owned();

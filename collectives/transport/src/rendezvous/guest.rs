@@ -7,9 +7,10 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::board::Board;
-use super::messages::{Join, Reply, Word, name_of_host, read_cards};
+use super::host::{FAILURE_WAIT, Options, Warn};
+use super::messages::{Join, Reply, Word, name_of_host, read_cards, shortened};
 use super::probe::{self, Beacon};
-use super::{Invitation, host, loopback_address};
+use super::{Invitation, Secret, Venue, host, loopback_address};
 use crate::control::address::{Address, Listener};
 use crate::control::dial::{Dialer, Misses};
 use crate::control::handshake::{HandshakeError, Key};
@@ -23,6 +24,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(1);
 const SLOWEST_RETRY: Duration = Duration::from_millis(200);
 /// The host's timeout should pass first, since it knows who is missing.
 const HOST_GRACE: Duration = Duration::from_secs(2);
+/// How long the host of a file's earlier meeting has to show that it is still there.
+const EARLIER_HOST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Every rank's card, and the key to their listeners.
 type Outcome = Result<(Vec<Card>, Key), Failure>;
@@ -35,14 +38,34 @@ enum Miss {
 
 pub struct Guest {
     pub join: Join,
-    pub secret: Vec<u8>,
+    pub secret: Secret,
     pub interfaces: Option<String>,
+    pub warn: Warn,
 }
 
 impl Guest {
-    pub async fn invited(&self, invitation: &Invitation) -> Outcome {
+    pub async fn go_to(&self, venue: Venue) -> Outcome {
+        match venue {
+            Venue::Invitation(invitation) => self.invited(&invitation).await,
+            Venue::Tcp { host, port } => self.at_address(&host, port).await,
+            Venue::Local(job) => self.on_this_host(&job).await,
+            Venue::File(path) => self.at_board(Board::File(path)).await,
+            Venue::Store { store, key } => self.at_board(Board::Store(store, key)).await,
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.join.failure.is_some()
+    }
+
+    /// How long any one step may take.
+    fn patience(&self) -> Duration {
+        self.join.timeout.min(if self.has_failed() { FAILURE_WAIT } else { Duration::MAX })
+    }
+
+    async fn invited(&self, invitation: &Invitation) -> Outcome {
         let key = invitation.key();
-        let entered = timeout(self.join.timeout, self.dialer(&key).find(&invitation.address)).await;
+        let entered = timeout(self.patience(), self.dialer(&key).find(&invitation.address)).await;
         let kind = if entered.is_ok() { FailureKind::Remote } else { FailureKind::Timeout };
         let socket = entered
             .unwrap_or_else(|elapsed| Err(Misses::of(None, HandshakeError::Io(elapsed.into()))));
@@ -55,8 +78,9 @@ impl Guest {
         self.attend(socket, &key, None).await
     }
 
-    pub async fn at_address(&self, host: &str, port: u16) -> Outcome {
-        let (place, key) = (format!("tcp://{host}:{port}"), Key::new(&self.secret));
+    async fn at_address(&self, host: &str, port: u16) -> Outcome {
+        let (place, key) = (format!("tcp://{host}:{port}"), Key::new(&self.secret.bytes));
+        let advice = self.secret.how_to_share();
         if self.join.rank == 0 {
             let mut listener = Listener::unix()?;
             let listening = match loopback_address(host) {
@@ -69,7 +93,12 @@ impl Guest {
                     "rank 0 cannot listen at {place}: {error}; ANYCCL_RENDEZVOUS can name another"
                 ))
             })?;
-            return self.host(listener, key, || ()).await;
+            let warning = format!(
+                "a process with a different secret was turned away from {place}; if it is a rank \
+                 of this job, {}",
+                advice.as_deref().unwrap_or("set the same ANYCCL_SECRET on all ranks")
+            );
+            return self.host(listener, key, Some(warning), || ()).await;
         }
         let attempt = || async {
             let addresses: Vec<SocketAddr> = match loopback_address(host) {
@@ -80,24 +109,31 @@ impl Guest {
                     found.map_err(|error| Miss::NotYet(error.to_string()))?.collect()
                 }
             };
-            self.dialer(&key)
-                .any_of(&addresses)
-                .await
-                .map_err(|misses| miss(&misses, &place, |_| true))
+            self.dialer(&key).any_of(&addresses).await.map_err(|misses| {
+                let is_secret =
+                    misses.rejections().any(|(_, error)| matches!(error, HandshakeError::Secret));
+                match (miss(&misses, &place, |_| true), &advice) {
+                    (Miss::Never(failure), Some(advice)) if is_secret => {
+                        Miss::Never(failure.kind.because(format!("{failure}; {advice}")))
+                    }
+                    (miss, _) => miss,
+                }
+            })
         };
         self.attend(self.persist(&place, attempt).await?, &key, Some(0)).await
     }
 
-    pub async fn on_this_host(&self, job: &str) -> Outcome {
+    async fn on_this_host(&self, job: &str) -> Outcome {
         const PLACE: &str = "this job's Unix socket";
-        let (address, key) = (Address::of_job(job), Key::new(&self.secret).derive(job.as_bytes()));
+        let (address, key) =
+            (Address::of_job(job), Key::new(&self.secret.bytes).derive(job.as_bytes()));
         if self.join.rank == 0 {
             let listener = Listener::at(address).map_err(|error| {
                 FailureKind::System.because(format!(
                     "rank 0 cannot listen at {PLACE}: {error}; set ANYCCL_RENDEZVOUS"
                 ))
             })?;
-            return self.host(listener, key, || ()).await;
+            return self.host(listener, key, None, || ()).await;
         }
         let attempt = || async {
             let entered = self.dialer(&key).over_unix(&address).await;
@@ -106,20 +142,34 @@ impl Guest {
         self.attend(self.persist(&PLACE, attempt).await?, &key, Some(0)).await
     }
 
-    pub async fn at_board(&self, board: Board) -> Outcome {
-        let key_of = |invitation: &Invitation| invitation.key().derive(&self.secret);
+    async fn at_board(&self, board: Board) -> Outcome {
+        let key_of = |invitation: &Invitation| invitation.key().derive(&self.secret.bytes);
+        let read = || board.read(!self.secret.bytes.is_empty());
         if self.join.rank == 0 {
-            let listener = Listener::on_interfaces(self.interfaces.as_deref())?;
-            let invitation = Invitation::to(&listener)?;
-            let posting =
-                timeout(self.join.timeout, board.post(&invitation)).await.map_err(|_| {
-                    FailureKind::Timeout
-                        .because(format!("{board} was not set within {:?}", self.join.timeout))
-                })??;
-            return self.host(listener, key_of(&invitation), || drop(posting)).await;
+            // Replacing the file of a meeting that is under way would bring its ranks to this one.
+            if let Board::File(_) = board
+                && let Ok(Ok(earlier)) = read().await
+                && let dialer = self.dialer(&key_of(&earlier))
+                && let Ok(Ok(_)) =
+                    timeout(EARLIER_HOST_TIMEOUT, dialer.find(&earlier.address)).await
+            {
+                return Err(host::another_job());
+            }
+            let listener = match Listener::on_interfaces(self.interfaces.as_deref()) {
+                // The choice of interfaces may be the very failure that it has to report.
+                Err(_) if self.has_failed() => {
+                    Listener::on_interfaces(None).or_else(|_| Listener::unix())
+                }
+                listener => listener,
+            }?;
+            let (invitation, patience) = (Invitation::to(&listener)?, self.patience());
+            let posting = timeout(patience, board.post(&invitation)).await.map_err(|_| {
+                FailureKind::Timeout.because(format!("{board} was not set within {patience:?}"))
+            })??;
+            return self.host(listener, key_of(&invitation), None, || drop(posting)).await;
         }
         let attempt = || async {
-            let invitation = board.read().await.map_err(Miss::Never)?.map_err(Miss::NotYet)?;
+            let invitation = read().await.map_err(Miss::Never)?.map_err(Miss::NotYet)?;
             let (address, key) = (&invitation.address, key_of(&invitation));
             let entry = async {
                 // An old invitation's port may have a new owner, but its Unix socket cannot.
@@ -129,8 +179,7 @@ impl Guest {
             // What an old invitation leads to may never answer.
             let replaced = async {
                 sleep(SLOWEST_RETRY).await;
-                while board
-                    .read()
+                while read()
                     .await
                     .is_ok_and(|now| now.as_ref().ok().is_none_or(|now| *now == invitation))
                 {
@@ -152,7 +201,19 @@ impl Guest {
     }
 
     /// Hosts the meeting, and attends it too.
-    async fn host(&self, listener: Listener, key: Key, close: impl FnOnce()) -> Outcome {
+    async fn host(
+        &self,
+        listener: Listener,
+        key: Key,
+        wrong_key_warning: Option<String>,
+        close: impl FnOnce(),
+    ) -> Outcome {
+        let options = Options {
+            patience: self.patience(),
+            job: self.join.job,
+            is_single_use: false,
+            wrong_key_warning: wrong_key_warning.zip((!self.has_failed()).then_some(self.warn)),
+        };
         let address: Address = listener.address().clone();
         let attend = async {
             let socket = self.dialer(&key).find(&address).await.map_err(|error| {
@@ -161,7 +222,7 @@ impl Guest {
             })?;
             self.attend(socket, &key, Some(0)).await
         };
-        tokio::try_join!(host::run(listener, key.clone(), self.join.timeout, close), attend)
+        tokio::try_join!(host::run(listener, key.clone(), options, close), attend)
             .map(|((), met)| met)
     }
 
@@ -185,7 +246,7 @@ impl Guest {
                 pause = (pause + pause / 2).min(SLOWEST_RETRY);
             }
         };
-        let patience = self.join.timeout;
+        let patience = self.patience();
         timeout(patience, keep_trying).await.unwrap_or_else(|_| {
             let problem =
                 format!("rank 0 did not appear at {place} within {patience:?}: {last_problem}");
@@ -203,16 +264,18 @@ impl Guest {
         socket.send(&self.join, None).await.map_err(|_| lost(host))?;
         let mut seat = Seat(socket);
         let limit = (self.join.size as usize + 1) * Join::MAX_BYTES;
-        let patience = self.join.timeout.saturating_add(HOST_GRACE);
-        let cannot_probe = |error| {
-            FailureKind::System.because(format!("cannot find this host's other ranks: {error}"))
+        let patience = self.patience().saturating_add(HOST_GRACE);
+        let cannot_probe = |seat: &Seat, error| {
+            let problem = format!("cannot find this host's other ranks: {error}");
+            let _ = seat.0.send_now(&Word::Failed(shortened(&problem)));
+            FailureKind::System.because(problem)
         };
         let mut beacon: Option<Beacon> = None;
         loop {
             let reply = tokio::select! {
                 reply = timeout(patience, seat.0.receive(limit)) => reply,
                 Some(error) = async { Some(beacon.as_mut()?.keep().await) } => {
-                    return Err(cannot_probe(error));
+                    return Err(cannot_probe(&seat, error));
                 }
             };
             let reply = reply.map_err(|_| {
@@ -226,13 +289,14 @@ impl Guest {
                     let signed_in = timeout(patience, probe::sign_in(nonce, self.join.rank)).await;
                     // By then the host has said who is silent.
                     let Ok(signed_in) = signed_in else { continue };
-                    (role, beacon) = signed_in.map_err(cannot_probe)?;
+                    (role, beacon) = signed_in.map_err(|error| cannot_probe(&seat, error))?;
                     // A host that has gone may have said why.
                     let _ = seat.0.send(&Word::SignedIn(role), None).await;
                 }
                 Reply::WhoCame => {
                     let visitors = beacon.take().map(Beacon::close).transpose();
-                    let visitors = visitors.map_err(cannot_probe)?.unwrap_or_default();
+                    let visitors =
+                        visitors.map_err(|error| cannot_probe(&seat, error))?.unwrap_or_default();
                     let _ = seat.0.send(&Word::Visitors(visitors), None).await;
                 }
                 Reply::Met { entries, salt } => {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
@@ -13,7 +13,7 @@ use super::messages::{Join, Reply, Word, name_of_host, write_cards};
 use super::probe::{Role, number_twins};
 use super::register::Register;
 use crate::control::address::{Id, Listener, is_local_shortage, process_id};
-use crate::control::door::Door;
+use crate::control::door::{Door, OnWrongKey};
 use crate::control::handshake::Key;
 use crate::control::random;
 use crate::control::socket::{Socket, encode};
@@ -23,26 +23,58 @@ use crate::{Failure, FailureKind};
 /// it had closed could only blame the host.
 const LAST_CALL: Duration = Duration::from_secs(2);
 
+/// How long a rank whose start-up has failed waits for others to hear of it. It also takes the
+/// place of [`LAST_CALL`], since a rank fails sooner than its peers open their devices.
+pub const FAILURE_WAIT: Duration = Duration::from_secs(5);
+
+/// How a meeting is run.
+#[derive(Default)]
+pub struct Options {
+    /// How long to wait for the first rank.
+    pub patience: Duration,
+    /// Ranks that name another job are turned away.
+    pub job: Option<Id>,
+    /// No meeting follows in this place, so ranks that come late can still hear who has failed.
+    pub is_single_use: bool,
+    /// What to say, and how, if a wrong key is tried. That may be a stranger's, so it ends nothing.
+    pub wrong_key_warning: Option<(String, Warn)>,
+}
+
+pub type Warn = fn(&str);
+type Introductions = JoinSet<Option<(Join, Socket)>>;
+
 /// Runs a meeting. `close` is called, and the listener closed, before any rank is let go, since
-/// that rank may at once look for the next meeting in the same place. `patience` is how long to
-/// wait for the first rank.
+/// that rank may at once look for the next meeting in the same place.
 pub async fn run(
     listener: Listener,
     key: Key,
-    patience: Duration,
+    options: Options,
     close: impl FnOnce(),
 ) -> Result<(), Failure> {
+    let Options { patience, job, is_single_use, wrong_key_warning } = options;
     let system = |error| FailureKind::System.because(format!("the rendezvous failed: {error}"));
     let salt = random().map_err(system)?;
-    let door = Door::new(listener, key).map_err(system)?;
-    let mut room = Room { patience, ..Room::default() };
-    let gathered = room.gather(door).await;
+    let warned = Arc::new(OnceLock::new());
+    let on_wrong_key = wrong_key_warning.map(|(warning, warn)| -> OnWrongKey {
+        let warned = warned.clone();
+        Arc::new(move || _ = warned.set(warning.clone()).map(|()| warn(&warning)))
+    });
+    let mut door = Door::new(listener, key).map_err(system)?.on_wrong_key(on_wrong_key);
+    let mut introductions = Introductions::new();
+    let mut room = Room { patience, job, ..Room::default() };
+    let gathered = room.gather(&mut door, &mut introductions).await;
+    let still_open = (is_single_use && room.register.has_failure() && !room.register.is_complete())
+        .then_some((door, introductions));
     close();
 
     let reply = match gathered {
-        Ok(twins) => (room.register.conclude(room.patience)).map_or_else(Reply::from, |cards| {
-            Reply::Met { entries: write_cards(&cards, &twins), salt }
-        }),
+        Ok(twins) => match (room.register.conclude(room.patience), warned.get()) {
+            (Ok(cards), _) => Reply::Met { entries: write_cards(&cards, &twins), salt },
+            (Err(failure), Some(warning)) if failure.kind == FailureKind::Timeout => {
+                failure.kind.because(format!("{failure}; {warning}")).into()
+            }
+            (Err(failure), _) => failure.into(),
+        },
         Err(error) => {
             let host = name_of_host(room.host);
             let advice = match is_local_shortage(&error) {
@@ -67,7 +99,42 @@ pub async fn run(
         };
         guests.iter().map(tell).collect::<JoinSet<_>>().join_all().await;
     }
+    if let Some((door, introductions)) = still_open {
+        let telling = tell_latecomers(door, introductions, room.register, &reply);
+        let _ = timeout(room.patience, telling).await;
+    }
     Ok(())
+}
+
+async fn tell_latecomers(
+    mut door: Door,
+    mut introductions: Introductions,
+    mut register: Register,
+    reply: &[u8],
+) -> io::Result<()> {
+    while !register.is_complete() {
+        let (join, socket) = next_arrival(&mut door, &mut introductions).await?;
+        register.arrive(join);
+        let _ = socket.write(reply, None).await;
+    }
+    Ok(())
+}
+
+/// Dropping the future loses nothing.
+async fn next_arrival(
+    door: &mut Door,
+    introductions: &mut Introductions,
+) -> io::Result<(Join, Socket)> {
+    loop {
+        tokio::select! {
+            admitted = door.admit() => drop(introductions.spawn(introduce(admitted?))),
+            Some(introduced) = introductions.join_next() => {
+                if let Ok(Some(arrival)) = introduced {
+                    return Ok(arrival);
+                }
+            }
+        }
+    }
 }
 
 struct Guest {
@@ -86,15 +153,19 @@ struct Room {
     departures: JoinSet<u32>,
     /// A rank that lives in this process.
     host: Option<u32>,
+    job: Option<Id>,
     patience: Duration,
 }
 
 impl Room {
     /// Gives each rank's twin, unless the register has something against the meeting.
-    async fn gather(&mut self, mut door: Door) -> io::Result<Vec<u32>> {
-        let mut introductions = JoinSet::new();
+    async fn gather(
+        &mut self,
+        door: &mut Door,
+        introductions: &mut Introductions,
+    ) -> io::Result<Vec<u32>> {
         loop {
-            self.fill(&mut door, &mut introductions).await?;
+            self.fill(door, introductions).await?;
             if !self.register.is_complete() || self.register.is_doomed() {
                 return Ok(Vec::new());
             }
@@ -111,19 +182,22 @@ impl Room {
     }
 
     /// Lets ranks in until all are there, or none has come for too long.
-    async fn fill(
-        &mut self,
-        door: &mut Door,
-        introductions: &mut JoinSet<Option<(Join, Socket)>>,
-    ) -> io::Result<()> {
+    async fn fill(&mut self, door: &mut Door, introductions: &mut Introductions) -> io::Result<()> {
         let here = process_id();
         let (mut last_arrival, mut last_word) = (Instant::now(), Instant::now());
         while !(self.register.is_complete() && self.take_roll().is_complete()) {
-            let limit = if self.register.is_doomed() { LAST_CALL } else { Duration::MAX };
+            let limit = match (self.register.has_failure(), self.register.is_doomed()) {
+                (true, _) => FAILURE_WAIT,
+                (_, true) => LAST_CALL,
+                _ => Duration::MAX,
+            };
             tokio::select! {
-                admitted = door.admit() => drop(introductions.spawn(introduce(admitted?))),
-                Some(introduced) = introductions.join_next() => {
-                    let Ok(Some((join, socket))) = introduced else { continue };
+                arrival = next_arrival(door, introductions) => {
+                    let (join, socket) = arrival?;
+                    if self.job.zip(join.job).is_some_and(|(ours, theirs)| ours != theirs) {
+                        let _ = socket.send_now(&Reply::Failed(another_job()));
+                        continue;
+                    }
                     let is_in_this_process = join.process == here;
                     self.seat(Guest { rank: join.rank, is_in_this_process, socket: socket.into() }, join);
                     last_arrival = Instant::now();
@@ -197,7 +271,7 @@ impl Room {
             let _ = self.guests[rank].socket.send_now(question);
         }
         let deadline = Instant::now() + self.patience;
-        let limit = (self.guests.len() + 8) * size_of::<u32>();
+        let limit = self.guests.len() * size_of::<u32>() + Join::MAX_BYTES;
         let mut answers = Vec::new();
         for &rank in ranks {
             let socket = self.guests.get_mut(&rank).and_then(|it| Arc::get_mut(&mut it.socket));
@@ -207,14 +281,16 @@ impl Room {
                 self.register.give_up_on(rank);
                 continue;
             };
-            let has_withdrawn = matches!(word, Ok(Word::Withdraw));
-            if let Some(answer) = word.ok().and_then(&read) {
-                answers.push(answer);
-                continue;
-            }
-            match has_withdrawn {
-                true => self.register.withdraw(rank),
-                false => self.register.lose(rank),
+            match word {
+                Ok(Word::Withdraw) => self.register.withdraw(rank),
+                Ok(Word::Failed(reason)) => self.register.fail(rank, reason),
+                word => match word.ok().and_then(&read) {
+                    Some(answer) => {
+                        answers.push(answer);
+                        continue;
+                    }
+                    None => self.register.lose(rank),
+                },
             }
             self.guests.remove(&rank);
         }
@@ -243,6 +319,13 @@ impl Room {
         ranks.into_iter().for_each(|rank| self.look_for(rank));
         &self.register
     }
+}
+
+pub fn another_job() -> Failure {
+    FailureKind::Config.because(
+        "another job is meeting at this rendezvous; give each job its own ANYCCL_RENDEZVOUS or \
+         MASTER_PORT",
+    )
 }
 
 /// A connection that is not a rank's is dropped, and changes nothing.

@@ -31,9 +31,11 @@ impl Invitation {
         let invitation = Self::to(&listener)?;
         let (thread, key) = (ControlThread::shared()?, invitation.key());
         let keep_alive = thread.clone();
+        let options =
+            host::Options { patience: timeout, is_single_use: true, ..Default::default() };
         thread.spawn(async move {
             // The ranks are told how it ends.
-            let _ = host::run(listener, key, timeout, || ()).await;
+            let _ = host::run(listener, key, options, || ()).await;
             drop(keep_alive);
         });
         Ok(invitation)

@@ -12,18 +12,28 @@ use crate::control::address::Id;
 use crate::{Card, Failure, FailureKind};
 
 /// A rank's first words.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Join {
     pub protocol: u16,
     pub rank: u32,
     pub size: u32,
     pub timeout: Duration,
     pub process: Id,
+    /// Its launcher's name for the job, if that is known.
+    pub job: Option<Id>,
     pub card: Vec<u8>,
+    /// Why its start-up has failed, in which case it has no card.
+    pub failure: Option<String>,
 }
 
 impl Join {
     pub const MAX_BYTES: usize = Card::MAX_BYTES + 64;
+}
+
+/// As much of a rank's reason for failing as fits in a message.
+pub fn shortened(reason: &str) -> String {
+    let fits = |&end: &usize| reason.is_char_boundary(end);
+    reason[..(0..=Card::MAX_BYTES).rfind(fits).unwrap_or(0)].into()
 }
 
 /// What it says later. Unless it has been asked something, that can only be its leave.
@@ -32,6 +42,8 @@ pub enum Word {
     Withdraw,
     SignedIn(Role),
     Visitors(Vec<u32>),
+    /// Why it cannot answer.
+    Failed(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,20 +10,22 @@ mod invitation;
 pub(crate) mod messages;
 mod probe;
 pub(crate) mod register;
+mod secret;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use board::Board;
 pub use board::{Store, StoreError};
 use guest::Guest;
 pub use invitation::Invitation;
-use messages::Join;
+use messages::{Join, shortened};
+pub use secret::Secret;
 
-use crate::control::address::process_id;
+use crate::control::address::{id_of, process_id};
 use crate::control::handshake::PROTOCOL;
 use crate::control::thread::ControlThread;
 use crate::{Candidate, Endpoint, Failure, FailureKind};
@@ -75,13 +77,13 @@ fn loopback_address(host: &str) -> Option<IpAddr> {
 }
 
 /// A meeting in progress, as a future for any executor. Dropping it withdraws the rank.
-pub struct Meeting {
-    task: tokio::task::JoinHandle<Result<Endpoint, Failure>>,
+pub struct Meeting<T = Endpoint> {
+    task: tokio::task::JoinHandle<Result<T, Failure>>,
     _thread: Arc<ControlThread>,
 }
 
-impl Future for Meeting {
-    type Output = Result<Endpoint, Failure>;
+impl<T> Future for Meeting<T> {
+    type Output = Result<T, Failure>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         Pin::new(&mut self.task).poll(context).map(|joined| {
@@ -92,29 +94,62 @@ impl Future for Meeting {
     }
 }
 
-impl Drop for Meeting {
+impl<T> Drop for Meeting<T> {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
+/// A rank's way into a meeting.
+pub struct Bootstrap {
+    /// Where the meeting is.
+    pub venue: Venue,
+    /// This rank's number.
+    pub rank: u32,
+    /// The number of ranks.
+    pub size: u32,
+    /// An invitation has a secret of its own, and does not use this.
+    pub secret: Secret,
+    /// The launcher's name for the job. Rank 0 turns away ranks that have another.
+    pub job: Option<String>,
+    /// Logs a warning.
+    pub warn: fn(&str),
+}
+
+impl Bootstrap {
+    /// Goes only to tell the others why this rank's start-up has failed. It ends once they have
+    /// been told, or have been away for some seconds.
+    pub fn report(
+        self,
+        reason: &str,
+        timeout: Duration,
+        interfaces: Option<String>,
+    ) -> Result<Meeting<()>, Failure> {
+        let thread = ControlThread::shared()?;
+        let (mut guest, venue) = self.into_guest(timeout, interfaces);
+        guest.join.failure = Some(shortened(reason));
+        let task = thread.spawn(async move { guest.go_to(venue).await.map(drop) });
+        Ok(Meeting { task, _thread: thread })
+    }
+
+    fn into_guest(self, timeout: Duration, interfaces: Option<String>) -> (Guest, Venue) {
+        let Self { venue, rank, size, secret, job, warn } = self;
+        let (job, process) = (job.map(|job| id_of(&[job.as_bytes()])), process_id());
+        let join =
+            Join { protocol: PROTOCOL, rank, size, timeout, process, job, ..Join::default() };
+        (Guest { join, secret, interfaces, warn }, venue)
+    }
+}
+
 impl Candidate {
-    /// Goes to meet the others, as `rank` of `size`. An invitation has a secret of its own, and
-    /// does not use `secret`.
-    pub fn meet(self, venue: Venue, secret: &[u8], rank: u32, size: u32) -> Meeting {
-        let (thread, secret) = (self.thread.clone(), secret.to_owned());
+    /// Goes to meet the others.
+    pub fn meet(self, bootstrap: Bootstrap) -> Meeting {
+        let thread = self.thread.clone();
+        let (mut guest, venue) =
+            bootstrap.into_guest(self.profile.timeout, self.profile.interfaces.clone());
+        guest.join.card = self.card().to_bytes();
         let task = thread.spawn(async move {
-            let (timeout, card) = (self.profile.timeout, self.card().to_bytes());
-            let join =
-                Join { protocol: PROTOCOL, rank, size, timeout, process: process_id(), card };
-            let guest = Guest { join, secret, interfaces: self.profile.interfaces.clone() };
-            let (cards, key) = match venue {
-                Venue::Invitation(invitation) => guest.invited(&invitation).await,
-                Venue::Tcp { host, port } => guest.at_address(&host, port).await,
-                Venue::Local(job) => guest.on_this_host(&job).await,
-                Venue::File(path) => guest.at_board(Board::File(path)).await,
-                Venue::Store { store, key } => guest.at_board(Board::Store(store, key)).await,
-            }?;
+            let (cards, key) = guest.go_to(venue).await?;
             let endpoint = self.join(cards, key)?;
             endpoint.until_watched().await;
             Ok(endpoint)

@@ -14,22 +14,28 @@ pub struct Register {
     lost: BTreeSet<u32>,
     /// Ranks that came, and then did not answer the host.
     silent: BTreeSet<u32>,
+    /// Ranks whose own start-up has failed, and why.
+    failed: BTreeMap<u32, String>,
     twice: Option<u32>,
     /// Whether any two have differed in size, which is too slow to ask of all at each arrival.
     sizes_differ: bool,
 }
 
 impl Register {
-    pub fn arrive(&mut self, join: Join) {
+    pub fn arrive(&mut self, mut join: Join) {
         self.sizes_differ |= self.present.values().next().is_some_and(|any| any.size != join.size);
         let rank = join.rank;
+        self.failed.extend(join.failure.take().map(|reason| (rank, reason)));
         if self.present.insert(rank, join).is_some() {
             self.twice = Some(rank);
         }
     }
 
-    /// The rank may come back.
+    /// The rank may come back, unless it has failed.
     pub fn withdraw(&mut self, rank: u32) {
+        if self.failed.contains_key(&rank) {
+            return;
+        }
         self.present.remove(&rank);
         if self.sizes_differ {
             let mut sizes = self.present.values().map(|join| join.size);
@@ -45,9 +51,19 @@ impl Register {
         self.silent.insert(rank);
     }
 
+    pub fn fail(&mut self, rank: u32, reason: String) {
+        self.failed.insert(rank, reason);
+    }
+
+    /// Whether a rank has said that its own start-up has failed.
+    pub fn has_failure(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
     /// Whether it will fail, whoever else comes.
     pub fn is_doomed(&self) -> bool {
         self.sizes_differ
+            || self.has_failure()
             || self.twice.is_some()
             || !self.lost.is_empty()
             || !self.silent.is_empty()
@@ -68,7 +84,17 @@ impl Register {
     }
 
     /// Every rank's card, or why there is no communicator. The timeout was `patience`.
-    pub fn conclude(self, patience: Duration) -> Result<Vec<Vec<u8>>, Failure> {
+    pub fn conclude(&self, patience: Duration) -> Result<Vec<Vec<u8>>, Failure> {
+        if let Some((first, reason)) = self.failed.first_key_value() {
+            let ranks = names(self.failed.keys());
+            let whose = if self.failed.len() > 1 {
+                format!(", and rank {first} says")
+            } else {
+                String::new()
+            };
+            let problem = format!("{ranks} failed during start-up{whose}: {reason}");
+            return Err(FailureKind::Remote.because(problem).blaming(self.failed.keys().copied()));
+        }
         if !self.lost.is_empty() {
             let lost = names(&self.lost);
             let problem = format!("{lost} exited, was killed or was cut off during start-up");
@@ -86,7 +112,7 @@ impl Register {
             return Err(FailureKind::Mismatch.because(format!("rank {rank} joined twice")));
         }
         if self.is_complete() {
-            return Ok(self.present.into_values().map(|join| join.card).collect());
+            return Ok(self.present.values().map(|join| join.card.clone()).collect());
         }
         let size = self.size().unwrap_or(0);
         let absent = (0..size).filter(|rank| !self.present.contains_key(rank));
@@ -102,10 +128,7 @@ mod tests {
 
     #[test]
     fn a_rank_may_withdraw_a_wrong_size_and_come_back() {
-        let join = |rank, size| {
-            let (protocol, timeout, process, card) = Default::default();
-            Join { protocol, rank, size, timeout, process, card }
-        };
+        let join = |rank, size| Join { rank, size, ..Join::default() };
         let mut register = Register::default();
         register.arrive(join(0, 2));
         register.arrive(join(1, 3));
@@ -116,11 +139,24 @@ mod tests {
     }
 
     #[test]
+    fn ranks_that_fail_are_named_even_once_they_have_left() {
+        let mut register = Register::default();
+        for (rank, failure) in [(2, Some("no disk")), (0, None), (1, Some("no card"))] {
+            let failure = failure.map(Into::into);
+            register.arrive(Join { rank, size: 3, failure, ..Join::default() });
+        }
+        register.withdraw(1);
+        register.lose(2);
+        assert!(register.is_complete() && register.is_doomed());
+        let expected = "rank 1, rank 2 failed during start-up, and rank 1 says: no card";
+        assert_eq!(register.conclude(Duration::ZERO).unwrap_err().message, expected);
+    }
+
+    #[test]
     fn a_rank_with_another_protocol_is_a_mismatch() {
         let mut register = Register::default();
         for (rank, protocol) in [(0, 9), (1, 3), (2, 3)] {
-            let (timeout, process, card) = Default::default();
-            register.arrive(Join { protocol, rank, size: 3, timeout, process, card });
+            register.arrive(Join { protocol, rank, size: 3, ..Join::default() });
         }
         let expected = "the wire protocol is 9 on rank 0, but 3 on the others";
         assert_eq!(register.conclude(Duration::ZERO), Err(FailureKind::Mismatch.because(expected)));

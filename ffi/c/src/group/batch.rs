@@ -10,7 +10,7 @@ use anyccl::{Communicator, Config, raw};
 
 use super::joining::{self, Join};
 use crate::communicator::{anycclComm, anycclComm_t};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::handle::Lease;
 use crate::pointers::Out;
 use crate::submit::Request;
@@ -69,10 +69,17 @@ impl Batch {
         Ok(by_rank.into_values().max().unwrap_or_default())
     }
 
+    /// Makes none of the calls, and tells the ranks that wait for a join why.
+    pub fn refuse(mut self, failure: Failure) -> Result<()> {
+        joining::fail_all(&mut self.joins, &failure);
+        Err(failure)
+    }
+
     /// Hands out the new communicators only if everything succeeds, except those of shrinks.
     pub fn run(mut self) -> Result<()> {
-        let mut made = run_splits(&self.splits)?;
-        run_calls(&mut self.calls)?;
+        let mut made = run_splits(&self.splits)
+            .and_then(|made| run_calls(&mut self.calls).map(|()| made))
+            .inspect_err(|failure| joining::fail_all(&mut self.joins, failure))?;
         // Last, because joins progress by themselves, and a peer may join only after its calls.
         made.extend(joining::finish_all(&mut self.joins)?);
         for (out, comm) in made {

@@ -75,7 +75,8 @@ pub extern "C" fn anycclGroupStart() -> anycclResult_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn anycclGroupEnd() -> anycclResult_t {
     guard("anycclGroupEnd", || match leave()? {
-        Some(Group { batch, refusal }) => refusal.map_or_else(|| batch.run(), Err),
+        Some(Group { batch, refusal: None }) => batch.run(),
+        Some(Group { batch, refusal: Some(refusal) }) => batch.refuse(refusal),
         None => Ok(()),
     })
 }

@@ -234,6 +234,7 @@ static anycclResult_t join_pair(anycclConfig_t first, anycclConfig_t second) {
 static void only_the_same_secret_joins(void) {
   anycclConfig_t first = unset, second = unset;
   first.secret = "open sesame";
+  second.secret = "close sesame";
   REFUSED(join_pair(first, second), "different secret");
   second.secret = "open sesame ";
   REFUSED(join_pair(first, second), "different secret");
@@ -243,6 +244,7 @@ static void only_the_same_secret_joins(void) {
 
 static void host_ids_part_the_ranks(void) {
   anycclConfig_t first = unset, second = unset;
+  first.secret = second.secret = "open sesame";
   first.transport = second.transport = "shm";
   first.hostId = second.hostId = "east";
   OK(join_pair(first, second));
@@ -250,6 +252,64 @@ static void host_ids_part_the_ranks(void) {
   REFUSED(join_pair(first, second), "rank 1 is not on the same host");
   first.transport = second.transport = "auto";
   OK(join_pair(first, second));
+}
+
+struct peer {
+  pthread_t thread;
+  char url[64];
+  anycclResult_t result;
+  char message[256];
+};
+
+static void *join_as_rank_0(void *argument) {
+  struct peer *peer = argument;
+  anycclConfig_t config;
+  anycclComm_t comm;
+  peer->result = anycclCommInitRankUrl(&comm, 2, peer->url, 0, WITH(secret, "open sesame"));
+  snprintf(peer->message, sizeof peer->message, "%s", anycclGetLastError(NULL));
+  return NULL;
+}
+
+static void start_peer(struct peer *peer) {
+  snprintf(peer->url, sizeof peer->url, "tcp://127.0.0.1:%d", free_port());
+  CHECK(pthread_create(&peer->thread, NULL, join_as_rank_0, peer) == 0);
+}
+
+static void check_told(struct peer *peer, const char *words) {
+  CHECK(pthread_join(peer->thread, NULL) == 0);
+  CHECK(peer->result == anycclRemoteError);
+  CHECK(strstr(peer->message, "rank 1 failed during start-up") && strstr(peer->message, words));
+}
+
+static void a_rank_that_cannot_start_tells_its_peer(void) {
+  anycclConfig_t good = unset, no_device, misspelt;
+  anycclComm_t comm;
+  struct peer peer;
+  good.secret = "open sesame";
+  no_device = misspelt = good;
+  no_device.device = 5;
+  misspelt.transport = "pigeon";
+
+  start_peer(&peer);
+  REFUSED(anycclCommInitRankUrl(&comm, 2, peer.url, 1, &misspelt), "pigeon");
+  check_told(&peer, "pigeon");
+
+  start_peer(&peer);
+  OK(anycclGroupStart());
+  anycclCommInitRankUrl(&comm, 2, peer.url, 1, &no_device);
+  REFUSED(anycclGroupEnd(), "no device 5");
+  check_told(&peer, "no device 5");
+}
+
+static void a_refused_group_tells_the_peers_of_its_joins(void) {
+  anycclComm_t comm;
+  anycclUniqueId id;
+  OK(anycclGetUniqueId(&id));
+  OK(anycclGroupStart());
+  OK(anycclCommInitRank(&comm, 2, id, 1));
+  REFUSED(anycclCommInitRankUrl(&comm, 2, "nowhere", 0, NULL), "nowhere");
+  REFUSED(anycclGroupEnd(), "nowhere");
+  FAILS(anycclCommInitRank(&comm, 2, id, 0), anycclRemoteError, "rank 1 failed during start-up");
 }
 
 static void a_config_from_a_later_release_is_accepted(void) {
@@ -279,6 +339,8 @@ void test_joining(void) {
   settings_reach_the_library();
   only_the_same_secret_joins();
   host_ids_part_the_ranks();
+  a_rank_that_cannot_start_tells_its_peer();
+  a_refused_group_tells_the_peers_of_its_joins();
   a_config_from_a_later_release_is_accepted();
   a_config_shorter_than_any_release_is_refused();
 }
