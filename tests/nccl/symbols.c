@@ -178,6 +178,10 @@ static void communicators(void) {
   try_out(made, 0);
   TOGETHER(ncclCommSplit(comms[r], 7, -r, &made[r], NULL));
   try_out(made, 1);
+
+  OK(ncclGetUniqueId(&ids[0]));
+  REFUSED(ncclCommInitRankConfig(made, RANKS, ids[0], 1, &junk), ncclInvalidArgument, "INITIALIZER");
+  REFUSED(ncclCommInitRank(made, RANKS, ids[0], 0), ncclRemoteError, "rank 1 failed during start-up");
 }
 
 /* Rank 1 aborts while rank 0 waits for it. Rank 0 is told, gives its buffers up, and goes on alone. */

@@ -64,9 +64,10 @@ fn serve(store: &Bound<'_, PyAny>, (value, reply): Request) -> PyResult<()> {
     Ok(())
 }
 
-/// What is `None` comes from the environment.
+/// What is `None` comes from the environment. A rank whose start-up has a `failure` only tells the
+/// others, and raises.
 #[pyfunction]
-#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false))]
+#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn connect(
     py: Python<'_>,
@@ -79,6 +80,7 @@ pub fn connect(
     plans: Vec<Py<crate::plan::Proved>>,
     job_rank: Option<usize>,
     subgroup: bool,
+    failure: Option<String>,
 ) -> PyResult<Communicator> {
     let (sender, mut messages) = mpsc::channel();
     let (mailbox, mut config) = (Arc::new(Mailbox(sender)), Config::new());
@@ -100,9 +102,10 @@ pub fn connect(
     if let Some(device) = device {
         config = config.device(device);
     }
-    let start = || match seconds.map(Duration::try_from_secs_f64).transpose() {
+    let timeout = seconds.map(Duration::try_from_secs_f64).transpose();
+    let start = || match failure.map_or(timeout.map_err(|it| format!("timeout: {it}")), Err) {
         Ok(timeout) => timeout.into_iter().fold(config, Config::timeout).connect_async(),
-        Err(error) => config.report_failure(Error::InvalidArgument(format!("timeout: {error}"))),
+        Err(reason) => config.report_failure(Error::InvalidArgument(reason)),
     };
     let (mut joining, waker) = (pin!(py.detach(start)), Waker::from(mailbox));
     loop {

@@ -53,7 +53,8 @@ class Processes(unittest.TestCase):
             dist.init_process_group("env://")""")
 
     def test_a_rank_that_cannot_start_tells_its_peer(self):
-        for keyword, reason in ("device=5", "no device 5"), ("timeout=-1", "timeout"):
+        reasons = {"device=5": "no device 5", "device=-1": "negative", "timeout=-1": "timeout"}
+        for keyword, reason in reasons.items():
             script = f"""
                 bad = dict({keyword}) if rank else {{}}
                 dist.init_process_group(f"file://{{place}}/meet", rank=rank, world_size=2, **bad)"""

@@ -144,7 +144,8 @@ impl Config {
         Self { host_id: Some(label.into()), ..self }
     }
 
-    /// What a rank must know in order to join by address, file or store (`ANYCCL_SECRET`).
+    /// What a rank must know in order to join by address, file or store (`ANYCCL_SECRET`). With
+    /// none, ranks that meet by address use the key in `~/.anyccl_secret`, which is made on first use.
     pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
         Self { secret: Some(secret.into()), ..self }
     }

@@ -84,7 +84,7 @@ impl Config {
         }
         let candidate = candidate(&settings, &device)?;
         let secret = secret(settings.secret.clone(), &venue, world)?;
-        let meeting = candidate.meet(bootstrap(&environment, world, venue, secret));
+        let meeting = candidate.meet(self.bootstrap(&environment, world, venue, secret));
         Ok(Stage::Meeting(meeting, device, Box::new(settings)))
     }
 
@@ -97,8 +97,27 @@ impl Config {
         let secret = secret(self.secret_in(&environment), &venue, world);
         let secret = secret.ok().or_else(|| Secret::random().ok())?;
         let (timeout, interfaces) = self.for_report(&environment);
-        let bootstrap = bootstrap(&environment, world, venue, secret);
+        let bootstrap = self.bootstrap(&environment, world, venue, secret);
         bootstrap.report(&error.to_string(), timeout, interfaces).ok()
+    }
+
+    fn bootstrap(
+        &self,
+        environment: &Environment,
+        world: World,
+        venue: Venue,
+        secret: Secret,
+    ) -> Bootstrap {
+        // A program that gives both may be joining the ranks of several jobs on purpose.
+        let is_set_in_code = self.world.is_some() && self.rendezvous.is_some();
+        Bootstrap {
+            venue,
+            rank: world.rank as u32,
+            size: world.size as u32,
+            secret,
+            job: site::job(environment, world).filter(|_| !is_set_in_code),
+            warn: |warning| log::emit(Level::Warn, format_args!("{warning}")),
+        }
     }
 
     /// `None` for a lone rank that is given no rendezvous.
@@ -119,17 +138,6 @@ fn secret(given: Vec<u8>, venue: &Venue, world: World) -> Result<Secret> {
         _ => Ok(given.into()),
     }
     .map_err(Error::from_failure)
-}
-
-fn bootstrap(environment: &Environment, world: World, venue: Venue, secret: Secret) -> Bootstrap {
-    Bootstrap {
-        venue,
-        rank: world.rank as u32,
-        size: world.size as u32,
-        secret,
-        job: site::job(environment, world),
-        warn: |warning| log::emit(Level::Warn, format_args!("{warning}")),
-    }
 }
 
 /// A job has one shape, which its tables must fit. Its parts have many, and may go without.

@@ -144,7 +144,8 @@ fn a_wrong_secret_or_a_silent_stranger_keeps_nobody_else_out() {
     let rank = |rank, secret: &str| config().rank(rank, 2).rendezvous(tcp(port)).secret(secret);
     let first = rank(0, "right").connect_async();
     let error = rank(1, "wrong").connect().unwrap_err().to_string();
-    assert!(error.ends_with("it has a different secret"), "{error}");
+    let expected = "it has a different secret; set the same ANYCCL_SECRET on all ranks";
+    assert!(error.ends_with(expected), "{error}");
     let _silent = TcpStream::connect(("127.0.0.1", port)).unwrap();
     in_parallel([first, rank(1, "right").connect_async()], |rank| {
         assert_works(&rank.wait().unwrap())
@@ -224,6 +225,18 @@ fn a_rank_that_cannot_start_does_not_wait_out_the_timeout_and_an_id_tells_lateco
     });
     let error = rank(0).rendezvous(id).connect().unwrap_err().to_string();
     assert!(error.starts_with("rank 1 failed during start-up: "), "{error}");
+}
+
+#[test]
+fn a_rank_0_that_cannot_start_stays_while_its_peers_keep_coming() {
+    let place = store("job");
+    let errors = in_parallel(0..4, |rank| {
+        std::thread::sleep(Duration::from_millis(2500) * rank as u32);
+        let config = config().rank(rank, 4).rendezvous(place.clone());
+        config.device(usize::from(rank == 0)).connect().unwrap_err()
+    });
+    let told = Error::Remote(format!("rank 0 failed during start-up: {}", errors[0]));
+    assert_eq!(errors[1..], [told.clone(), told.clone(), told]);
 }
 
 /// Rank 0 of two, once it has written the file.

@@ -121,3 +121,20 @@ fn a_few_local_ranks_of_a_larger_job_need_not_fit_its_table() {
         assert_eq!(connect().unwrap().len(), 3);
     });
 }
+
+#[test]
+fn a_program_may_join_the_ranks_of_two_jobs_on_purpose() {
+    crate::process::alone(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let file = Rendezvous::File(folder.path().join("meet"));
+        let ranks = [0, 1].map(|rank| {
+            let task = [("FLUX_JOB_ID", 7 + rank), ("FLUX_TASK_RANK", rank), ("FLUX_JOB_SIZE", 2)];
+            for (name, value) in task {
+                // SAFETY: no other thread of this process reads the environment now.
+                unsafe { std::env::set_var(name, value.to_string()) };
+            }
+            config().rank(rank, 2).rendezvous(file.clone()).connect_async()
+        });
+        crate::exercise(&ranks.map(|rank| rank.wait().unwrap()));
+    });
+}

@@ -52,14 +52,13 @@ impl Board {
     /// Another user's file counts only for a rank that `has_secret`, which that user must then know.
     pub async fn read(&self, has_secret: bool) -> Result<Result<Invitation, String>, Failure> {
         let bytes = match self {
-            Self::File(path) => match read_file(path)
-                .map_err(|error| self.failed("read", &error))?
-            {
-                Some((_, metadata)) if !has_secret && !is_own(path, &metadata) => {
+            Self::File(path) => {
+                let file = read_file(path).map_err(|error| self.failed("read", &error))?;
+                if !has_secret && file.as_ref().is_some_and(|(_, it)| !is_own(path, it)) {
                     return Ok(Err("another user owns it, and ANYCCL_SECRET is not set".into()));
                 }
-                file => file.map(|(bytes, _)| bytes),
-            },
+                file.map(|(bytes, _)| bytes)
+            }
             Self::Store(store, key) => {
                 store.get(key).await.map_err(|error| self.failed("get", &*error))?
             }

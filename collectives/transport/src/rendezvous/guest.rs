@@ -80,7 +80,6 @@ impl Guest {
 
     async fn at_address(&self, host: &str, port: u16) -> Outcome {
         let (place, key) = (format!("tcp://{host}:{port}"), Key::new(&self.secret.bytes));
-        let advice = self.secret.how_to_share();
         if self.join.rank == 0 {
             let mut listener = Listener::unix()?;
             let listening = match loopback_address(host) {
@@ -96,7 +95,7 @@ impl Guest {
             let warning = format!(
                 "a process with a different secret was turned away from {place}; if it is a rank \
                  of this job, {}",
-                advice.as_deref().unwrap_or("set the same ANYCCL_SECRET on all ranks")
+                self.secret.how_to_share()
             );
             return self.host(listener, key, Some(warning), || ()).await;
         }
@@ -109,16 +108,8 @@ impl Guest {
                     found.map_err(|error| Miss::NotYet(error.to_string()))?.collect()
                 }
             };
-            self.dialer(&key).any_of(&addresses).await.map_err(|misses| {
-                let is_secret =
-                    misses.rejections().any(|(_, error)| matches!(error, HandshakeError::Secret));
-                match (miss(&misses, &place, |_| true), &advice) {
-                    (Miss::Never(failure), Some(advice)) if is_secret => {
-                        Miss::Never(failure.kind.because(format!("{failure}; {advice}")))
-                    }
-                    (miss, _) => miss,
-                }
-            })
+            let entered = self.dialer(&key).any_of(&addresses).await;
+            entered.map_err(|misses| self.miss(&misses, &place, |_| true))
         };
         self.attend(self.persist(&place, attempt).await?, &key, Some(0)).await
     }
@@ -137,7 +128,7 @@ impl Guest {
         }
         let attempt = || async {
             let entered = self.dialer(&key).over_unix(&address).await;
-            entered.map_err(|error| miss(&Misses::of(None, error), &PLACE, |_| true))
+            entered.map_err(|error| self.miss(&Misses::of(None, error), &PLACE, |_| true))
         };
         self.attend(self.persist(&PLACE, attempt).await?, &key, Some(0)).await
     }
@@ -174,7 +165,7 @@ impl Guest {
             let entry = async {
                 // An old invitation's port may have a new owner, but its Unix socket cannot.
                 let entered = self.dialer(&key).find(address).await;
-                entered.map_err(|misses| miss(&misses, &board, |to| to.is_none()))
+                entered.map_err(|misses| self.miss(&misses, &board, |to| to.is_none()))
             };
             // What an old invitation leads to may never answer.
             let replaced = async {
@@ -198,6 +189,23 @@ impl Guest {
 
     fn dialer(&self, key: &Key) -> Dialer {
         Dialer::new(key.clone(), self.join.timeout)
+    }
+
+    /// Where it `is_certain` that whatever answered is what was meant, a refusal is final.
+    fn miss(
+        &self,
+        misses: &Misses,
+        place: &impl Display,
+        is_certain: fn(Option<SocketAddr>) -> bool,
+    ) -> Miss {
+        if !misses.rejections().any(|(to, _)| is_certain(*to)) {
+            return Miss::NotYet(misses.to_string());
+        }
+        let mut problem = format!("cannot join through {place}: {misses}");
+        if misses.rejections().any(|(_, error)| matches!(error, HandshakeError::Secret)) {
+            problem = format!("{problem}; {}", self.secret.how_to_share());
+        }
+        Miss::Never(kind_of(misses, FailureKind::Config).because(problem))
     }
 
     /// Hosts the meeting, and attends it too.
@@ -316,15 +324,6 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let _ = self.0.send_now(&Word::Withdraw);
     }
-}
-
-/// Where it `is_certain` that whatever answered is what was meant, a refusal is final.
-fn miss(misses: &Misses, place: &impl Display, is_certain: fn(Option<SocketAddr>) -> bool) -> Miss {
-    if !misses.rejections().any(|(to, _)| is_certain(*to)) {
-        return Miss::NotYet(misses.to_string());
-    }
-    let kind = kind_of(misses, FailureKind::Config);
-    Miss::Never(kind.because(format!("cannot join through {place}: {misses}")))
 }
 
 fn kind_of(misses: &Misses, otherwise: FailureKind) -> FailureKind {

@@ -191,6 +191,7 @@ impl Room {
                 (_, true) => LAST_CALL,
                 _ => Duration::MAX,
             };
+            let limit = limit.min(self.patience);
             tokio::select! {
                 arrival = next_arrival(door, introductions) => {
                     let (join, socket) = arrival?;
@@ -209,11 +210,11 @@ impl Room {
                         last_arrival = Instant::now();
                     }
                 }
-                () = sleep((self.patience / 2).saturating_sub(last_word.elapsed())) => {
+                () = sleep((limit / 2).saturating_sub(last_word.elapsed())) => {
                     self.reassure(self.guests.values());
                     last_word = Instant::now();
                 }
-                () = sleep(limit.min(self.patience).saturating_sub(last_arrival.elapsed())) => {
+                () = sleep(limit.saturating_sub(last_arrival.elapsed())) => {
                     self.take_roll();
                     break;
                 }

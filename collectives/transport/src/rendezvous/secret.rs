@@ -10,6 +10,7 @@ use crate::control::random;
 use crate::{Failure, FailureKind};
 
 const KEY_FILE: &str = ".anyccl_secret";
+const SET_SECRET: &str = "set the same ANYCCL_SECRET on all ranks";
 const MOST_BYTES: usize = 4096;
 /// An NFS client may go on denying a file that another has just made.
 const LOOKUPS: u32 = 30;
@@ -35,10 +36,7 @@ impl Secret {
 
     /// The key in the user's `home`, which is made on first use.
     pub fn of_user(home: Option<&Path>) -> Result<Self, Failure> {
-        let unusable = |problem| {
-            FailureKind::Config
-                .because(format!("{problem}; or set the same ANYCCL_SECRET on all ranks"))
-        };
+        let unusable = |problem| FailureKind::Config.because(format!("{problem}; or {SET_SECRET}"));
         let home = home.filter(|home| home.is_absolute()).ok_or_else(|| {
             unusable("there is no home folder to keep a key in: set HOME to one".into())
         })?;
@@ -51,13 +49,14 @@ impl Secret {
         }
     }
 
-    /// How to give all ranks the same, if this one is a key file's.
-    pub(super) fn how_to_share(&self) -> Option<String> {
-        let path = self.file.as_ref()?.display();
-        Some(format!(
-            "copy the key file {path} from rank 0's host to the other hosts, with mode 0600, or \
-             set the same ANYCCL_SECRET on all ranks"
-        ))
+    /// How to give all ranks the same.
+    pub(super) fn how_to_share(&self) -> String {
+        let Some(path) = &self.file else { return SET_SECRET.into() };
+        format!(
+            "copy the key file {} from rank 0's host to the other hosts, with mode 0600, or \
+             {SET_SECRET}",
+            path.display()
+        )
     }
 }
 
@@ -155,8 +154,8 @@ mod tests {
 
     #[test]
     fn ranks_that_race_to_make_the_key_all_get_the_same() {
-        const RANKS: usize = 200;
-        let keys = [(); 3].map(|()| {
+        const RANKS: usize = 1000;
+        let keys = [(); 2].map(|()| {
             let (home, start) = (tempfile::tempdir().unwrap(), Barrier::new(RANKS));
             let rank = || {
                 start.wait();
@@ -171,7 +170,7 @@ mod tests {
             assert_eq!(home.path().join(KEY_FILE).metadata().unwrap().mode() & 0o777, 0o600);
             keys
         });
-        assert!(keys[0] != keys[1] && keys[1] != keys[2]);
+        assert_ne!(keys[0], keys[1]);
     }
 
     #[test]

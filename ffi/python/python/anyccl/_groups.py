@@ -1,5 +1,7 @@
 """The groups of `anyccl.distributed`, which plain numbers name."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from datetime import timedelta
@@ -52,18 +54,22 @@ def init_process_group(
         raise ValueError("give init_method or store, not both")
     if (rank is None) != (world_size is None):
         raise ValueError("give both rank and world_size, or neither")
-    for name, number in ("rank", rank), ("world_size", world_size), ("device", device):
-        if number is not None and number < 0:
-            raise ValueError(f"{name} is {number}, which is negative")
-    comm = _native.connect(
+    _refuse_negative(rank=rank, world_size=world_size)
+    connect = functools.partial(
+        _native.connect,
         place=None if rank is None or world_size is None else (rank, world_size),
         url=None if init_method == "env://" else init_method,
         store=store,
-        backend=backend,
-        device=device,
-        seconds=seconds_of(timeout),
-        plans=[plan.verify() if isinstance(plan, Plan) else plan for plan in plans],
     )
+    try:
+        _refuse_negative(device=device)
+        proved = [plan.verify() if isinstance(plan, Plan) else plan for plan in plans]
+    except Exception as error:
+        # The other ranks would wait for this one.
+        with contextlib.suppress(Exception):
+            connect(failure=str(error))
+        raise
+    comm = connect(backend=backend, device=device, seconds=seconds_of(timeout), plans=proved)
     _groups.append(Group(comm, list(range(comm.size))))
 
 
@@ -135,6 +141,12 @@ def rank_in(group: int, rank: int, name: str) -> int:
     if rank not in ranks:
         raise ValueError(f"{name} is {rank!r}, which is none of the group's {len(ranks)} ranks")
     return ranks.index(rank)
+
+
+def _refuse_negative(**numbers: int | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and number < 0:
+            raise ValueError(f"{name} is {number}, which is negative")
 
 
 def _find(group: int) -> Group:

@@ -115,4 +115,5 @@ def connect(
     plans: Sequence[Proved] = (),
     job_rank: int | None = None,
     subgroup: bool = False,
+    failure: str | None = None,
 ) -> Communicator: ...
