@@ -1,76 +1,92 @@
 // What an average adds to the fold of one type. `fold.h` includes it.
 //
-// Beside its sum, an average keeps a spare one, from which it recovers if the first overflows.
+// The common fold scales the sources and divides, which is all that most averages need. The rest
+// are folded again here, an element at a time: doing it for whole vectors would cost every operator
+// the registers.
+
+INLINE Lane TYPED(element_)(const Job *job, u32 source, u64 offset) {
+    Buffer first = job->sources[0], second = job->sources[1];
+    Buffer buffer = source == 0 ? first : source == 1 ? second : later_source(job, source);
+    Chunk chunk;
+    load_chunk(&chunk, buffer + offset, ELEMENT_BYTES);
+    return TYPED(widen_)((Bits)get_lane(&chunk, 0, ELEMENT_BYTES));
+}
 
 #ifdef FLOAT
 
+#define SUM_MAY_WRAP 0
 #define POWER JOIN(power_of_two_, FLOAT)
-// The sums of the other floats are far within the range of f32.
-#define CAN_OVERFLOW (LARGEST > 1e30f)
 
-// The spare term is the same, with headroom.
-INLINE void TYPED(split_term_)(Lane *term, Lane *spare, i32 exponent, u32 lanes) {
-    EACH_LANE spare[lane] = CAN_OVERFLOW ? term[lane] * POWER(exponent - HEADROOM) : 0;
-    EACH_LANE term[lane] *= POWER(exponent);
+INLINE void TYPED(scale_)(Lane *values, i32 exponent, u32 lanes) {
+    if (exponent != 0) {
+        EACH_LANE values[lane] *= POWER(exponent);
+    }
+}
+
+// Only if the divisor is a power of two, for which a product has the same bits and is faster.
+INLINE bool TYPED(divide_by_power_)(Lane *values, u32 divisor, u32 lanes) {
+    if ((divisor & (divisor - 1)) != 0) return false;
+    TYPED(scale_)(values, (i32)clz(divisor) - 31, lanes);
+    return true;
+}
+
+// A NaN is not.
+INLINE bool TYPED(are_in_range_)(const Lane *values, u32 lanes) {
+    bool all_are = true;
+    EACH_LANE all_are &= fabs(values[lane]) <= LARGEST;
+    return all_are;
 }
 
 INLINE bool TYPED(is_finite_)(Lane value) { return value * 0 == 0; }
 
-INLINE void TYPED(finish_average_)(Lane *sum, const Lane *spare, u32 divisor, u32 lanes) {
-    Lane factor[LANES];
-    EACH_LANE {
-        bool has_overflowed = CAN_OVERFLOW && !TYPED(is_finite_)(sum[lane]);
-        sum[lane] = has_overflowed ? spare[lane] : sum[lane];
-        factor[lane] = POWER(has_overflowed ? HEADROOM : 0);
+INLINE Bits TYPED(average_at_)(const Job *job, u64 offset) {
+    Lane sum = -0.0f, lowered = -0.0f;
+    u64 exponents = EXPONENTS_OF(job->operand);
+    KEEP_ROLLED for (u32 source = 0; source < job->source_count; source++, exponents >>= 4) {
+        Lane term = TYPED(element_)(job, source, offset);
+        sum += term * POWER((i32)(exponents & 15));
+        lowered += term * POWER((i32)(exponents & 15) - HEADROOM);
     }
-    if ((divisor & (divisor - 1)) == 0) {
-        // The same bits as a division, and faster.
-        Lane reciprocal = POWER((i32)clz(divisor) - 31);
-        EACH_LANE sum[lane] *= reciprocal;
-    } else {
-        EACH_LANE sum[lane] = TYPED(quotient_)(sum[lane], divisor);
-    }
-    EACH_LANE {
-        Lane result = CAN_OVERFLOW ? sum[lane] * factor[lane] : sum[lane];
-        Lane within = result > LARGEST ? LARGEST : result < -LARGEST ? -LARGEST : result;
-        sum[lane] = TYPED(is_finite_)(sum[lane]) ? within : result;
-    }
-}
+    i32 headroom = TYPED(is_finite_)(sum) ? 0 : HEADROOM;
+    sum = headroom ? lowered : sum;
+    Lane result = TYPED(quotient_)(sum, DIVISOR_OF(job->operand), false) * POWER(headroom);
 
-// An 8-bit float saturates. Its infinity, which a partial result keeps, comes next after its largest.
-INLINE Bits TYPED(narrow_result_)(Lane value, bool is_partial) {
-    bool is_infinite = (value > LARGEST) | (value < -LARGEST);
-    return (Bits)(TYPED(narrow_)(value) + (ELEMENT_BYTES == 1 && is_partial && is_infinite));
+    bool is_beyond = fabs(result) > LARGEST, is_infinite = is_beyond && !TYPED(is_finite_)(sum);
+    if (is_beyond && !is_infinite) result = result < 0 ? -LARGEST : LARGEST;
+    // An 8-bit float saturates. Its infinity, which a partial result keeps, comes next after its largest.
+    bool keeps_infinity = ELEMENT_BYTES == 1 && is_infinite && IS_PARTIAL(job->operand);
+    return (Bits)(TYPED(narrow_)(result) + keeps_infinity);
 }
 
 #else
 
-// Lane holds the exact sum of a narrower type.
-#define IS_NARROW (sizeof(Bits) < sizeof(Lane))
+// Lane holds the exact sum of any narrower type.
+#define SUM_MAY_WRAP (sizeof(Bits) == sizeof(Lane))
 #define HALF (4 * (u32)sizeof(Lane))
 
-// The spare term is the upper half.
-INLINE void TYPED(split_term_)(Lane *term, Lane *spare, i32 exponent, u32 lanes) {
-    EACH_LANE spare[lane] = IS_NARROW ? 0 : (Lane)((Exact)term[lane] >> HALF);
-}
+INLINE void TYPED(scale_)(Lane *values, i32 exponent, u32 lanes) {}
+INLINE bool TYPED(divide_by_power_)(Lane *values, u32 divisor, u32 lanes) { return false; }
+INLINE bool TYPED(are_in_range_)(const Lane *values, u32 lanes) { return true; }
 
-// Long division of the magnitude, in two digits.
-INLINE Lane TYPED(exact_quotient_)(Lane wrapped, Lane upper_halves, u32 divisor) {
+// The sum of the upper halves gives back what the wrapped sum has lost. Its magnitude then goes
+// through long division, in two digits.
+INLINE Bits TYPED(average_at_)(const Job *job, u64 offset) {
+    Lane wrapped = 0, upper_halves = 0;
+    KEEP_ROLLED for (u32 source = 0; source < job->source_count; source++) {
+        Lane term = TYPED(element_)(job, source, offset);
+        wrapped += term;
+        upper_halves += (Lane)((Exact)term >> HALF);
+    }
     Lane high = upper_halves + ((wrapped - (upper_halves << HALF)) >> HALF);
     Lane low_bits = ((Lane)1 << HALF) - 1, low = wrapped & low_bits;
     bool is_negative = (Exact)-1 < 1 && high >> (2 * HALF - 1) != 0;
     high = is_negative ? ~high + (low == 0) : high;
     low = is_negative ? (0 - low) & low_bits : low;
+
+    u32 divisor = DIVISOR_OF(job->operand);
     Lane first = high / divisor, second = ((high - first * divisor) << HALF | low) / divisor;
     Lane magnitude = (first << HALF) + second;
-    return is_negative ? 0 - magnitude : magnitude;
+    return (Bits)(is_negative ? 0 - magnitude : magnitude);
 }
-
-INLINE void TYPED(finish_average_)(Lane *sum, const Lane *spare, u32 divisor, u32 lanes) {
-    EACH_LANE sum[lane] = IS_NARROW ? (Lane)((Exact)sum[lane] / (Exact)divisor)
-                                    : TYPED(exact_quotient_)(sum[lane], spare[lane], divisor);
-}
-
-INLINE Bits TYPED(narrow_result_)(Lane value, bool is_partial) { return TYPED(narrow_)(value); }
 
 #endif

@@ -31,7 +31,7 @@ INLINE Lane TYPED(extreme_)(Lane a, Lane b, bool greater) {
     return JOIN(FLOAT, _from_bits)(bits);
 }
 
-INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor) {
+INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor, bool wraps) {
     return JOIN(divide_, FLOAT)(dividend, divisor);
 }
 
@@ -48,9 +48,9 @@ INLINE Lane TYPED(extreme_)(Lane a, Lane b, bool greater) {
     return (Lane)(greater ? max((Exact)a, (Exact)b) : min((Exact)a, (Exact)b));
 }
 
-// The sum wraps at the type's own width first.
-INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor) {
-    return (Lane)((Exact)TYPED(widen_)((Bits)dividend) / (Exact)divisor);
+// With `wraps`, the sum wraps at the type's own width first.
+INLINE Lane TYPED(quotient_)(Lane dividend, u32 divisor, bool wraps) {
+    return (Lane)((Exact)(wraps ? TYPED(widen_)((Bits)dividend) : dividend) / (Exact)divisor);
 }
 
 #endif
@@ -80,72 +80,79 @@ INLINE void TYPED(combine_)(Lane *folded, const Lane *next, u32 op, u32 lanes) {
     }
 }
 
+INLINE void TYPED(store_)(const Job *job, const Chunk *chunk, u64 offset, u32 bytes) {
+    store_chunk(chunk, job->destinations[0] + offset, bytes);
+    KEEP_ROLLED for (u32 index = 1; index < job->destination_count; index++) {
+        store_chunk(chunk, later_destination(job, index) + offset, bytes);
+    }
+}
+
 #include "average.h"
 
 // Folds `lanes` elements from `first` on. It reads every source before it writes, and no other
-// thread touches these elements, so a destination may be a source.
-INLINE void TYPED(fold_)(const Job *job, u64 first, u32 lanes, bool is_average) {
+// thread touches these elements, so a destination may be a source. It gives up, with nothing
+// written, on an average that leaves the type's range.
+INLINE bool TYPED(try_fold_)(const Job *job, u64 first, u32 lanes) {
     u64 offset = first * ELEMENT_BYTES;
     u32 bytes = lanes * ELEMENT_BYTES;
     Chunk chunk, ahead;
-    Lane folded[LANES], next[LANES], spare[LANES];
-    u64 exponents = EXPONENTS_OF(job->operand);
+    Lane folded[LANES], next[LANES];
+    bool is_average = job->finish == AVERAGE;
+    u64 exponents = is_average ? EXPONENTS_OF(job->operand) : 0;
+    if (is_average && SUM_MAY_WRAP) return false;
 
     // A load starts before the previous one is combined, so that their latencies overlap.
     load_chunk(&chunk, job->sources[0] + offset, bytes);
     if (job->source_count > 1) load_chunk(&ahead, job->sources[1] + offset, bytes);
     TYPED(unpack_)(folded, &chunk, lanes);
-    if (is_average) TYPED(split_term_)(folded, spare, (i32)(exponents & 15), lanes);
+    TYPED(scale_)(folded, (i32)(exponents & 15), lanes);
     KEEP_ROLLED for (u32 index = 2; index <= job->source_count; index++) {
         TYPED(unpack_)(next, &ahead, lanes);
         if (index < job->source_count) load_chunk(&ahead, later_source(job, index) + offset, bytes);
-        if (is_average) {
-            Lane next_spare[LANES];
-            exponents >>= 4;
-            TYPED(split_term_)(next, next_spare, (i32)(exponents & 15), lanes);
-            TYPED(combine_)(spare, next_spare, SUM, lanes);
-        }
-        TYPED(combine_)(folded, next, is_average ? SUM : job->op, lanes);
+        exponents >>= 4;
+        TYPED(scale_)(next, (i32)(exponents & 15), lanes);
+        TYPED(combine_)(folded, next, job->op, lanes);
     }
 
-    if (is_average) {
-        TYPED(finish_average_)(folded, spare, DIVISOR_OF(job->operand), lanes);
-    } else if (job->finish == DIVIDE) {
-        EACH_LANE folded[lane] = TYPED(quotient_)(folded[lane], (u32)job->operand);
-    } else if (job->finish == MULTIPLY) {
+    if (job->finish == MULTIPLY) {
         Lane factor = TYPED(widen_)((Bits)job->operand);
         EACH_LANE folded[lane] *= factor;
+    } else if (job->finish != KEEP) {
+        u32 divisor = is_average ? DIVISOR_OF(job->operand) : (u32)job->operand;
+        if (!TYPED(divide_by_power_)(folded, divisor, lanes)) {
+            EACH_LANE folded[lane] = TYPED(quotient_)(folded[lane], divisor, !is_average);
+        }
+        if (is_average && !TYPED(are_in_range_)(folded, lanes)) return false;
     }
 
-    bool is_partial = is_average && IS_PARTIAL(job->operand);
-    EACH_LANE set_lane(&chunk, lane, ELEMENT_BYTES, TYPED(narrow_result_)(folded[lane], is_partial));
-    store_chunk(&chunk, job->destinations[0] + offset, bytes);
-    KEEP_ROLLED for (u32 index = 1; index < job->destination_count; index++) {
-        store_chunk(&chunk, later_destination(job, index) + offset, bytes);
+    EACH_LANE set_lane(&chunk, lane, ELEMENT_BYTES, TYPED(narrow_)(folded[lane]));
+    TYPED(store_)(job, &chunk, offset, bytes);
+    return true;
+}
+
+INLINE void TYPED(fold_)(const Job *job, u64 first, u32 lanes) {
+    if (TYPED(try_fold_)(job, first, lanes)) return;
+    KEEP_ROLLED for (u32 lane = 0; lane < lanes; lane++) {
+        u64 offset = (first + lane) * ELEMENT_BYTES;
+        Chunk chunk;
+        set_lane(&chunk, 0, ELEMENT_BYTES, TYPED(average_at_)(job, offset));
+        TYPED(store_)(job, &chunk, offset, ELEMENT_BYTES);
     }
 }
 
 // The elements are `head` single ones, then `vectors` aligned vectors, then single ones again.
 // It is the share of one of `threads`.
-INLINE void TYPED(fold_each_)(const Job *job, u64 count, u64 head, u64 vectors, u64 thread,
-                              u64 threads, bool is_average) {
+INLINE void TYPED(fold_all_)(const Job *job, u64 count, u64 head, u64 vectors, u64 thread,
+                             u64 threads) {
+    // These go an element at a time anyway, so neighbouring threads take neighbouring ones.
+    if (job->finish == AVERAGE && SUM_MAY_WRAP) vectors = 0;
     u64 in_vectors = vectors * LANES;
     KEEP_ROLLED for (u64 vector = thread; vector < vectors; vector += threads) {
-        TYPED(fold_)(job, head + vector * LANES, LANES, is_average);
+        TYPED(fold_)(job, head + vector * LANES, LANES);
     }
     u64 singles = count - in_vectors;
     KEEP_ROLLED for (u64 single = thread; single < singles; single += threads) {
-        TYPED(fold_)(job, single < head ? single : single + in_vectors, 1, is_average);
-    }
-}
-
-// An average has loops of its own, so that the other folds do not pay for it.
-INLINE void TYPED(fold_all_)(const Job *job, u64 count, u64 head, u64 vectors, u64 thread,
-                             u64 threads) {
-    if (job->finish == AVERAGE) {
-        TYPED(fold_each_)(job, count, head, vectors, thread, threads, true);
-    } else {
-        TYPED(fold_each_)(job, count, head, vectors, thread, threads, false);
+        TYPED(fold_)(job, single < head ? single : single + in_vectors, 1);
     }
 }
 
@@ -157,3 +164,4 @@ AFTER_EACH_FOLD
 #undef Exact
 #undef FLOAT
 #undef LARGEST
+#undef SUM_MAY_WRAP

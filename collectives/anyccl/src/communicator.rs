@@ -11,7 +11,7 @@ use crate::engine::choice::{Choice, Facts};
 use crate::engine::{Core, Progress, Spin, drive};
 use crate::log::{self, Level};
 use crate::window::Hub;
-use crate::{Algorithm, Collective, Config, DataType, Device, Error, Result, Transport};
+use crate::{Algorithm, Collective, Config, DataType, Device, Error, ReduceOp, Result, Transport};
 
 /// One rank's membership of a set of ranks that communicate.
 ///
@@ -126,6 +126,7 @@ impl Communicator {
     }
 
     /// The name of the [plan](crate::plan) that such a call runs, if it asks for no algorithm and one fits.
+    /// No plan serves an average of integers, and one of floats needs [`can_average`](crate::plan::Report::can_average).
     pub fn plan_for(
         &self,
         collective: Collective,
@@ -134,7 +135,8 @@ impl Communicator {
         root: usize,
     ) -> Option<&str> {
         let (chooser, root) = (&self.core.chooser, root.try_into().ok()?);
-        match chooser.choose(Facts { collective, data_type, bytes, root, asked: None }) {
+        let op = ReduceOp::Sum;
+        match chooser.choose(Facts { collective, data_type, op, bytes, root, asked: None }) {
             Choice::Plan(position) => Some(&chooser.plan(position).label),
             Choice::BuiltIn(_) => None,
         }
@@ -146,11 +148,11 @@ impl Communicator {
         &self,
         collective: Collective,
         bytes: usize,
-        (data_type, op): (DataType, crate::ReduceOp),
+        (data_type, op): (DataType, ReduceOp),
         root: u32,
     ) -> &str {
         let chooser = &self.core.chooser;
-        match chooser.choose_for(op, Facts { collective, data_type, bytes, root, asked: None }) {
+        match chooser.choose(Facts { collective, data_type, op, bytes, root, asked: None }) {
             Choice::Plan(position) => &chooser.plan(position).label,
             Choice::BuiltIn(algorithm) => crate::Keyword::name(algorithm),
         }

@@ -126,6 +126,9 @@ impl<'a> Bench<'a> {
         let sources = self.inputs[..values.ranks].iter().map(|input| input.as_ptr().cast_const());
         let (sources, destinations) = (sources.collect::<Vec<_>>(), [self.output.as_ptr()]);
         let (device, stream) = (self.stream.device().hal(), self.stream.handle());
+        if values.op == Some(Op::Avg) && !device.can_average() {
+            return Ok(Err("the backend leaves averages to the CPU".into()));
+        }
         let count = self.bytes / values.data_type.size();
         self.fill(values, Origin::Reduced)?;
         // SAFETY: the stream and the buffers are this device's, and each holds `count` elements.

@@ -32,6 +32,7 @@ impl Choice {
 pub struct Facts {
     pub collective: Collective,
     pub data_type: DataType,
+    pub op: ReduceOp,
     /// The size of the larger buffer.
     pub bytes: usize,
     pub root: u32,
@@ -92,28 +93,18 @@ impl Chooser {
     #[inline]
     pub fn choose(&self, facts: Facts) -> Choice {
         let plan = if self.plans.is_empty() { None } else { self.find_plan(facts) };
-        plan.unwrap_or_else(|| {
-            Choice::BuiltIn(self.table.choose(facts.collective, facts.bytes, facts.asked))
-        })
+        plan.unwrap_or_else(|| Choice::BuiltIn(self.built_in(facts)))
     }
 
-    /// The same, within what the operator allows.
+    /// The choice if no plan fits.
     #[inline]
-    pub fn choose_for(&self, op: ReduceOp, facts: Facts) -> Choice {
-        let Facts { collective, data_type, bytes, asked, .. } = facts;
-        if op != ReduceOp::Avg || !collective.reduces() {
-            return self.choose(facts);
+    pub fn built_in(&self, facts: Facts) -> Algorithm {
+        let Facts { collective, data_type, op, bytes, asked, .. } = facts;
+        // An integer type cannot hold a partial result.
+        if op == ReduceOp::Avg && collective.reduces() && !data_type.is_float() {
+            return self.table.choose_one_fold(collective, bytes, asked);
         }
-        // An integer type cannot hold a partial sum.
-        if !data_type.is_float() {
-            return Choice::BuiltIn(self.table.choose_one_fold(collective, bytes, asked));
-        }
-        match self.choose(facts) {
-            Choice::Plan(plan) if !self.plan(plan).proved.report().can_average => {
-                Choice::BuiltIn(self.table.choose(collective, bytes, asked))
-            }
-            choice => choice,
-        }
+        self.table.choose(collective, bytes, asked)
     }
 
     pub fn plan(&self, position: u8) -> &Loaded {
@@ -123,7 +114,7 @@ impl Chooser {
     #[inline(never)]
     fn find_plan(
         &self,
-        Facts { collective, data_type, bytes, root, asked }: Facts,
+        Facts { collective, data_type, op, bytes, root, asked }: Facts,
     ) -> Option<Choice> {
         if bytes == 0
             || [asked, self.policy.forced].into_iter().flatten().any(|it| it.serves(collective))
@@ -131,12 +122,14 @@ impl Chooser {
             return None;
         }
         let rounds = collective.reduces() && data_type.is_float();
+        let averages = collective.reduces() && op == ReduceOp::Avg;
         // The least is the best: a forced plan before others, and then one that is meant for the size.
         let merit = |(position, &(ref plan, is_forced)): (usize, &(Arc<Loaded>, bool))| {
             let (schedule, report) = (plan.proved.schedule(), plan.proved.report());
             let is_for_size = schedule.sizes().contains(&(bytes as u64));
             let fits = schedule.collective() == Some(collective)
                 && schedule.root().is_none_or(|own| own == root)
+                && (!averages || (rounds && report.can_average))
                 && (report.folds_in_rank_order || !rounds || !self.policy.deterministic)
                 && (is_forced || (is_for_size && (report.ranks_fold_alike || !rounds)));
             fits.then_some((!is_forced, !is_for_size, position))

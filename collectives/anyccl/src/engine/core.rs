@@ -13,7 +13,7 @@ use anyccl_transport::{Endpoint, FailureKind, Suspicion, TrackId, Transport, Wat
 
 use super::attendant::Post;
 use super::blame::{DescribeWindowCall, spokesman};
-use super::choice::Chooser;
+use super::choice::{Chooser, Facts};
 use super::recorder::{Recorder, Recording};
 use super::route::Route;
 use super::wait::Spin;
@@ -195,7 +195,7 @@ impl Core {
 
     /// What the cost model makes of a checked call, if it were alone and ran a built-in algorithm.
     pub fn estimate(&self, call: &Call<'_>, checked: Checked) -> Result<Duration> {
-        let (&Call { collective, root, .. }, topology) = (call, &self.topology);
+        let (&Call { collective, data_type, op, root, .. }, topology) = (call, &self.topology);
         let bytes = checked.send_bytes.max(checked.recv_bytes);
         let model = model_for(&self.endpoint);
         if collective.is_point_to_point() {
@@ -206,7 +206,8 @@ impl Core {
         let root = if collective.has_root() { root as u32 } else { 0 };
         let shape = Shape { collective, ranks: self.size as u32, root };
         let bytes = setup::shared_facts(call, self.size).1.max(bytes);
-        let algorithm = self.chooser.table.choose(collective, bytes, call.algorithm);
+        let facts = Facts { collective, data_type, op, bytes, root, asked: call.algorithm };
+        let algorithm = self.chooser.built_in(facts);
         let simulation = Simulation::new(topology, model, algorithm, shape);
         let simulation = simulation.map_err(|error| Error::Unsupported(error.to_string()))?;
         Ok(Duration::from_secs_f64(simulation.predict(bytes).seconds))

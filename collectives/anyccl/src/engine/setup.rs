@@ -24,8 +24,8 @@ pub fn describe(core: &Core, call: &Call<'_>, checked: Checked) -> (Key, Job) {
     let factor = call.op.factor().filter(|_| collective.reduces());
     let (fingerprint, bytes) = shared_facts(call, core.size);
     let (data_type, root, asked) = (call.data_type, fingerprint.root, call.algorithm);
-    let facts = Facts { collective, data_type, bytes, root, asked };
-    let algorithm = core.chooser.choose_for(call.op, facts);
+    let facts = Facts { collective, data_type, op: call.op, bytes, root, asked };
+    let algorithm = core.chooser.choose(facts);
     let key = Key {
         root,
         collective,

@@ -150,6 +150,7 @@ fn computation(operation: &str, name: &str, of: Type, operands: &mut Operands) -
         }),
         ("not", _) => typed!(name, T in bits | predicates => unary(operands, [of; 2], |a: T| !a)),
         ("neg", _) => typed!(name, T in signed => unary(operands, [of; 2], T::wrapping_neg)),
+        ("abs", _) => typed!(name, T in floats => unary(operands, [of; 2], T::abs)),
         ("clz", "b32") => Some(unary(operands, [of; 2], u32::leading_zeros)),
         ("shl", _) => typed!(name, T in bits => binary(operands, shift, T::unbounded_shl)),
         ("shr", _) => {
@@ -193,6 +194,7 @@ fn comparison(test: &str, name: &str, of: Type, operands: &mut Operands) -> Deco
         "lt" => each!(signed | unsigned | floats => |a, b| a < b),
         "le" => each!(signed | unsigned | floats => |a, b| a <= b),
         "gt" => each!(signed | unsigned | floats => |a, b| a > b),
+        "gtu" => each!(floats => |a, b| a.is_nan() | b.is_nan() | (a > b)),
         "ge" => each!(signed | unsigned | floats => |a, b| a >= b),
         "nan" => each!(floats => |a, b| a.is_nan() | b.is_nan()),
         "num" => each!(floats => |a, b| !a.is_nan() & !b.is_nan()),
