@@ -1,6 +1,8 @@
 //! Reports on standard output, and progress on standard error.
 
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -24,6 +26,19 @@ pub fn warn(news: impl std::fmt::Display) {
 
 pub fn print_json(report: &impl Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(report).map_err(Failure::failed)? + "\n"))
+}
+
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    identity(one).is_some_and(|one| Some(one) == identity(other))
+}
+
+/// Refuses to write a report over the file that it is made from.
+pub fn check_not_input(output: &Path, input: &Path) -> Result<()> {
+    match is_same_file(output, input) {
+        true => Err(Failure::unwritable(output, "it is the command's input")),
+        false => Ok(()),
+    }
 }
 
 /// A bar that only rank 0 draws, and only on a terminal. It has no ticking thread, which would

@@ -205,7 +205,7 @@ unsafe impl Device for HostDevice {
         bytes: usize,
         stream: StreamHandle,
     ) -> Result<()> {
-        let job = Job::Copy { source, sink: sink(destination, bytes), bytes };
+        let job = Job::Copy { source, destination, bytes };
         // SAFETY: the handle is live, and the caller lends the addresses.
         unsafe { stream_at(stream).submit(job) };
         Ok(())

@@ -13,11 +13,12 @@
 mod device;
 mod kernels;
 mod machine;
+mod mapping;
 mod memory;
 mod stream;
 
 pub use device::HostBackend;
-pub use kernels::{Isa, kernels};
+pub use kernels::{Isa, copy_relaxed, kernels};
 pub use machine::last_level_cache_bytes;
 pub use memory::file_around;
 

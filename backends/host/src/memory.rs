@@ -3,6 +3,8 @@
 //! Allocations are ranges of segments, each a sparse memfd, so that descriptors and mappings grow
 //! with the bytes allocated and not with the number of allocations. All belong to the process,
 //! whichever open device made them.
+//!
+//! A forked child gets them, and the imports, as its own private memory.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,19 +12,20 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
-use anyccl_hal::guest::lock_global;
+use anyccl_hal::guest::{ForkStage, GlobalGuard, lock_global, on_fork};
 use anyccl_hal::{Error, ExportedMemory, Result, SharedFile};
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
 use rustix::fs::{
     FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create,
 };
 use rustix::io::Errno;
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use crate::machine;
+use crate::mapping::Mapping;
+use crate::{lock, machine};
 
 const ALIGNMENT: usize = 256;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -30,19 +33,21 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 const SEGMENT_BYTES: usize = 256 << 20;
 /// Freeing this much returns its pages to the system. Less is kept for the next allocation.
 const RELEASE_FROM_BYTES: usize = 128 << 10;
+/// The most that a fork copies. The kernel cannot copy shared pages only once the parent writes them.
+const SNAPSHOT_BYTES: usize = 64 << 20;
 
 static SEGMENTS: Mutex<Vec<Segment>> = Mutex::new(Vec::new());
 /// Spares the lock to a process that has never allocated.
 static SEGMENTS_CREATED: AtomicU64 = AtomicU64::new(0);
 /// By address.
-static IMPORTS: Mutex<BTreeMap<usize, MmapRaw>> = Mutex::new(BTreeMap::new());
+static IMPORTS: Mutex<BTreeMap<usize, Mapping>> = Mutex::new(BTreeMap::new());
 
 struct Segment {
     /// With none, the system refuses shared memory, and this is private.
     file: Option<Arc<OwnedFd>>,
     id: u64,
-    mapping: MmapRaw,
-    /// A forked child shares the pages but not the books, so it must leave the pages alone.
+    mapping: Mapping,
+    /// A forked child shares the file but not the books, so it must leave the file alone.
     owner_pid: u32,
     free: RangeAllocator<usize>,
     /// Offsets in the file, by address.
@@ -64,9 +69,9 @@ impl Segment {
             Some(file) => {
                 ftruncate(file, bytes as u64)?;
                 fcntl_add_seals(file, SealFlags::SHRINK)?;
-                MmapOptions::new().len(bytes).map_raw(&**file)?
+                Mapping::shared(file, 0, bytes)?
             }
-            None => MmapOptions::new().len(bytes).map_anon()?.into(),
+            None => Mapping::private(bytes)?,
         };
         Ok(Self {
             mapping,
@@ -83,16 +88,20 @@ impl Segment {
         let alignment = if is_huge { HUGE_PAGE_BYTES } else { ALIGNMENT };
         let range = self.free.allocate_range_aligned(bytes, alignment).ok()?;
         if is_huge {
-            // Only a hint, which many systems refuse for shared memory.
-            let _ = self.mapping.advise_range(Advice::HugePage, range.start, bytes);
+            self.mapping.prefer_huge_pages(range.clone());
         }
-        let ptr = self.mapping.as_mut_ptr().wrapping_add(range.start);
+        let ptr = self.mapping.start().as_ptr().wrapping_add(range.start);
         self.allocations.insert(ptr.addr(), range);
         NonNull::new(ptr)
     }
 
+    /// The file, if this process's bytes are in it.
+    fn shared_file(&self) -> Option<&Arc<OwnedFd>> {
+        self.file.as_ref().filter(|_| self.mapping.is_shared())
+    }
+
     fn return_pages(&self, range: Range<usize>) {
-        let page = rustix::param::page_size();
+        let page = page_size();
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
         if pages.len() >= RELEASE_FROM_BYTES
             && self.owner_pid == std::process::id()
@@ -103,6 +112,33 @@ impl Segment {
             let _ = fallocate(file, flags, pages.start as u64, pages.len() as u64);
         }
     }
+}
+
+/// Locks a table that is about to get a mapping.
+fn lock_watching_forks<T>(table: &Mutex<T>) -> GlobalGuard<'_, T> {
+    static ONCE: Once = Once::new();
+    // The guard keeps a fork out of the `Once`.
+    let guard = lock_global(table);
+    ONCE.call_once(|| on_fork(around_fork));
+    guard
+}
+
+fn around_fork(stage: ForkStage) {
+    let (mut segments, mut imports) = (lock(&SEGMENTS), lock(&IMPORTS));
+    let finish = match stage {
+        ForkStage::Before => return take_snapshots(&mut segments, &mut imports),
+        ForkStage::InParent => Mapping::discard_snapshot,
+        ForkStage::InChild => Mapping::make_private,
+    };
+    segments.iter_mut().map(|it| &mut it.mapping).chain(imports.values_mut()).for_each(finish);
+}
+
+fn take_snapshots(segments: &mut [Segment], imports: &mut BTreeMap<usize, Mapping>) {
+    let mut budget = SNAPSHOT_BYTES;
+    for Segment { mapping, allocations, .. } in segments {
+        allocations.values().for_each(|range| mapping.snapshot(range.clone(), &mut budget));
+    }
+    imports.values_mut().for_each(|mapping| mapping.snapshot(0..mapping.len(), &mut budget));
 }
 
 fn unknown(ptr: NonNull<u8>, what: &str) -> Error {
@@ -116,14 +152,14 @@ pub fn allocate(bytes: usize) -> Result<NonNull<u8>> {
     }
     let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
     let pid = std::process::id();
-    let mut segments = lock_global(&SEGMENTS);
+    let mut segments = lock_watching_forks(&SEGMENTS);
     let mut own = segments.iter_mut().filter(|segment| segment.owner_pid == pid);
     if let Some(ptr) = own.find_map(|segment| segment.allocate(padded)) {
         return Ok(ptr);
     }
     // A resource limit may refuse a whole segment and still allow what was asked.
     let mut segment = Segment::create(padded.max(SEGMENT_BYTES))
-        .or_else(|_| Segment::create(padded.next_multiple_of(rustix::param::page_size())))
+        .or_else(|_| Segment::create(padded.next_multiple_of(page_size())))
         .map_err(|error| match error.kind() {
             io::ErrorKind::OutOfMemory => Error::OutOfMemory { bytes },
             _ => Error::Driver(format!("cannot create shared memory: {error}")),
@@ -161,10 +197,10 @@ pub fn file_around(ptr: *const u8, bytes: usize) -> Option<SharedFile> {
         return None;
     }
     let segments = lock_global(&SEGMENTS);
-    segments.iter().find_map(|Segment { file, id, mapping, .. }| {
-        let start = mapping.as_ptr().addr();
+    segments.iter().find_map(|segment @ Segment { id, mapping, .. }| {
+        let start = mapping.start().addr().get();
         let end = ptr.addr().checked_sub(start)?.checked_add(bytes)?;
-        let descriptor = file.as_ref().filter(|_| end <= mapping.len())?.clone();
+        let descriptor = segment.shared_file().filter(|_| end <= mapping.len())?.clone();
         Some(SharedFile { id: *id, start, descriptor })
     })
 }
@@ -177,8 +213,7 @@ pub fn export(ptr: NonNull<u8>) -> Result<ExportedMemory> {
         .find_map(|segment| Some((segment, segment.allocations.get(&ptr.addr().get())?)))
         .ok_or_else(|| unknown(ptr, "an allocation"))?;
     let file = (segment
-        .file
-        .as_ref()
+        .shared_file()
         .ok_or(io::ErrorKind::PermissionDenied.into())
         .and_then(|file| file.try_clone()))
     .map_err(|error| Error::Driver(format!("cannot export memory: {error}")))?;
@@ -199,14 +234,17 @@ pub fn import(memory: &ExportedMemory) -> Result<NonNull<u8>> {
     if offset.saturating_add(bytes) > file_bytes as u64 {
         return Err(failed(&"it lies outside its file"));
     }
-    let mapping = (MmapOptions::new().offset(offset).len(bytes as usize).map_raw(descriptor))
+    let lead = offset as usize % page_size();
+    // A fork must not come between the mapping and its entry.
+    let mut imports = lock_watching_forks(&IMPORTS);
+    let mapping = Mapping::shared(descriptor, offset - lead as u64, lead + bytes.max(1) as usize)
         .map_err(|error| failed(&error))?;
     if mapping.len() >= HUGE_PAGE_BYTES {
-        // Only a hint, as it is for the owner.
-        let _ = mapping.advise(Advice::HugePage);
+        mapping.prefer_huge_pages(0..mapping.len());
     }
-    let ptr = NonNull::new(mapping.as_mut_ptr()).ok_or_else(|| failed(&"it was mapped at 0"))?;
-    lock_global(&IMPORTS).insert(ptr.addr().get(), mapping);
+    // SAFETY: the mapping is longer than that.
+    let ptr = unsafe { mapping.start().add(lead) };
+    imports.insert(ptr.addr().get(), mapping);
     Ok(ptr)
 }
 

@@ -11,7 +11,7 @@ use anyccl_hal::guest::{Worker, spawn};
 use anyccl_hal::{Backoff, Error, Pause, Reduction, Result, Sink, counter_reached};
 use smallvec::SmallVec;
 
-use crate::{kernels, lock};
+use crate::{copy_relaxed, kernels, lock};
 
 /// Few, because streams often outnumber cores.
 const SPINS: u32 = 64;
@@ -22,7 +22,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 pub enum Job {
     Copy {
         source: *const u8,
-        sink: Sink,
+        destination: *mut u8,
         bytes: usize,
     },
     Reduce {
@@ -75,7 +75,11 @@ impl Job {
         // SAFETY: the job's addresses are valid.
         unsafe {
             match self {
-                Self::Copy { source, sink, bytes } => kernels().copy(*source, &[*sink], *bytes),
+                Self::Copy { source, destination, .. } if *source == destination.cast_const() => {}
+                // Either side may be in a window.
+                Self::Copy { source, destination, bytes } => {
+                    copy_relaxed(*destination, *source, *bytes)
+                }
                 Self::Reduce { reduction, sources, sinks, count } => {
                     kernels().reduce(reduction, sources, sinks, *count);
                 }

@@ -1,6 +1,7 @@
 //! What the host device promises beyond the HAL's contract.
 
 use std::fs;
+use std::io::{Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
@@ -18,17 +19,27 @@ fn open() -> (MutexGuard<'static, ()>, Arc<dyn Device>) {
     (TURN.lock().unwrap_or_else(PoisonError::into_inner), HostBackend.open(0).unwrap())
 }
 
-fn in_child_process(work: impl FnOnce()) {
+fn fork(work: impl FnOnce()) -> libc::pid_t {
     // SAFETY: no other test is running, so no lock that the child needs is held.
     unsafe {
         let child = libc::fork();
         if child == 0 {
+            libc::alarm(60);
             libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
         }
-        let mut status = 0;
-        assert_eq!(libc::waitpid(child, &mut status, 0), child);
-        assert_eq!(status, 0, "the child failed");
+        child
     }
+}
+
+fn join(child: libc::pid_t) {
+    let mut status = 0;
+    // SAFETY: the status has room.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(status, 0, "the child failed");
+}
+
+fn in_child_process(work: impl FnOnce()) {
+    join(fork(work));
 }
 
 fn limit(resource: Resource, value: u64) {
@@ -196,6 +207,52 @@ fn a_forked_child_neither_takes_nor_frees_its_parents_pages() {
         assert!(Allocation::filled(&*device, 1 << 20, 3).holds(3));
     });
     assert!(kept.holds(1) && inherited.holds(2));
+}
+
+#[test]
+fn a_forked_childs_writes_are_its_own() {
+    let (_turn, device) = open();
+    // The last is too large for a fork to copy.
+    for bytes in [1, 5000, 3 << 20, 65 << 20] {
+        let [own, peers] = [1, 2].map(|fill| Allocation::filled(&*device, bytes, fill));
+        // SAFETY: the allocation outlives the import.
+        let imported = unsafe { device.import(&peers.export()) }.unwrap();
+        in_child_process(|| {
+            // SAFETY: both are live, and that long.
+            unsafe {
+                assert!(own.holds(1) && imported.add(bytes - 1).read() == 2);
+                [own.ptr, imported].iter().for_each(|ptr| ptr.write_bytes(3, bytes));
+                in_child_process(|| own.ptr.write_bytes(4, bytes));
+                assert!(own.holds(3) && imported.read() == 3);
+                // A peer would get the parent's bytes from the file.
+                assert!(anyccl_host::file_around(own.ptr.as_ptr(), bytes).is_none());
+                assert!(device.export(own.ptr).is_err());
+                device.release_import(imported).unwrap();
+            }
+        });
+        assert!(own.holds(1) && peers.holds(2), "{bytes}");
+        // SAFETY: this is its last use.
+        unsafe { device.release_import(imported) }.unwrap();
+    }
+}
+
+#[test]
+fn a_forked_child_keeps_the_bytes_that_it_was_forked_with() {
+    let (_turn, device) = open();
+    let changed = Allocation::filled(&*device, 5000, 1);
+    for fill in 1..4 {
+        let freed = Allocation::filled(&*device, 1 << 20, fill);
+        let (mut wait, mut go) = std::io::pipe().unwrap();
+        let child = fork(|| {
+            wait.read_exact(&mut [0]).unwrap();
+            assert!(changed.holds(fill) && freed.holds(fill));
+        });
+        // SAFETY: it is live, and that long.
+        unsafe { changed.ptr.write_bytes(fill + 1, changed.bytes) };
+        drop(freed);
+        go.write_all(&[0]).unwrap();
+        join(child);
+    }
 }
 
 #[test]

@@ -55,6 +55,7 @@ impl Source {
 
     pub fn write(&self, text: &str) -> Result<()> {
         let Some(path) = &self.output else { return output::print(text) };
+        output::check_not_input(path, &self.subject)?;
         std::fs::write(path, text).map_err(|error| Failure::unwritable(path, error))
     }
 }

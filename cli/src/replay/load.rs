@@ -1,5 +1,6 @@
 //! Reading a job's traces, and comparing them before anything runs.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyccl::{Communicator, Parts};
@@ -8,7 +9,7 @@ use anyccl_trace::{Files, Job, Trace};
 use super::Args;
 use crate::failure::{Failure, Result};
 use crate::job::agree;
-use crate::output::counted;
+use crate::output::{counted, is_same_file};
 
 pub fn check_ranks(files: &Files, ranks: usize) -> Result<()> {
     let Files::Each(paths) = files else { return Ok(()) };
@@ -24,15 +25,19 @@ pub fn check_ranks(files: &Files, ranks: usize) -> Result<()> {
     }))
 }
 
-/// Joining starts this job's own recording, which replaces what is there.
-pub fn check_not_recorded_over(files: &Files) -> Result<()> {
-    let recording =
-        std::env::var_os("ANYCCL_TRACE").and_then(|folder| std::fs::canonicalize(folder).ok());
-    let file = files.of(0).and_then(|file| file.canonicalize().ok());
-    match recording.zip(file) {
-        Some((folder, file)) if file.parent() == Some(&folder) => Err(Failure::bad_input(
-            "ANYCCL_TRACE names the folder that is being replayed, and would overwrite it; unset it",
-        )),
+/// Joining starts this job's own recording, which becomes the folder's newest run.
+pub fn check_not_recorded_into(path: &Path, files: &Files) -> Result<()> {
+    let folder = match files {
+        Files::One(_) => path.parent().unwrap_or(path),
+        Files::Each(_) => path,
+    };
+    match std::env::var_os("ANYCCL_TRACE").filter(|it| !it.is_empty()) {
+        // A bare file's name has an empty parent.
+        Some(recording) if is_same_file(recording.as_ref(), &folder.join(".")) => {
+            Err(Failure::bad_input(
+                "ANYCCL_TRACE names the folder that is being replayed, and the replay would become its newest run; unset it",
+            ))
+        }
         _ => Ok(()),
     }
 }

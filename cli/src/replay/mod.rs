@@ -5,12 +5,13 @@ mod html;
 mod load;
 mod player;
 mod report;
+mod source;
 mod timings;
 
 use std::path::PathBuf;
 
 use anyccl::{Collective, Communicator, Config, Keyword};
-use anyccl_trace::{Files, Job};
+use anyccl_trace::Job;
 
 use crate::failure::{Failure, Result};
 use crate::job::agree;
@@ -18,11 +19,12 @@ use crate::output;
 use crate::workload::{Memory, Site, verdict};
 use player::Player;
 use report::Report;
+use source::{Runs, Source};
 use timings::Timings;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A trace that every rank follows, or a folder with one for each rank
+    /// A trace that every rank follows, a folder with one for each rank, or ANYCCL_TRACE's folder for its newest run
     path: PathBuf,
     /// Read, compare and sum up the traces, with no ranks
     #[arg(long)]
@@ -77,19 +79,23 @@ impl Args {
 }
 
 pub fn main(args: &'static Args) -> Result<()> {
-    let files = Files::at(&args.path).map_err(Failure::bad_input)?;
-    if args.dry_run {
-        let (first, job) = load::alone(args, &files)?;
-        return args.publish(&Report::new(args, &first, job.as_ref(), None)?);
+    let Source { files, runs } = Source::at(&args.path)?;
+    if let Some(page) = &args.html {
+        files.all().iter().try_for_each(|trace| output::check_not_input(page, trace))?;
     }
-    load::check_ranks(&files, args.job.size()?)?;
-    load::check_not_recorded_over(&files)?;
+    if args.dry_run {
+        let (first, job) = load::alone(args, &files).map_err(|it| runs.explain(it))?;
+        return args.publish(&Report::new(args, &runs, &first, job.as_ref(), None)?);
+    }
+    load::check_ranks(&files, args.job.size()?).map_err(|it| runs.explain(it))?;
+    load::check_not_recorded_into(&args.path, &files)?;
     args.job.run(Config::new(), move |_, comm| {
-        run_rank(args, &load::together(args, &files, comm)?, comm)
+        let job = load::together(args, &files, comm).map_err(|it| runs.explain(it))?;
+        run_rank(args, &runs, &job, comm)
     })
 }
 
-fn run_rank(args: &Args, job: &Job, comm: &Communicator) -> Result<()> {
+fn run_rank(args: &Args, runs: &Runs, job: &Job, comm: &Communicator) -> Result<()> {
     let Site { devices, memory, stream } = Site::new(comm, args.memory)?;
     let join = |members: &Vec<u32>| {
         let position = members.iter().position(|&rank| rank as usize == comm.rank());
@@ -116,7 +122,7 @@ fn run_rank(args: &Args, job: &Job, comm: &Communicator) -> Result<()> {
     let timings = Timings::gather(comm, job, &passes)?;
     let publish = |timings| {
         let run = report::Run::new(job, timings, devices, (!args.no_check).then_some(wrong[0]));
-        args.publish(&Report::new(args, &job.scripts[0].trace, Some(job), Some(run))?)
+        args.publish(&Report::new(args, runs, &job.scripts[0].trace, Some(job), Some(run))?)
     };
     agree(comm, timings.map_or(Ok(()), publish))
 }

@@ -8,6 +8,7 @@ use anyccl_trace::{Job, Trace};
 use serde::Serialize;
 
 use super::Args;
+use super::source::Runs;
 use super::timings::{Row, Timings};
 use crate::devices::DeviceLabel;
 use crate::failure::{Failure, Result};
@@ -17,6 +18,8 @@ use crate::output::{self, counted};
 pub struct Report<'a> {
     version: &'static str,
     pub path: String,
+    #[serde(flatten)]
+    runs: &'a Runs,
     /// For one file, the fewest that its job can have had.
     ranks: usize,
     /// Of the first rank, in one pass.
@@ -79,6 +82,7 @@ pub struct Table(pub String, pub Vec<Vec<String>>);
 impl<'a> Report<'a> {
     pub fn new(
         args: &Args,
+        runs: &'a Runs,
         first: &'a Trace,
         job: Option<&'a Job>,
         run: Option<Run>,
@@ -105,6 +109,7 @@ impl<'a> Report<'a> {
         let report = Self {
             version: anyccl::VERSION,
             path: args.path.display().to_string(),
+            runs,
             ranks: job.map_or(first.least_ranks(), |job| job.scripts.len()),
             operations,
             waits: first.waits,
@@ -116,10 +121,8 @@ impl<'a> Report<'a> {
         };
         if traces.iter().all(|trace| trace.steps.is_empty()) {
             report.warn();
-            return Err(Failure::bad_input(format!(
-                "{}: it has no communication in it",
-                report.path
-            )));
+            let problem = format!("{}: it has no communication in it", report.path);
+            return Err(runs.explain(Failure::bad_input(problem)));
         }
         let is_made = |job: &Job| job.scripts.iter().flat_map(|it| &it.calls).any(Option::is_some);
         if !job.map_or(!report.operations.is_empty(), is_made) {
@@ -145,6 +148,10 @@ impl<'a> Report<'a> {
 
     /// What was done, a sentence at a time.
     pub fn sentences(&self) -> Vec<String> {
+        self.runs.sentence().into_iter().chain(self.outcome()).collect()
+    }
+
+    fn outcome(&self) -> Vec<String> {
         let Some(run) = &self.run else {
             let ranks = counted(self.ranks, "rank");
             return vec![match self.job {

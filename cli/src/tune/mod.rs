@@ -24,9 +24,9 @@ pub struct Args {
     /// What to tune, named as for `bench`
     #[arg(value_name = "COLLECTIVE", default_value = "all", value_parser = bench::operations)]
     operations: Vec<Choice<Operation>>,
-    /// Where to write the table, for ANYCCL_TUNING
-    #[arg(long, value_name = "FILE", default_value = "anyccl-tuning.json")]
-    output: PathBuf,
+    /// Where to write the table, for ANYCCL_TUNING [default: anyccl-tuning.json, keeping the one that is there]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     sizes: Sizes,
     #[command(flatten)]
@@ -36,6 +36,12 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     pub job: Job,
+}
+
+impl Args {
+    fn output(&self) -> &Path {
+        self.output.as_deref().unwrap_or("anyccl-tuning.json".as_ref())
+    }
 }
 
 #[derive(Serialize)]
@@ -84,7 +90,7 @@ fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
     let reports = comm.rank() == 0;
     let say = |text: &str| if reports && !args.json { output::print(text) } else { Ok(()) };
     // A path that cannot be written is found before the measuring, and not after it.
-    agree(comm, reports.then(|| draft_beside(&args.output)).transpose().map(drop))?;
+    agree(comm, reports.then(|| draft_beside(args.output())).transpose().map(drop))?;
     let Site { memory, stream, .. } = Site::new(comm, args.manner.memory)?;
     let bench = agree(comm, Bench::new(comm, &stream, &args.manner, memory, &args.job, cases))?;
     let heading = ["collective", "size", "default", "time (us)", "fastest", "time (us)"];
@@ -134,10 +140,11 @@ fn time(bench: &Bench<'_>, case: &Case, algorithm: Algorithm) -> Result<f64> {
 
 fn finish(args: &Args, comm: &Communicator, rules: Vec<TunedRule>, rows: &[Row]) -> Result<()> {
     let table = Tuning::new(comm.job_shape().clone(), rules).map_err(Failure::failed)?;
-    let (path, mut draft) = (&args.output, draft_beside(&args.output)?);
+    let (path, mut draft) = (args.output(), draft_beside(args.output())?);
     draft
         .write_all(table.to_json().as_bytes())
         .map_err(|error| Failure::unwritable(path, error))?;
+    let kept = (args.output.is_none() && path.exists()).then(|| keep(path)).transpose()?;
     draft.persist(path).map_err(|failure| Failure::unwritable(path, failure.error))?;
     if args.json {
         return output::print_json(&Report {
@@ -147,7 +154,18 @@ fn finish(args: &Args, comm: &Communicator, rules: Vec<TunedRule>, rows: &[Row])
         });
     }
     let (rules, path) = (output::counted(table.rules().len(), "rule"), path.display());
+    if let Some(kept) = kept {
+        output::print(&format!("kept the earlier table as {}\n", kept.display()))?;
+    }
     output::print(&format!("wrote {rules}; to use the table, set ANYCCL_TUNING={path}\n"))
+}
+
+/// Copies a table that the user has not asked to replace, to the first numbered name that is free.
+fn keep(path: &Path) -> Result<PathBuf> {
+    let mut names = (1u64..).map(|number| path.with_extension(format!("{number}.json")));
+    let kept = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+    std::fs::copy(path, &kept).map_err(|error| Failure::unwritable(&kept, error))?;
+    Ok(kept)
 }
 
 /// An earlier table stays whole until the new one takes its place.

@@ -61,3 +61,12 @@ fn a_collective_with_no_root_ignores_one() {
         |root| results(&format!("all_reduce --hosts 3,1,2 -b 1M -e 1M --algo all -r {root}"));
     assert_eq!(rows(4), rows(0));
 }
+
+#[test]
+fn a_plan_is_not_written_over() {
+    let plan = tempfile::NamedTempFile::new().unwrap();
+    let path = plan.path().display();
+    anyccl(&format!("plan export all_reduce --algo ring -n 2 -o {path}")).finish().exits(0);
+    anyccl(&format!("plan show {path} -o {path}")).finish().refuses("it is the command's input");
+    anyccl(&format!("plan verify {path}")).finish().exits(0);
+}

@@ -160,5 +160,72 @@ fn a_killed_jobs_trace_is_readable() {
 fn a_replay_does_not_record_over_its_traces() {
     let files = folder(&[BASIC]);
     let run = replay(&files, "0.json", "-n 3").env("ANYCCL_TRACE", files.path().display());
-    run.finish().refuses("would overwrite it");
+    run.finish().refuses("would become its newest run");
+}
+
+fn record(folder: &TempDir, operation: &str, ranks: usize) {
+    let bench = anyccl(&format!("bench {operation} -n {ranks} -b 1K -e 1K -w 0 --iters 1"));
+    bench.env("ANYCCL_TRACE", folder.path().display()).finish().exits(0);
+}
+
+/// The number of ranks, and whether they made `operation`.
+fn summary(report: &Value, operation: &str) -> (u64, bool) {
+    (report["ranks"].as_u64().unwrap(), report["operations"][operation].is_object())
+}
+
+#[test]
+fn a_restart_keeps_every_run_and_the_newest_is_replayed_whole() {
+    let recorded = folder(&[]);
+    let runs = [("scatter", 3), ("all_to_all", 2), ("reduce_scatter", 4), ("gather_v", 2)];
+    for (operation, ranks) in runs {
+        record(&recorded, operation, ranks);
+        let report = replay(&recorded, "", &format!("-n {ranks} --json")).finish().json();
+        assert_eq!((report["ranks"].as_u64(), &report["wrong"]), (Some(ranks as u64), &json!(0)));
+        let newest = recorded.path().join(report["newest_run"].as_str().unwrap());
+        for rank in 0..4 {
+            for name in [format!("rank-{rank}.json"), format!("timeline/rank-{rank}.json")] {
+                let [named, kept] =
+                    [recorded.path(), &newest].map(|it| fs::read(it.join(&name)).ok());
+                assert!(named == kept && named.is_some() == (rank < ranks), "{name}");
+            }
+        }
+    }
+    let report = replay(&recorded, "", "--dry-run --json").finish().json();
+    let earlier = report["earlier_runs"].as_array().unwrap();
+    assert_eq!(earlier.len(), 3);
+    for (run, (operation, ranks)) in earlier.iter().zip(runs) {
+        let report = replay(&recorded, run.as_str().unwrap(), "--dry-run --json").finish().json();
+        assert_eq!(summary(&report, operation), (ranks as u64, true));
+    }
+    let said = replay(&recorded, "", "--dry-run").finish().output();
+    assert!(
+        said.contains("the newest of 4 runs") && said.contains(earlier[2].as_str().unwrap()),
+        "{said}"
+    );
+    replay(&recorded, "", "-n 3").finish().refuses("the newest of 4 runs");
+}
+
+#[test]
+fn a_recording_with_no_folders_for_its_runs_opens_and_outlasts_the_next() {
+    let recorded = folder(&[]);
+    for rank in 0..3 {
+        fs::write(recorded.path().join(format!("rank-{rank}.json")), BASIC).unwrap();
+    }
+    for own in ["run-0", "run-7", "run-8-baseline"] {
+        fs::create_dir(recorded.path().join(own)).unwrap();
+    }
+    let dry_run =
+        |name| summary(&replay(&recorded, name, "--dry-run --json").finish().json(), "send");
+    assert_eq!(dry_run(""), (3, true));
+    record(&recorded, "all_reduce", 2);
+    assert_eq!([dry_run(""), dry_run("run-0")], [(2, false), (3, true)]);
+}
+
+#[test]
+fn a_page_is_not_written_over_a_trace() {
+    let files = folder(&[BASIC; 3]);
+    let (trace, mut run) = (files.path().join("2.json"), replay(&files, "", "--dry-run"));
+    run.command.arg("--html").arg(&trace);
+    run.finish().refuses("it is the command's input");
+    assert_eq!(fs::read_to_string(trace).unwrap(), BASIC);
 }

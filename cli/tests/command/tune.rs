@@ -56,3 +56,17 @@ fn what_cannot_work_is_refused_before_any_measuring() {
     anyccl("tune -n 2 --output /no/such/table").finish().refuses("cannot write /no/such/table");
     anyccl("tune -n 2 --output /dev/null").finish().refuses("it is not an ordinary file");
 }
+
+#[test]
+fn a_table_that_was_not_named_is_kept() {
+    let folder = TempDir::new().unwrap();
+    for ranks in 1..=3 {
+        let mut tune = anyccl(&format!("tune barrier -n {ranks} {QUICK}"));
+        tune.command.current_dir(&folder);
+        tune.finish().exits(0);
+    }
+    for (ranks, end) in (1..).zip(["1.json", "2.json", "json"]) {
+        let table = fs::read(folder.path().join("anyccl-tuning").with_extension(end)).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&table).unwrap()["job"]["ranks"], ranks);
+    }
+}

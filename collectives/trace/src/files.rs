@@ -36,6 +36,14 @@ impl Files {
         by_rank(names.collect()).map(Self::Each).map_err(|problem| bad(&problem))
     }
 
+    /// Every file, once.
+    pub fn all(&self) -> &[PathBuf] {
+        match self {
+            Self::One(path) => std::slice::from_ref(path),
+            Self::Each(paths) => paths,
+        }
+    }
+
     /// The file of `rank`.
     pub fn of(&self, rank: usize) -> Option<&Path> {
         match self {

@@ -3,7 +3,8 @@
 //! A handle is the address of a [`Slot`], which is never freed. A call takes a [`Lease`] on it, and
 //! the object is dropped once the handle is closed and the last lease has ended. A watchdog cannot
 //! know whether the call that it aborts has begun, so a call that comes just too late must find a
-//! closed slot and not freed memory.
+//! closed slot and not freed memory. The address's low bits hold the slot's generation, so that an
+//! old handle never stands for the slot's next object.
 
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
@@ -18,14 +19,16 @@ use anyccl::hal::guest::lock_global;
 use crate::enums::anycclResult_t::anycclAborted;
 use crate::failure::{Failure, Result};
 
-/// A closed slot is reused only after so many later ones of its kind have closed.
+/// A closed slot says why it was closed, until so many later ones of its kind have closed.
 const QUARANTINE: usize = 1024;
 
-const OPEN: usize = 1;
-const ABORTED: usize = 2;
-const ONE_LEASE: usize = 4;
+/// A slot that has had its last generation is not used again.
+const GENERATION: usize = align_of::<Slot<()>>() - 1;
+const OPEN: usize = GENERATION + 1;
+const ABORTED: usize = OPEN << 1;
+const ONE_LEASE: usize = OPEN << 2;
 
-/// What a handle can stand for. C's `*mut Self` is really a pointer to a `Slot<Self>`.
+/// What a handle can stand for. C's `*mut Self` really points into a `Slot<Self>`.
 pub trait Object: Send + Sync + Sized + 'static {
     /// What messages call it.
     const NOUN: &str;
@@ -61,7 +64,7 @@ impl<T> Pool<T> {
 /// Aligned so that the counts of ranks that are threads share no cache line.
 #[repr(align(128))]
 struct Slot<T> {
-    /// The flags, plus `ONE_LEASE` for each lease.
+    /// The generation and the flags, plus `ONE_LEASE` for each lease.
     state: AtomicUsize,
     object: UnsafeCell<Option<T>>,
 }
@@ -80,8 +83,9 @@ pub fn open<T: Object>(object: T) -> *mut T {
     });
     // SAFETY: the slot is closed, has no lease, and is in no pool.
     unsafe { *slot.object.get() = Some(object) };
-    slot.state.store(OPEN, Release);
-    ptr::from_ref(slot).cast_mut().cast()
+    let generation = rested.map_or(0, |slot| (slot.state.load(Relaxed) & GENERATION) + 1);
+    slot.state.store(OPEN | generation, Release);
+    ptr::from_ref(slot).cast_mut().wrapping_byte_add(generation).cast()
 }
 
 /// Keeps a handle's object alive.
@@ -93,12 +97,16 @@ impl<T: Object> Lease<T> {
     /// `handle` is null or came from [`open`].
     #[inline]
     pub unsafe fn of(handle: *mut T) -> Result<Self> {
+        let generation = handle.addr() & GENERATION;
+        let slot = handle.wrapping_byte_sub(generation).cast::<Slot<T>>();
         // SAFETY: `open` gives the addresses of slots, which are never freed.
-        let Some(slot) = (unsafe { handle.cast::<Slot<T>>().as_ref() }) else {
+        let Some(slot) = (unsafe { slot.as_ref() }) else {
             return Err(Failure::invalid(format_args!("the {} is null", T::NOUN)));
         };
-        let lease = |state| (state & OPEN != 0).then_some(state + ONE_LEASE);
-        slot.state.fetch_update(Acquire, Relaxed, lease).map(|_| Self(slot)).map_err(Self::refusal)
+        let is_open = |state| state & (OPEN | GENERATION) == OPEN | generation;
+        let lease = |state| is_open(state).then_some(state + ONE_LEASE);
+        let leased = slot.state.fetch_update(Acquire, Relaxed, lease);
+        leased.map(|_| Self(slot)).map_err(|state| Self::refusal(state, generation))
     }
 
     /// As [`of`](Self::of), where null has a meaning.
@@ -113,10 +121,10 @@ impl<T: Object> Lease<T> {
     }
 
     #[cold]
-    fn refusal(state: usize) -> Failure {
-        match state & ABORTED {
-            0 => Failure::invalid(format_args!("the {} has been destroyed", T::NOUN)),
-            _ => Failure::new(anycclAborted, format_args!("the {} was aborted", T::NOUN)),
+    fn refusal(state: usize, generation: usize) -> Failure {
+        match state & (ABORTED | GENERATION) == ABORTED | generation {
+            false => Failure::invalid(format_args!("the {} has been destroyed", T::NOUN)),
+            true => Failure::new(anycclAborted, format_args!("the {} was aborted", T::NOUN)),
         }
     }
 
@@ -135,7 +143,9 @@ impl<T: Object> Lease<T> {
     fn retire(slot: &'static Slot<T>) {
         // SAFETY: the slot is closed, and this thread ended its last lease.
         unsafe { *slot.object.get() = None };
-        lock_global(&T::pool().0).push_back(slot);
+        if slot.state.load(Relaxed) & GENERATION < GENERATION {
+            lock_global(&T::pool().0).push_back(slot);
+        }
     }
 }
 
@@ -159,7 +169,7 @@ impl<T: Object> Clone for Lease<T> {
 impl<T: Object> Drop for Lease<T> {
     #[inline]
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(ONE_LEASE, AcqRel) & !ABORTED == ONE_LEASE {
+        if self.0.state.fetch_sub(ONE_LEASE, AcqRel) & !(ABORTED | GENERATION) == ONE_LEASE {
             Self::retire(self.0);
         }
     }
@@ -167,7 +177,7 @@ impl<T: Object> Drop for Lease<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeMap, BTreeSet};
     use std::sync::Arc;
 
     use super::*;
@@ -195,13 +205,17 @@ mod tests {
     }
 
     #[test]
-    fn slots_are_reused_but_only_after_the_quarantine() {
-        let mut addresses = BTreeSet::new();
-        for number in 0..3 * QUARANTINE {
+    fn slots_are_reused_but_handles_are_not() {
+        let (mut handles, mut slots) = (BTreeSet::new(), BTreeMap::new());
+        for number in 0..(GENERATION + 3) * QUARANTINE {
             let handle = open(number);
-            assert_eq!(addresses.insert(handle), number <= QUARANTINE);
+            assert!(handles.insert(handle));
+            if let Some(earlier) = slots.insert(handle.addr() & !GENERATION, handle) {
+                assert!(number > QUARANTINE && lease(earlier).is_err());
+            }
             assert_eq!(*lease(handle).unwrap(), number);
             lease(handle).unwrap().close();
         }
+        assert!(slots.len() <= 2 * (QUARANTINE + 1));
     }
 }

@@ -29,7 +29,8 @@ pub fn address_of(view: &Bound<'_, PyMemoryView>) -> PyResult<usize> {
 pub struct Description {
     address: usize,
     code: u8,
-    bits: usize,
+    bits: u8,
+    lanes: u16,
     shape: Vec<i64>,
     strides: Option<Vec<i64>>,
     writable: bool,
@@ -57,7 +58,8 @@ pub fn read_dlpack(capsule: &Bound<'_, PyAny>) -> PyResult<Description> {
         Ok(Description {
             address: tensor.data.expose_provenance().wrapping_add(tensor.byte_offset as usize),
             code: tensor.code,
-            bits: usize::from(tensor.bits) * usize::from(tensor.lanes),
+            bits: tensor.bits,
+            lanes: tensor.lanes,
             shape: list(tensor.shape).unwrap_or_default(),
             strides: list(tensor.strides),
             writable: flags & (READ_ONLY | COPIED) == 0,

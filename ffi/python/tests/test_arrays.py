@@ -1,6 +1,8 @@
 """`anyccl.distributed` and `anyccl.functional` on the host, as two ranks or more."""
 
 import array
+import ctypes
+import struct
 import sys
 import unittest
 
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.testing import assert_array_equal as same
 
 import anyccl.distributed as dist
-from anyccl import functional
+from anyccl import MismatchError, functional
 
 dist.init_process_group("env://", timeout=120, backend="host")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -35,6 +37,18 @@ class OldDlpack(OnlyDlpack):
         self.__dlpack__ = lambda stream=None: data.__dlpack__()
 
 
+class BytePairs(OldDlpack):
+    """Says that each 16-bit element is a vector of two bytes."""
+
+    def __init__(self, data):
+        super().__init__(data)
+        capsule, bits_offset = data.__dlpack__(), 21
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.memmove(tensor + bits_offset, struct.pack("<BH", 8, 2), 3)
+        self.__dlpack__ = lambda stream=None: capsule
+
+
 class Calls(unittest.TestCase):
     def test_every_kind_of_array_and_operator(self):
         folds = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "xor": np.bitwise_xor}
@@ -43,6 +57,11 @@ class Calls(unittest.TestCase):
                 for op, fold in list(folds.items())[: 3 if "float" in dtype else 4]:
                     dist.all_reduce(wrap(it := values(RANK, 2, 3, dtype=dtype)), op)
                     same(it, fold.reduce(stacked(2, 3, dtype=dtype), dtype=dtype))
+
+    def test_vectors_are_moved_but_not_reduced_as_numbers(self):
+        dist.broadcast(BytePairs(it := values(RANK, 5, dtype="uint16") * 257), 0)
+        same(it, values(0, 5) * 257)
+        self.assertRaisesRegex(TypeError, "not defined on uint8x2", dist.all_reduce, BytePairs(it))
 
     def test_averages_and_factors(self):
         dist.all_reduce(it := values(RANK, 4, dtype=np.complex64) * RANKS * 1j, "avg")
@@ -116,6 +135,11 @@ class Calls(unittest.TestCase):
             same(functional.all_gather(np.array(RANK), group), [0, LAST])
             dist.destroy_process_group(group)
         self.assertRaisesRegex(ValueError, "destroyed|not this one", dist.barrier, group)
+
+    def test_ranks_that_list_different_groups_get_none(self):
+        with self.assertRaisesRegex(MismatchError, "every rank must make every group"):
+            dist.new_group([0] if RANK == 0 else range(1, RANKS))
+        dist.barrier(dist.new_group(np.arange(RANKS) if RANK == 0 else reversed(EVERYONE)))
 
     def test_a_wrong_argument_is_named(self):
         it, frozen = values(RANK, 4), values(RANK, 4)

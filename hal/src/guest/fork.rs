@@ -26,6 +26,7 @@ const FORKING: usize = usize::MAX;
 const RETRY: Duration = Duration::from_micros(50);
 /// What each withheld descriptor referred to. One that has been closed since no longer matches.
 static WITHHELD: Mutex<BTreeMap<RawFd, Identity>> = Mutex::new(BTreeMap::new());
+static HANDLERS: Mutex<Vec<fn(ForkStage)>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// The id of the process that this thread is forking.
@@ -115,6 +116,27 @@ pub fn withhold<T: AsFd>(open: impl FnOnce() -> io::Result<T>) -> io::Result<T> 
     Ok(socket)
 }
 
+/// When a fork's handler runs.
+#[derive(Clone, Copy, Debug)]
+pub enum ForkStage {
+    /// In the parent, before the child exists.
+    Before,
+    /// In the parent afterwards, even if the fork failed.
+    InParent,
+    /// In the child, before it can use the library. The handler must not allocate or wait.
+    InChild,
+}
+
+/// Runs `handler` around every fork, while no [`lock_global`] is held. So it takes such mutexes with a
+/// plain lock.
+pub fn on_fork(handler: fn(ForkStage)) {
+    lock_global(&HANDLERS).push(handler);
+}
+
+fn run_handlers(stage: ForkStage) {
+    lock(&HANDLERS).iter().for_each(|handler| handler(stage));
+}
+
 /// Locks a mutex that a forked child may need too. A fork waits until it is unlocked.
 pub fn lock_global<T>(mutex: &Mutex<T>) -> GlobalGuard<'_, T> {
     let fork = ForkGuard::new();
@@ -171,7 +193,7 @@ fn watch_forks() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         // SAFETY: the handlers touch only statics, and the child's neither allocates nor waits.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child)) };
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
 }
 
@@ -181,9 +203,15 @@ extern "C" fn before_fork() {
     }
     PARENT.set(Some(std::process::id()));
     GENERATION.fetch_or(UNSURE, Relaxed);
+    run_handlers(ForkStage::Before);
 }
 
-extern "C" fn after_fork() {
+extern "C" fn in_parent() {
+    run_handlers(ForkStage::InParent);
+    after_fork();
+}
+
+fn after_fork() {
     PARENT.set(None);
     GENERATION.fetch_and(!UNSURE, Relaxed);
     GUARDS.store(0, Release);
@@ -193,6 +221,7 @@ extern "C" fn in_child() {
     if PARENT.get().is_some() {
         GENERATION.fetch_add(1, Relaxed);
         replace_withheld();
+        run_handlers(ForkStage::InChild);
         after_fork();
     }
 }

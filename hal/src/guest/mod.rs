@@ -4,6 +4,8 @@ mod fork;
 mod signals;
 mod thread;
 
-pub use fork::{GlobalGuard, Local, Origin, identity_of, lock_global, withhold};
+pub use fork::{
+    ForkStage, GlobalGuard, Local, Origin, identity_of, lock_global, on_fork, withhold,
+};
 pub use signals::{keeping_signal_handlers, with_signals_blocked, without_sigpipe};
 pub use thread::{Worker, spawn};

@@ -11,6 +11,7 @@ mod lines;
 mod minifloat;
 mod nan;
 mod path;
+mod relaxed;
 mod rule;
 #[cfg(target_arch = "x86_64")]
 mod strings;
@@ -28,6 +29,7 @@ use anyccl_hal::{HostKernels, Keyword, Reduction, Sink};
 use self::aarch64::Portable;
 use self::float_mode::DefaultFloatMode;
 use self::path::Path;
+pub use self::relaxed::copy_relaxed;
 #[cfg(target_arch = "x86_64")]
 use self::x86::Portable;
 

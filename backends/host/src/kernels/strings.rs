@@ -23,8 +23,8 @@ const PAGE_BYTES: usize = 4 << 10;
 /// As for [`super::copy::copy`].
 #[inline(never)]
 pub unsafe fn copy<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize) {
-    let suits = |sink: &Sink| !sink.bypass_cache && !seem_to_overlap(source, sink.ptr);
-    if !is_x86_feature_detected!("ermsb") || !sinks.iter().any(suits) {
+    let suits = |sink: &Sink| !sink.bypass_cache && suits(source, sink.ptr);
+    if !sinks.iter().any(suits) {
         // SAFETY: the contracts are the same.
         return unsafe { P::copy_long(source, sinks, bytes) };
     }
@@ -43,6 +43,12 @@ pub unsafe fn copy<P: Path>(source: *const u8, sinks: &[Sink], bytes: usize) {
     }
 }
 
+/// Whether the instruction is fast here, and between these addresses.
+#[inline(always)]
+pub fn suits(source: *const u8, sink: *mut u8) -> bool {
+    is_x86_feature_detected!("ermsb") && !seem_to_overlap(source, sink)
+}
+
 /// Some processors compare only the offsets in a page, and then move a few bytes at a time.
 fn seem_to_overlap(source: *const u8, sink: *mut u8) -> bool {
     (1..LINE_BYTES).contains(&(sink.addr().wrapping_sub(source.addr()) % PAGE_BYTES))
@@ -54,7 +60,7 @@ fn seem_to_overlap(source: *const u8, sink: *mut u8) -> bool {
 ///
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
-unsafe fn move_string(source: *const u8, sink: *mut u8, bytes: usize) {
+pub unsafe fn move_string(source: *const u8, sink: *mut u8, bytes: usize) {
     // SAFETY: it touches only those bytes, and Rust keeps the direction flag clear.
     unsafe {
         asm!(

@@ -103,9 +103,8 @@ impl Core {
             kernels: kernels.unwrap_or_else(anyccl_host::kernels),
             post: Post::new(&device, &endpoint, settings.runner),
             chooser: Chooser::new(&topology, &model, job, settings, endpoint.rank() == 0),
-            recorder: (settings.trace.as_deref()).map(|folder| {
-                Box::new(Recorder::new(folder, endpoint.job_ranks(), endpoint.rank() as usize))
-            }),
+            recorder: (settings.trace.as_deref())
+                .map(|folder| Box::new(Recorder::new(folder, &endpoint, settings))),
             is_close_knit: topology.hosts().len() == 1
                 && !topology.has_devices()
                 && !topology.oversubscribed,

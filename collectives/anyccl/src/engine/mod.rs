@@ -31,6 +31,7 @@ mod wait;
 pub use batch::{AnyTask, Batch, SideTask};
 pub use member::Member;
 pub use progress::Progress;
+pub use recorder::recorded_runs;
 pub use task::{Held, Task};
 pub use wait::{Spin, block_on, drive};
 

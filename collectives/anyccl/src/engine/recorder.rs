@@ -1,7 +1,9 @@
 //! `ANYCCL_TRACE`: each rank's calls as a basic trace, and as a timeline.
 
-use std::collections::HashMap;
-use std::fmt::Write;
+mod runs;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::{Display, Write};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -10,15 +12,26 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use anyccl_hal::guest::lock_global;
+use anyccl_transport::Endpoint;
 use sha2::{Digest, Sha256};
+
+use runs::Start;
+pub use runs::recorded_runs;
 
 use crate::call::Call;
 use crate::call::sides::{Side, sides};
+use crate::config::Settings;
 use crate::log::{self, Level};
-use crate::{Collective, DataType, Keyword, lock};
+use crate::{Collective, DataType, Keyword, World, lock};
 
-/// A rank's files serve all of its communicators, for as long as its process lives.
-static JOURNALS: Mutex<Vec<(u32, PathBuf, Shared)>> = Mutex::new(Vec::new());
+/// By process and folder. A process is in one run for as long as it lives.
+static RUNS: Mutex<BTreeMap<(u32, PathBuf), OpenRun>> = Mutex::new(BTreeMap::new());
+
+struct OpenRun {
+    path: io::Result<PathBuf>,
+    /// By rank. A rank's files serve all of its communicators.
+    journals: HashMap<u32, Shared>,
+}
 
 type Shared = Arc<Mutex<Journal>>;
 
@@ -33,7 +46,7 @@ impl Array {
     const CLOSING: &str = "\n]\n";
 
     fn create(path: &Path) -> io::Result<Self> {
-        let file = File::create(path)?;
+        let file = File::create_new(path)?;
         file.write_all_at(format!("[{}", Self::CLOSING).as_bytes(), 0)?;
         Ok(Self { file, end: 1 })
     }
@@ -67,24 +80,29 @@ const TRACE: usize = 0;
 const TIMELINE: usize = 1;
 
 impl Journal {
-    fn of(folder: &Path, rank: u32) -> Shared {
-        let (name, process) = (format!("rank-{rank}.json"), std::process::id());
-        let (path, mut all) = (folder.join(&name), lock_global(&JOURNALS));
-        if let Some((.., known)) = all.iter().find(|known| (known.0, &known.1) == (process, &path))
-        {
-            return known.clone();
-        }
-        let arrays = Array::create(&path)
-            .and_then(|trace| Ok([trace, Array::create(&folder.join("timeline").join(name))?]));
+    fn of(folder: &Path, start: &Start<'_>) -> Shared {
+        let mut all = lock_global(&RUNS);
+        let OpenRun { path, journals } = all
+            .entry((std::process::id(), folder.into()))
+            .or_insert_with(|| OpenRun { path: start.enter(folder), journals: HashMap::new() });
+        let create = |run: &PathBuf| {
+            let [trace, timeline] = runs::files_of(start.rank).map(|file| {
+                let array = Array::create(&run.join(&file))?;
+                // The recording is whole without it, and some file systems have no links.
+                let _ = runs::link(folder, run, &file);
+                io::Result::Ok(array)
+            });
+            trace.and_then(|trace| Ok([trace, timeline?])).map_err(give_up).ok()
+        };
+        let begin = || Self::new(path.as_ref().map_err(give_up).ok().and_then(create), start.rank);
+        journals.entry(start.rank).or_insert_with(begin).clone()
+    }
+
+    fn new(arrays: Option<[Array; 2]>, rank: u32) -> Shared {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let (groups, rows) = Default::default();
-        let mut journal = Self {
-            arrays: arrays.map_err(give_up).ok(),
-            began: (Instant::now(), since_1970),
-            requests: 0,
-            groups,
-            rows,
-        };
+        let mut journal =
+            Self { arrays, began: (Instant::now(), since_1970), requests: 0, groups, rows };
         journal.write(
             TIMELINE,
             &format!(
@@ -92,9 +110,7 @@ impl Journal {
                 rank + 1
             ),
         );
-        let journal = Arc::new(Mutex::new(journal));
-        all.push((process, path, journal.clone()));
-        journal
+        Arc::new(Mutex::new(journal))
     }
 
     fn write(&mut self, which: usize, item: &str) {
@@ -105,7 +121,7 @@ impl Journal {
     }
 }
 
-fn give_up(error: io::Error) {
+fn give_up(error: impl Display) {
     log::emit(Level::Warn, format_args!("ANYCCL_TRACE: this rank's recording stops here: {error}"));
 }
 
@@ -129,8 +145,17 @@ pub struct Recording {
 }
 
 impl Recorder {
-    pub fn new(folder: &Path, members: Vec<u32>, rank: usize) -> Self {
-        let journal = Journal::of(folder, members[rank]);
+    pub fn new(folder: &Path, endpoint: &Endpoint, settings: &Settings) -> Self {
+        let (members, rank) = (endpoint.job_ranks(), endpoint.rank() as usize);
+        let launched = World::from_env().map_or(1, |world| world.size);
+        // With no launcher, only a part of a job has its ranks' numbers from elsewhere.
+        let is_whole = match launched {
+            1 => settings.job_rank.is_none() && !settings.is_subgroup,
+            _ => members.len() == launched,
+        };
+        let whole_job = is_whole.then(|| endpoint.id());
+        let start = Start { rank: members[rank], members: &members, whole_job, launched };
+        let journal = Journal::of(folder, &start);
         let mut open = lock(&journal);
         // Every member has made the same communicators of these members, and so finds the same id.
         let nth = open.groups.entry(members.clone()).and_modify(|nth| *nth += 1).or_default();

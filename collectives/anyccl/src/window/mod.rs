@@ -52,7 +52,8 @@ use crate::{Device, Element, Error, Result, Stream, lock};
 /// ```
 ///
 /// Offsets are in bytes. A put has ended when its bytes are in the peer's window, so any later signal,
-/// barrier or collective makes them visible. Bytes that are read while they are written may be either.
+/// barrier or collective makes them visible. Calls may overlap in time and place: each byte is then
+/// read and written as a relaxed atomic, so a value of several bytes may be torn.
 ///
 /// Dropping it is local, and its stream-ordered calls still run. Peers can then no longer put or get.
 /// Until then it keeps the rank in its communicator, even if that has been dropped.

@@ -135,6 +135,21 @@ fn calls_go_on_when_the_single_copy_is_refused_after_all() {
 }
 
 #[test]
+fn a_filter_that_kills_for_the_single_copy_does_not_end_the_job() {
+    let Some(action) = role() else {
+        for action in
+            [libc::SECCOMP_RET_KILL_PROCESS, libc::SECCOMP_RET_KILL_THREAD, libc::SECCOMP_RET_TRAP]
+        {
+            assert_eq!(Process::start(&action.to_string()).hear(), "passed");
+        }
+        return;
+    };
+    filter(libc::SYS_process_vm_readv, None, action.parse().unwrap());
+    gather_and_confine(config(), 2, 5000, || ());
+    say("passed");
+}
+
+#[test]
 fn the_single_copy_is_tried_unless_it_is_turned_off() {
     if let Some(role) = role() {
         let config = role.parse().into_iter().fold(config(), Config::single_copy);

@@ -1,11 +1,12 @@
 //! An application that forks.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyccl::{
-    Call, Collective, Communicator, DataType, Error, Event, Keyword, Rendezvous, Transport, raw,
+    Call, Collective, Communicator, DataType, Error, Event, Keyword, Rendezvous, Transport, Window,
+    raw,
 };
 
 use crate::process::{Process, alone, linger, role, say};
@@ -68,6 +69,51 @@ fn a_child_gets_errors_from_its_parents_handles_and_cannot_harm_them() {
             assert_eq!(pending.unwrap().wait().unwrap(), [7]);
             exercise(&comms);
         }
+    });
+}
+
+#[test]
+fn a_childs_writes_to_windows_and_memory_stay_with_it_and_its_own_peers_get_them() {
+    const BYTES: usize = 1 << 16;
+    fn on_ranks<T: Send>(
+        comms: &[Communicator],
+        work: impl Fn(&Communicator) -> T + Sync,
+    ) -> Vec<T> {
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(|| work(comm))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+    let contents = |window: &Window, peer| {
+        let mut bytes = vec![0u8; BYTES];
+        window.get(&mut bytes, peer, 0).map(|()| bytes).unwrap()
+    };
+    alone(|| {
+        let comms = config().connect_all(2).unwrap();
+        let memory = [0, 1].map(|rank| Arc::new(comms[rank].device().allocate(BYTES).unwrap()));
+        let register = |comm: &Communicator| {
+            comm.register_window(memory[comm.rank()].clone(), 0..BYTES).unwrap()
+        };
+        let windows = on_ranks(&comms, register);
+        (0..2).for_each(|peer| windows[0].put(&[1u8; BYTES], peer, 0).unwrap());
+        let views = [0, 1].map(|peer| windows[0].view(peer).unwrap());
+        in_child(|| {
+            for start in [views[0].as_ptr(), views[1].as_ptr(), memory[1].as_ptr()] {
+                // SAFETY: each is mapped, and that long.
+                unsafe { start.write_bytes(2, BYTES) };
+            }
+            let own = config().connect_all(2).unwrap();
+            let gathered = on_ranks(&own, |comm| {
+                let mut all = vec![0u8; 2 * BYTES];
+                let mut call = raw::Call::new(Collective::AllGather, DataType::U8, BYTES);
+                (call.send, call.recv) = (memory[comm.rank()].as_ptr(), all.as_mut_ptr());
+                // SAFETY: the call blocks, and both buffers outlive it.
+                unsafe { comm.submit(&call, None) }.map(|()| all).unwrap()
+            });
+            assert!(gathered.concat().iter().all(|&byte| byte == 2));
+            assert!(contents(&on_ranks(&own, register)[0], 1) == [2; BYTES]);
+        });
+        assert!((0..2).all(|peer| contents(&windows[1], peer) == [1; BYTES]));
     });
 }
 

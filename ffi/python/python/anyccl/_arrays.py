@@ -50,9 +50,12 @@ def _from_dlpack(array: Any, stream: _native.Stream | None) -> _Export:
         capsule = array.__dlpack__(**options)
     it = _native.read_dlpack(capsule)
     code, bits, shape, strides = it["code"], it["bits"], it["shape"], it["strides"]
+    name = _DLPACK_TYPES.get(code) or f"{_DLPACK_FAMILIES.get(code, f'type {code} of ')}{bits}"
+    # A vector is no number of its whole width.
+    if (lanes := it["lanes"]) != 1:
+        name, bits = f"{name}x{lanes}", bits * lanes
     if bits % 8:
         raise TypeError(f"its elements have {bits} bits")
-    name = _DLPACK_TYPES.get(code) or f"{_DLPACK_FAMILIES.get(code, f'type {code} of ')}{bits}"
     is_contiguous = 0 in shape or all(
         shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
         for axis, stride in enumerate(strides or [])

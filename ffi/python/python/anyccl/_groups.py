@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import NamedTuple, Protocol
 
 from . import _native
+from ._arrays import ArrayBatch
+from ._errors import MismatchError
 from ._work import seconds_of
 from .plan import Plan, Proved
 
@@ -78,14 +81,29 @@ def is_initialized() -> bool:
 
 
 def new_group(ranks: Iterable[int]) -> int:
-    """Makes a group of these ranks, in rising order. Every rank calls it, and gets the same id."""
+    """Makes a group of these ranks, in rising order. All ranks pass the same, and get one id."""
     world, ranks = communicator(WORLD), sorted(ranks)
     if not ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world.size)):
         raise ValueError(f"ranks is {ranks}; expected different ones from 0 to {world.size - 1}")
+    _require_same_list(world, ranks)
     is_member = world.rank in ranks
     comm = world.split(0, ranks.index(world.rank)) if is_member else world.split(None, 0)
     _groups.append(Group(comm, ranks))
     return len(_groups) - 1
+
+
+def _require_same_list(world: _native.Communicator, ranks: list[int]) -> None:
+    """A split would make one group of all the ranks that are on their own lists."""
+    own = hashlib.sha256(str([int(rank) for rank in ranks]).encode()).digest()
+    digests, batch = bytearray(own * world.size), ArrayBatch(world)
+    batch.all_gather_single(digests, own)
+    batch.run()
+    for rank in range(world.size):
+        if not digests.startswith(own, rank * len(own)):
+            raise MismatchError(
+                f"new_group got {ranks} on rank {world.rank}, but other ranks on rank {rank}; "
+                "every rank must make every group, in the same order"
+            )
 
 
 def get_world_size(group: int = WORLD) -> int:

@@ -98,6 +98,7 @@ class _Description(TypedDict):
     address: int
     code: int
     bits: int
+    lanes: int
     shape: list[int]
     strides: list[int] | None
     writable: bool

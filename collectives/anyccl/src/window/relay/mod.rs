@@ -60,7 +60,8 @@ impl Relay {
         lock(&self.spare_logs).push(log);
     }
 
-    /// Copies between any two of host and device memory, and waits until that is done.
+    /// Copies between any two of host and device memory, and waits until that is done. Other threads
+    /// and peers may be using the side that is in a window, so no plain copy will do.
     ///
     /// # Safety
     ///
@@ -71,7 +72,7 @@ impl Relay {
         unsafe {
             match &self.stream {
                 _ if bytes == 0 => {}
-                None => to.copy_from_nonoverlapping(from, bytes),
+                None => anyccl_host::copy_relaxed(to, from, bytes),
                 Some(stream) => stream.copy(to, from, bytes).and(stream.synchronize())?,
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! It may refuse at any time. The receiver then hands the slot back, for the sender to fill.
 
+mod probe;
 #[cfg(test)]
 mod tests;
 
@@ -70,11 +71,14 @@ impl Witness {
 pub struct Process(pid_t);
 
 impl Process {
-    /// Tells the sender that it may give addresses. `None` if it is in a container that cannot be seen into.
+    /// Tells the sender that it may give addresses. `None` if it is in a container that cannot be seen into,
+    /// or if this process would be killed for reading.
     pub fn welcome(terms: &Terms, connection: &Connection) -> Option<Self> {
         let process = peer_credentials(connection).ok().filter(|peer| peer.pid != 0)?.pid;
-        terms.is_welcome.store(1, Ordering::Relaxed);
-        Some(Self(process))
+        probe::is_safe_to_try().then(|| {
+            terms.is_welcome.store(1, Ordering::Relaxed);
+            Self(process)
+        })
     }
 
     /// Copies `len` bytes from `address` there to `place`, and says whether all came, from the sender.
