@@ -93,9 +93,10 @@ EXPORT ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 /* A program may exit next, and its peers must still get what it has sent. */
 EXPORT ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  if (comm) anycclCommSynchronize(comm);
+  anycclResult_t drained = comm ? anycclCommDrain(comm) : anycclSuccess;
   forget_suspension(comm);
-  return translate(anycclCommDestroy(comm));
+  anycclResult_t destroyed = anycclCommDestroy(comm);
+  return translate(destroyed ? destroyed : drained);
 }
 
 EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) {

@@ -273,6 +273,14 @@ pub unsafe trait Device: Send + Sync {
         Ok(())
     }
 
+    /// Fails the device for the whole process, as a kernel's fault would: from its success on, no wait
+    /// through the vendor's API succeeds, not even one that has begun. It must work while streams
+    /// are held. The library calls it when a program does not ask why a call failed, and ends the
+    /// process if it gives an error or takes seconds.
+    fn trap(&self) -> Result<()> {
+        lacks("fail its streams")
+    }
+
     /// Fails `stream` for good with [`Error::Aborted`], through every handle
     /// to it, and releases its waits for counters, present and future. To that end it may overwrite
     /// the counters of the waits that the stream has not passed.

@@ -195,7 +195,8 @@ static void failure(void) {
   EXPECT(ncclWinGetUserPtr(comms[r], window, &buffer) == ncclSuccess && buffer == inputs[r]);
   EXPECT(ncclCommGetAsyncError(comms[r], &state) == ncclSuccess && state == ncclSuccess);
   OK(ncclAllReduce(BUFFERS, 1, ncclInt, ncclSum, WHERE) || ncclCommAbort(comms[1]));
-  OK(cuStreamSynchronize(streams[r]) || ncclCommGetAsyncError(comms[r], &state));
+  while (state == ncclSuccess) OK(ncclCommGetAsyncError(comms[r], &state));
+  OK(cuStreamSynchronize(streams[r]));
   EXPECT(state == ncclRemoteError && strstr(ncclGetLastError(comms[r]), "rank 1"));
   EXPECT(strlen(ncclGetErrorString(state)) > 0);
   ncclComm_t alone;

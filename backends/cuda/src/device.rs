@@ -131,6 +131,10 @@ unsafe impl Device for CudaDevice {
         self.call(|driver| unsafe { driver.cuStreamSynchronize(LEGACY as CUstream) })
     }
 
+    fn trap(&self) -> Result<()> {
+        self.shared.trap()
+    }
+
     unsafe fn abort_stream(&self, stream: StreamHandle) -> Result<()> {
         self.shared.streams.queue(stream)?.abort(self.context)
     }

@@ -12,6 +12,7 @@ use cudarc::driver::sys::{CUfunction, CUstream};
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::failure::{Outcome, output};
+use crate::trap;
 
 /// Several times what one holds at once, so that the last, partial wave matters little.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
@@ -19,6 +20,8 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 pub struct Kernels {
     functions: HashMap<DataType, usize>,
     runner: usize,
+    /// Calls work without it, so its failure waits until it is needed.
+    trap: Outcome<usize>,
     pub max_groups: NonZeroU32,
 }
 
@@ -32,6 +35,7 @@ impl Kernels {
         Ok(Self {
             functions,
             runner,
+            trap: load(context, trap::PTX, [trap::ENTRY]).map(|functions| functions[0]),
             max_groups: NonZeroU32::new(groups).unwrap_or(NonZeroU32::MIN),
         })
     }
@@ -66,6 +70,14 @@ impl Kernels {
     ) -> Outcome {
         // SAFETY: as promised.
         unsafe { launch(driver, self.runner, blocks, arguments, stream) }
+    }
+
+    /// # Safety
+    ///
+    /// Their context is current, and `stream` is one of its own.
+    pub unsafe fn launch_trap(&self, driver: &Driver, stream: CUstream) -> Outcome {
+        // SAFETY: as promised, and it has no parameters.
+        unsafe { launch(driver, self.trap?, 1, [], stream) }
     }
 }
 

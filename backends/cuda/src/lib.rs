@@ -20,6 +20,7 @@ mod queue;
 mod runs;
 mod shared;
 mod streams;
+mod trap;
 mod turns;
 mod work;
 

@@ -3,11 +3,12 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use anyccl_hal::guest::Local;
-use anyccl_transport::Endpoint;
+use anyccl_transport::{Endpoint, Failure};
 
 use crate::config::Settings;
 use crate::device::Equipment;
 use crate::engine::choice::{Choice, Facts};
+use crate::engine::hold::Observer;
 use crate::engine::{Core, Progress, Spin, drive};
 use crate::log::{self, Level};
 use crate::window::Hub;
@@ -160,19 +161,43 @@ impl Communicator {
 
     /// The error that has failed the communicator, if one has. Just after a failure it waits
     /// while the ranks are asked where they were and are told the cause: five seconds at most.
+    ///
+    /// A GPU's stream stays behind a failed call until the program has had the error, from here or
+    /// from any call or wait. See [`Config::release_on_failure`].
     pub fn status(&self) -> Result<()> {
-        self.core.status()
+        self.core.status_for_program()
     }
 
     /// Waits until the calls that have been made so far have ended, on whatever streams, or until the
     /// communicator has failed. It does not wait for the replays of a graph.
     pub fn synchronize(&self) -> Result<()> {
-        self.status()?;
+        self.core.status_for_program()?;
+        self.await_calls(|_| self.core.status_for_program())
+    }
+
+    /// The same wait, for a program that is about to give the communicator up. A failure is an error
+    /// only if a call has failed and the program has yet to be told.
+    pub fn drain(&self) -> Result<()> {
+        if self.core.origin.is_inherited() {
+            return Ok(());
+        }
+        let acknowledgement = &self.core.acknowledgement;
+        self.await_calls(|have_ended| {
+            let is_news = !acknowledgement.is_given() && (acknowledgement.is_due() || !have_ended);
+            if is_news { self.core.status_for_program() } else { Ok(()) }
+        })
+    }
+
+    /// `conclude` learns whether they have all ended.
+    fn await_calls(&self, conclude: impl FnOnce(bool) -> Result<()>) -> Result<()> {
         let have_ended = self.core.have_calls_ended();
-        drive(Spin::Never, None, |watch| {
-            watch.wait_blindly();
-            let is_over = have_ended() || self.core.endpoint.has_failed();
-            if is_over { Poll::Ready(self.status()) } else { Poll::Pending }
+        Observer::of_device(&self.core).wait(|| {
+            drive(Spin::Never, None, |watch| {
+                watch.wait_blindly();
+                let is_over = have_ended() || self.core.endpoint.has_failed();
+                if is_over { Poll::Ready(()) } else { Poll::Pending }
+            });
+            conclude(have_ended())
         })
     }
 
@@ -182,8 +207,12 @@ impl Communicator {
         if self.core.origin.is_inherited() {
             return Vec::new();
         }
-        let guilty = self.core.endpoint.failure().map(|failure| failure.guilty);
+        let guilty = self.failure().map(|failure| failure.guilty);
         guilty.into_iter().flatten().map(|rank| rank as usize).collect()
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.core.endpoint.failure().inspect(|_| self.core.acknowledge())
     }
 
     /// The flight recorder, for people to read: after a failure, a table of where every rank was;
@@ -192,7 +221,7 @@ impl Communicator {
         if let Err(error) = Error::unless_at_home(self.core.origin) {
             return error.to_string();
         }
-        let table = self.core.endpoint.failure().map(|failure| failure.table).unwrap_or_default();
+        let table = self.failure().map(|failure| failure.table).unwrap_or_default();
         let (rank, history) = (self.rank(), self.core.endpoint.history());
         format!("{table}the last calls here, at {rank} of {}:\n{history}", self.size())
     }
@@ -202,6 +231,7 @@ impl Communicator {
     pub fn abort(&self) {
         if !self.core.origin.is_inherited() {
             self.core.endpoint.abort();
+            self.core.acknowledge();
         }
     }
 }

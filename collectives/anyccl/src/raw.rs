@@ -19,7 +19,8 @@ use std::time::Duration;
 pub use crate::call::Call;
 pub use crate::window::Access;
 
-use crate::engine::{Held, Member, Task, launch};
+use crate::engine::hold::Observer;
+use crate::engine::{Held, Member, OnEnd, Task, launch};
 use crate::{Communicator, Result, Stream};
 
 impl Communicator {
@@ -36,7 +37,8 @@ impl Communicator {
     /// Makes a call. With no stream it blocks until the call is done. With one it returns at once,
     /// and the call runs in the stream's order; [`Stream::synchronize`] and
     /// [`status`](Self::status) then report its failure. If the stream is being captured into a CUDA
-    /// graph, the call runs at each replay instead, and only `status` reports.
+    /// graph, the call runs at each replay instead, and `status` reports. After an error that fails
+    /// a communicator, the call has not ended until the stream has been synchronized.
     ///
     /// # Safety
     ///
@@ -52,7 +54,9 @@ impl Communicator {
         }
         let checked = self.core.check(call)?;
         // SAFETY: the caller's promise, and the task has ended when `finish` returns.
-        unsafe { Task::new(&*self.core, Held::Borrowed(call), checked) }.finish()
+        unsafe { Task::new(&*self.core, Held::Borrowed(call), checked) }
+            .finish()
+            .inspect_err(|_| self.core.acknowledge_if_failed())
     }
 }
 
@@ -92,13 +96,50 @@ impl<'a> Group<'a> {
     ///
     /// As for [`submit`](Self::submit), and the calls have not ended until `on_end` runs.
     pub unsafe fn start(self, on_end: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
+        let observer = Observer::of_calls(&self.members);
+        let listening = observer.listen();
+        let on_end = move |outcome| {
+            drop(listening);
+            on_end(observer.conclude(outcome));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(Box::new(on_end)) }.map(drop)
+    }
+
+    /// As [`start`](Self::start), for an `on_end` that only keeps the outcome. The program's waits for
+    /// that must go through the observer. After an error `on_end` may still run.
+    ///
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    #[doc(hidden)]
+    pub unsafe fn start_unobserved(
+        self,
+        on_end: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<Observer> {
+        // SAFETY: the caller's promise.
+        let held = unsafe { self.launch(Box::new(on_end)) }?;
+        self.reported(held).map(|()| Observer::of_calls(&self.members))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    unsafe fn launch(&self, on_end: OnEnd) -> Result<Result<()>> {
         let Some(first) = self.members.first() else {
             on_end(Ok(()));
-            return Ok(());
+            return Ok(Ok(()));
         };
         self.await_default_streams()?;
         // SAFETY: the caller's promise.
-        unsafe { first.comm.progress.submit(&self.members, Some(Box::new(on_end))) }
+        self.reported(unsafe { first.comm.progress.submit(&self.members, Some(on_end)) })
+    }
+
+    /// An outcome that is on its way to the program.
+    fn reported<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| {
+            self.members.iter().for_each(|it| it.comm.core.acknowledge_if_failed())
+        })
     }
 
     /// Does that for the calls which have no stream, and counts them.
@@ -130,18 +171,18 @@ impl<'a> Group<'a> {
         let Some(first) = self.members.first().map(|member| member.comm) else { return Ok(()) };
         let members = &self.members[..];
         // SAFETY: the caller's promise. A call with no stream has ended when this returns.
-        unsafe {
+        self.reported(unsafe {
             match self.await_default_streams()? {
-                0 => first.progress.submit(members, None),
+                0 => first.progress.submit(members, None).and_then(|held| held),
                 all if all == members.len() => launch::run(members, keep_waiting),
                 // This thread may block while it queues the streams' work, so it cannot poll.
-                _ => {
+                _ => Observer::of_calls(members).wait(|| {
                     let (ended, end) = mpsc::channel();
                     let on_end = Box::new(move |outcome| drop(ended.send(outcome)));
-                    first.progress.submit(members, Some(on_end))?;
-                    end.recv().unwrap_or_else(|_| first.status())
-                }
+                    let held = first.progress.submit(members, Some(on_end))?;
+                    end.recv().unwrap_or_else(|_| first.status()).and(held)
+                }),
             }
-        }
+        })
     }
 }

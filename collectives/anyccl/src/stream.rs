@@ -8,6 +8,7 @@ use anyccl_hal::{DeviceInfo, EventHandle, StreamHandle};
 use anyccl_runner::commands::discard;
 
 use crate::engine::gate::{Claim, Counters, Order};
+use crate::engine::hold::{Observer, StreamId};
 use crate::{Device, Error, Result, lock};
 
 /// A queue of work on a device that runs in order, while the caller goes on.
@@ -21,6 +22,7 @@ pub struct Stream {
     native: usize,
     counters: Arc<Counters>,
     order: Mutex<Order>,
+    observer: Observer,
     pub(crate) origin: Origin,
 }
 
@@ -32,8 +34,9 @@ impl Stream {
     }
 
     fn wrap(device: &Device, handle: StreamHandle, native: usize) -> Self {
-        let (device, counters) = (device.clone(), Counters::new(device));
-        Self { device, handle, native, counters, order: Mutex::default(), origin: Origin::here() }
+        let (device, counters) = (device.clone(), Counters::new(device, native));
+        let (order, observer) = (Mutex::default(), Observer::new([], counters.id));
+        Self { device, handle, native, counters, order, observer, origin: Origin::here() }
     }
 
     /// Wraps a stream of the application's, which dropping this leaves alive.
@@ -62,9 +65,14 @@ impl Stream {
     /// [`is_idle`](Self::is_idle) last said so, gives the first such error.
     pub fn synchronize(&self) -> Result<()> {
         Error::unless_at_home(self.origin)?;
+        let waited = self.observer.wait(|| self.drain());
+        self.counters.take_error().and(waited)
+    }
+
+    /// The same wait, for the library's own work. It tells the program nothing.
+    pub(crate) fn drain(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
-        unsafe { self.device.hal().synchronize_stream(self.handle) }?;
-        self.counters.take_error()
+        Ok(unsafe { self.device.hal().synchronize_stream(self.handle) }?)
     }
 
     /// Whether all of its work has run. Errors are as for [`synchronize`](Self::synchronize).
@@ -72,14 +80,20 @@ impl Stream {
         Error::unless_at_home(self.origin)?;
         // SAFETY: the handle lives as long as `self`.
         let idle = unsafe { self.device.hal().query_stream(self.handle) }?;
-        self.counters.take_error().map(|()| idle)
+        let idle = self.observer.query(idle);
+        self.counters.take_error().and(idle)
     }
 
     /// Makes `event` stand for the work that is on the stream now.
     pub fn record(&self, event: &Event) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
-        // SAFETY: both handles are alive and of this device.
+        event.observer.follow(self.counters.id);
+        Observer::of_queueing([self]).wait(|| self.queue_record(event))
+    }
+
+    fn queue_record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive, and the callers pass an event of this device.
         Ok(unsafe { self.device.hal().record_event(event.handle, self.handle) }?)
     }
 
@@ -88,18 +102,40 @@ impl Stream {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
         // SAFETY: both handles are alive and of this device.
-        Ok(unsafe { self.device.hal().wait_event(event.handle, self.handle) }?)
+        let queue = || Ok(unsafe { self.device.hal().wait_event(event.handle, self.handle) }?);
+        Observer::of_queueing([self]).wait(queue)
     }
 
-    /// Queues a copy between any two of host and device memory.
+    /// Queues a copy between any two of host and device memory. A driver may make it wait for the
+    /// stream, and it then gives the error of a failed call that holds that.
     ///
     /// # Safety
     ///
     /// The ranges do not overlap, and stay valid and free of conflicting access until it has run.
     pub unsafe fn copy(&self, destination: *mut u8, source: *const u8, bytes: usize) -> Result<()> {
         Error::unless_at_home(self.origin)?;
+        let observer = Observer::of_queueing([self]);
+        let listening = observer.listen();
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.device.hal().copy(destination, source, bytes, self.handle) }?)
+        unsafe { self.queue_copy(destination, source, bytes) }?;
+        drop(listening);
+        // After an error the caller takes the ranges for its own again.
+        observer.conclude(Ok(())).inspect_err(|_| drop(self.observer.wait(|| self.drain())))
+    }
+
+    /// The same copy, for the library's own work. It tells the program nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    pub(crate) unsafe fn queue_copy(
+        &self,
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.device.hal().copy(to, from, bytes, self.handle) }?)
     }
 
     /// Locks the stream's order, for a group of calls to be made on it.
@@ -121,12 +157,12 @@ impl Stream {
     }
 
     fn discard_counters(&self) {
-        let end = Event::new(&self.device).and_then(|end| self.record(&end).map(|()| end));
+        let end = Event::new(&self.device).and_then(|end| self.queue_record(&end).map(|()| end));
         let counters = self.counters.clone();
         match end {
             // The last wait must have read them, and the last gate must not be what frees them.
             Ok(end) => discard(&**self.device.hal(), move || {
-                Arc::strong_count(&counters) == 1 && end.is_complete() == Ok(true)
+                Arc::strong_count(&counters) == 1 && end.has_passed() == Ok(true)
             }),
             // With no way to tell when the stream is done with them, they must stay.
             Err(_) => std::mem::forget(counters),
@@ -159,6 +195,7 @@ impl Drop for Stream {
 pub struct Event {
     device: Device,
     handle: EventHandle,
+    observer: Observer,
     origin: Origin,
 }
 
@@ -168,19 +205,37 @@ impl Event {
         Ok(Self {
             device: device.clone(),
             handle: device.hal().create_event()?,
+            observer: Observer::new([], StreamId::new(device, None)),
             origin: Origin::here(),
         })
     }
 
-    /// Waits for the work that the event stands for.
+    /// Waits for the work that the event stands for. On a GPU, it gives the error of a failed call
+    /// that holds the stream because the program has yet to learn of it.
     pub fn synchronize(&self) -> Result<()> {
+        // The stream may be held further on.
+        if self.has_passed()? {
+            return self.observer.query(true).map(drop);
+        }
+        self.observer.wait(|| self.await_passing())
+    }
+
+    /// The same wait, for the bindings' own use. It tells the program nothing.
+    #[doc(hidden)]
+    pub fn await_passing(&self) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         // SAFETY: the handle lives as long as `self`.
         Ok(unsafe { self.device.hal().synchronize_event(self.handle) }?)
     }
 
-    /// Whether that work has run.
+    /// Whether that work has run. Errors are as for [`synchronize`](Self::synchronize).
     pub fn is_complete(&self) -> Result<bool> {
+        self.observer.query(self.has_passed()?)
+    }
+
+    /// The same query, for the bindings' own use. It tells the program nothing.
+    #[doc(hidden)]
+    pub fn has_passed(&self) -> Result<bool> {
         Error::unless_at_home(self.origin)?;
         // SAFETY: the handle lives as long as `self`.
         Ok(unsafe { self.device.hal().query_event(self.handle) }?)

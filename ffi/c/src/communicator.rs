@@ -90,6 +90,14 @@ pub unsafe extern "C" fn anycclCommSynchronize(comm: anycclComm_t) -> anycclResu
     guard("anycclCommSynchronize", || Ok(unsafe { Lease::of(comm) }?.inner.synchronize()?))
 }
 
+/// Waits as anycclCommSynchronize does, for a program that is about to destroy the communicator. It
+/// returns a failure only if a call has failed and the program has yet to be told.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclCommDrain(comm: anycclComm_t) -> anycclResult_t {
+    // SAFETY: the header's contract.
+    guard("anycclCommDrain", || Ok(unsafe { Lease::of(comm) }?.inner.drain()?))
+}
+
 /// Gives up the communicator, without waiting. Calls that are already running, on a stream or
 /// listed in a group still run to their end. NULL is ignored.
 #[unsafe(no_mangle)]

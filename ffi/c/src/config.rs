@@ -62,6 +62,9 @@ pub struct anycclConfig_t {
     pub runner: *const c_char,
     /// ANYCCL_TUNING: tables from `anyccl tune`, separated by colons.
     pub tuning: *const c_char,
+    /// ANYCCL_RELEASE_ON_FAILURE: 1 if the program calls anycclCommGetAsyncError after each wait
+    /// through its GPU vendor's API, so that a stream may go on at once behind a failed call; or 0.
+    pub releaseOnFailure: c_int,
 }
 
 impl anycclConfig_t {
@@ -85,6 +88,7 @@ impl anycclConfig_t {
         trace: ptr::null(),
         runner: ptr::null(),
         tuning: ptr::null(),
+        releaseOnFailure: UNSET_INT,
     };
 
     /// Copies the fields that both the caller's release and this one know.
@@ -143,6 +147,10 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     }
     if fields.singleCopy != UNSET_INT {
         config = config.single_copy(flag(fields.singleCopy, "config.singleCopy")?);
+    }
+    if fields.releaseOnFailure != UNSET_INT {
+        config =
+            config.release_on_failure(flag(fields.releaseOnFailure, "config.releaseOnFailure")?);
     }
     if fields.timeoutSeconds != 0.0 {
         config = config.timeout(timeout(fields.timeoutSeconds)?);

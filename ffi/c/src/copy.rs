@@ -11,7 +11,7 @@ use crate::failure::{Failure, Result};
 ///
 /// The ranges are valid and apart.
 pub unsafe fn copy_now(device: &Device, dst: *mut u8, src: *const u8, bytes: usize) -> Result<()> {
-    device.hal().synchronize_default_stream()?;
+    device.await_default_stream()?;
     let cpu_reaches = |address: *const u8| -> Result<bool> {
         match device.hal().locate(address)? {
             Location::Device => Ok(false),

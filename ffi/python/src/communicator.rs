@@ -95,8 +95,9 @@ impl Communicator {
         };
         let stream = stream.as_ref().map(|stream| &stream.get().0);
         // SAFETY: the package has the addresses from the arrays in `owners`.
-        py.detach(|| unsafe { group(&comm, &calls, stream)?.start(on_end) }.map_err(raise))?;
-        Ok(work)
+        let start =
+            || unsafe { group(&comm, &calls, stream)?.start_unobserved(on_end) }.map_err(raise);
+        py.detach(start).map(|observer| work.observed_by(observer))
     }
 
     fn split(&self, py: Python<'_>, color: Option<u32>, key: i32) -> PyResult<Option<Self>> {

@@ -67,7 +67,7 @@ fn serve(store: &Bound<'_, PyAny>, (value, reply): Request) -> PyResult<()> {
 /// What is `None` comes from the environment. A rank whose start-up has a `failure` only tells the
 /// others, and raises.
 #[pyfunction]
-#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None))]
+#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None, release_on_failure=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn connect(
     py: Python<'_>,
@@ -81,12 +81,14 @@ pub fn connect(
     job_rank: Option<usize>,
     subgroup: bool,
     failure: Option<String>,
+    release_on_failure: Option<bool>,
 ) -> PyResult<Communicator> {
     let (sender, mut messages) = mpsc::channel();
     let (mailbox, mut config) = (Arc::new(Mailbox(sender)), Config::new());
     config =
         plans.iter().map(|plan| plan.get().0.schedule().clone()).fold(config, Config::add_plan);
     config = job_rank.into_iter().fold(config, Config::job_rank).subgroup(subgroup);
+    config = release_on_failure.into_iter().fold(config, Config::release_on_failure);
     if let Some((rank, size)) = place {
         config = config.rank(rank, size);
     }

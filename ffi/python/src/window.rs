@@ -44,7 +44,7 @@ impl Window {
     ) -> PyResult<()> {
         let (window, stream) = (self.open()?, stream.as_ref().map(|stream| &stream.get().0));
         py.detach(move || {
-            lock(&self.in_use).retain(|(end, _)| end.is_complete() != Ok(true));
+            lock(&self.in_use).retain(|(end, _)| end.has_passed() != Ok(true));
             let Some(stream) = stream else {
                 // SAFETY: `owners` outlives the call.
                 return heeding_signals(ptr::null(), |keep_waiting| unsafe {
@@ -74,7 +74,7 @@ impl Drop for Window {
         if !in_use.is_empty() {
             let _ = guest::spawn("anyccl-free", move || {
                 for (end, _owners) in std::mem::ManuallyDrop::into_inner(in_use) {
-                    let _ = end.synchronize();
+                    let _ = end.await_passing();
                 }
             });
         }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use anyccl::Observer;
 use anyccl::hal::guest::Origin;
 use anyccl::hal::lock;
 use pyo3::exceptions::PyValueError;
@@ -46,15 +47,19 @@ struct State {
 
 #[pyclass(frozen, module = "anyccl._native")]
 #[derive(Clone)]
-pub struct Work(Arc<Watched<State>>, Origin);
+pub struct Work(Arc<Watched<State>>, Origin, Observer);
 
 impl Default for Work {
     fn default() -> Self {
-        Self(Arc::default(), Origin::here())
+        Self(Arc::default(), Origin::here(), Observer::default())
     }
 }
 
 impl Work {
+    pub fn observed_by(self, observer: Observer) -> Self {
+        Self(self.0, self.1, observer)
+    }
+
     pub fn end(&self, outcome: anyccl::Result<()>) {
         self.0.change(|state| {
             state.outcome = Some(outcome);
@@ -73,18 +78,21 @@ impl Work {
 #[pymethods]
 impl Work {
     fn is_done(&self) -> PyResult<bool> {
-        Ok(lock(&self.state()?.value).outcome.is_some())
+        Ok(lock(&self.state()?.value).outcome.is_some() || self.2.poll().is_err())
     }
 
     /// Says whether the calls have ended within `seconds`, and raises their error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let limit = seconds.and_then(|it| Duration::try_from_secs_f64(it.max(0.0)).ok());
         let (state, start) = (self.state()?, Instant::now());
+        let _listening = lock(&state.value).outcome.is_none().then(|| self.2.listen());
         loop {
             let left = limit.unwrap_or(Duration::MAX).saturating_sub(start.elapsed());
             match py.detach(|| state.wait(left.min(BETWEEN_SIGNALS), |it| it.outcome.clone())) {
-                Some(outcome) => return outcome.map(|()| true).map_err(raise),
-                None if left <= BETWEEN_SIGNALS => return Ok(false),
+                Some(outcome) => return self.2.conclude(outcome).map(|()| true).map_err(raise),
+                None if left <= BETWEEN_SIGNALS => {
+                    return self.2.poll().map(|()| false).map_err(raise);
+                }
                 None => py.check_signals()?,
             }
         }

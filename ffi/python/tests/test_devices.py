@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import time
 import unittest
 from ctypes import POINTER, byref, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_void_p
 
@@ -10,9 +11,9 @@ import numpy as np
 from numpy.testing import assert_array_equal as same
 
 import anyccl.distributed as dist
-from anyccl import functional
+from anyccl import RemoteError, functional
 
-dist.init_process_group(timeout=120, device=0)
+dist.init_process_group(timeout=120, device=0, release_on_failure=os.environ["RANK"] == "3")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
 BACKEND = os.environ["ANYCCL_BACKEND"]
 TOTAL = sum(range(1, RANKS + 1))
@@ -23,7 +24,7 @@ def checked(status):
 
 
 class Cuda:
-    KIND = 2
+    KIND, NOT_READY = 2, 600
 
     def __init__(self):
         self.driver, context = ctypes.CDLL("libcuda.so.1"), c_void_p()
@@ -128,6 +129,22 @@ class Devices(unittest.TestCase):
         stream.synchronize()
         same(whole.read(), TOTAL)
         self.assertEqual(whole.streams, [stream.handle if BACKEND == "cuda" else None])
+
+    def test_a_failed_call_holds_its_stream_unless_the_rank_says_that_it_will_ask(self):
+        group, stream, it = dist.new_group(range(RANKS)), dist.new_stream(), DeviceArray((9,))
+        if BACKEND != "cuda":
+            dist.barrier()
+            dist.abort_process_group(group)
+            return
+        work, handle = dist.all_reduce(it, group=group, stream=stream), c_void_p(stream.handle)
+        dist.barrier()
+        if RANK == 3:
+            checked(DRIVER.driver.cuStreamSynchronize(handle))
+        else:
+            time.sleep(3)
+            self.assertEqual(DRIVER.driver.cuStreamQuery(handle), Cuda.NOT_READY)
+        self.assertRaises(RemoteError, work.wait)
+        checked(DRIVER.driver.cuStreamSynchronize(handle))
 
     def test_the_applications_own_stream(self):
         stream = dist.new_stream(0 if BACKEND == "cuda" else None)

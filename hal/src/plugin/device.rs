@@ -162,6 +162,11 @@ unsafe impl Device for PluginDevice {
         unsafe { call!(self.plugin, synchronize_default_stream(self.handle)) }
     }
 
+    fn trap(&self) -> Result<()> {
+        // SAFETY: the device is open.
+        unsafe { call!(self.plugin, trap(self.handle)) }
+    }
+
     fn create_event(&self) -> Result<EventHandle> {
         let mut event = 0;
         // SAFETY: the device is open, and the entry writes only to what is lent to it here.

@@ -240,5 +240,6 @@ pub fn export<B: Backend + 'static>(make: impl FnOnce() -> B) -> Option<Table> {
             ended.write(device.retire_run(RunHandle(run)).into())
         }),
         can_average: entry!(|device: Open, can: *mut u32| can.write(device.can_average().into())),
+        trap: entry!(|device: Open| device.trap()?),
     })
 }

@@ -289,6 +289,9 @@ pub struct Table {
     /// Whether `reduce` takes ANYCCL_FINISH_AVERAGE. If not, the library folds averages on the CPU.
     /// Since 1.1.
     pub can_average: Option<unsafe extern "C" fn(device: *mut c_void, can: *mut u32) -> u32>,
+    /// Fails the device for the whole process, even while streams are held, so that no wait through
+    /// the vendor's API succeeds any more. Without it, the library ends the process instead. Since 1.1.
+    pub trap: Option<unsafe extern "C" fn(device: *mut c_void) -> u32>,
 }
 
 // SAFETY: a table never changes, and any thread may call its entries.

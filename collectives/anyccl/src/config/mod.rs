@@ -75,6 +75,7 @@ pub struct Config {
     slice_bytes: Option<usize>,
     single_copy: Option<bool>,
     runner: Option<Runner>,
+    release_on_failure: Option<bool>,
     trace: Option<PathBuf>,
     job_rank: Option<usize>,
     is_subgroup: bool,
@@ -215,6 +216,16 @@ impl Config {
         Self { runner: Some(runner), ..self }
     }
 
+    /// Declares that the program asks for the [status](crate::Communicator::status) after each wait
+    /// through its GPU vendor's API, so that a stream goes on at once behind a failed call
+    /// (`ANYCCL_RELEASE_ON_FAILURE`). Ranks may differ.
+    ///
+    /// Otherwise the stream stays there until the program has had the error. If that takes ten
+    /// seconds, the device is failed, or where that cannot be done, the process is ended.
+    pub fn release_on_failure(self, release: bool) -> Self {
+        Self { release_on_failure: Some(release), ..self }
+    }
+
     /// A folder to record this rank's calls into (`ANYCCL_TRACE`).
     pub fn trace(self, folder: impl Into<PathBuf>) -> Self {
         Self { trace: Some(folder.into()), ..self }
@@ -254,6 +265,7 @@ impl fmt::Debug for Config {
             .field("tuning", &self.tuning)
             .field("trace", &self.trace)
             .field("runner", &self.runner)
+            .field("release_on_failure", &self.release_on_failure)
             .field("slice_bytes", &self.slice_bytes)
             .field("single_copy", &self.single_copy)
             .finish_non_exhaustive()

@@ -44,6 +44,7 @@ pub struct Settings {
     pub slice: Option<SlotSize>,
     pub single_copy: Option<bool>,
     pub runner: Runner,
+    pub release_on_failure: bool,
 }
 
 impl Config {
@@ -83,6 +84,7 @@ impl Config {
             slice: slice("the slice size", own.slice_bytes)?.or(parent.slice),
             single_copy: own.single_copy.or(parent.single_copy),
             runner: own.runner.unwrap_or(parent.runner),
+            release_on_failure: own.release_on_failure.unwrap_or(parent.release_on_failure),
             ..parent
         })
     }
@@ -130,6 +132,10 @@ impl Config {
             single_copy: or_read(&self.single_copy, || environment.flag("ANYCCL_SINGLE_COPY"))?,
             runner: or_read(&self.runner, || environment.keyword("ANYCCL_RUNNER"))?
                 .unwrap_or(Runner::Auto),
+            release_on_failure: or_read(&self.release_on_failure, || {
+                environment.flag("ANYCCL_RELEASE_ON_FAILURE")
+            })?
+            .unwrap_or(false),
             slice: match self.slice_bytes {
                 None => slice("ANYCCL_SLICE_BYTES", environment.number("ANYCCL_SLICE_BYTES")?),
                 set => slice("the slice size", set),
@@ -244,6 +250,7 @@ mod tests {
             ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
             ("ANYCCL_DEVICE", "-1", "a whole number"),
             ("ANYCCL_PLUGIN_PATH", "/opt:.", "expected absolute folders"),
+            ("ANYCCL_RELEASE_ON_FAILURE", "later", "expected one of 1, true"),
             ("ANYCCL_SINGLE_COPY", "twice", "expected one of 1, true"),
             ("ANYCCL_SLICE_BYTES", "200000", "a power of two from 128 KiB"),
             ("ANYCCL_TIMEOUT", "0", "seconds above zero"),

@@ -1,7 +1,7 @@
 //! Looking after a rank's launches of the runner kernel, for as long as any can run.
 //!
 //! The kernel never gives up by itself. It waits until the attendant, who by then has failed the
-//! communicator and told the streams, raises the abort word.
+//! communicator and told the streams, raises the abort word. A [`Hold`] puts that off.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,11 +10,12 @@ use std::task::Poll;
 
 use anyccl_hal::{self as hal, Keyword, RunHandle};
 use anyccl_runner::commands::{Mapped, Reprieve, Resources};
-use anyccl_runner::tapes::{Sighting, TAPE_FORMAT};
+use anyccl_runner::tapes::{Monitor, Sighting, TAPE_FORMAT};
 use anyccl_transport::{Awaited, Endpoint, FailureKind, Fingerprint, Watch};
 
 use super::blame::Witness;
 use super::gate::Counters;
+use super::hold::{Hold, StreamId};
 use super::progress::{OnEnd, tell};
 use super::recorder::Recording;
 use super::{AnyTask, Batch, Core};
@@ -74,12 +75,13 @@ pub enum Duty {
         ending: Option<Arc<Ending>>,
         _recordings: Vec<Recording>,
     },
-    InGraph(Arc<Run>),
+    /// With the streams that it was captured from, on which it is most likely replayed.
+    InGraph(Arc<Run>, Vec<StreamId>),
 }
 
 impl Duty {
     fn run(&self) -> &Arc<Run> {
-        let (Self::Once { run, .. } | Self::InGraph(run)) = self;
+        let (Self::Once { run, .. } | Self::InGraph(run, _)) = self;
         run
     }
 
@@ -87,10 +89,17 @@ impl Duty {
         self.run().has_ended()
     }
 
-    fn report(&self, error: &Error) {
+    fn streams(&self) -> Vec<StreamId> {
+        match self {
+            Self::Once { streams, .. } => streams.iter().filter_map(|stream| stream.id).collect(),
+            Self::InGraph(_, streams) => streams.clone(),
+        }
+    }
+
+    fn report(&self, core: &Core, error: &Error) {
         if let Self::Once { streams, ending, .. } = self {
             ending.iter().for_each(|ending| lock(&ending.0).1 = Err(error.clone()));
-            streams.iter().for_each(|stream| stream.note_error(error));
+            streams.iter().for_each(|stream| stream.note_error(error, &core.acknowledgement));
         }
     }
 }
@@ -116,6 +125,10 @@ struct Roster {
     graphs: VecDeque<Duty>,
     is_attended: bool,
     halted_by: Option<Error>,
+    /// While a launch or a replay may be waiting for the abort word.
+    hold: Option<Hold>,
+    /// Whether that word is raised.
+    is_released: bool,
 }
 
 impl Post {
@@ -143,8 +156,7 @@ impl Post {
             // Under the lock, so that a halt either finds it or is found.
             let roster = lock(&self.roster);
             let word = self.abort_word.get_or_init(|| word);
-            word.iter()
-                .for_each(|it| it.store(roster.halted_by.is_some().into(), Ordering::Release));
+            word.iter().for_each(|it| it.store(roster.is_released.into(), Ordering::Release));
         }
         Ok(self.abort_word.get().is_some_and(Option::is_some))
     }
@@ -167,10 +179,10 @@ impl Post {
         deliver: impl FnOnce(Batch<'static, Arc<Core>>),
     ) {
         let mut roster = lock(&self.roster);
-        roster.halted_by.iter().for_each(|error| duty.report(error));
+        roster.halted_by.iter().for_each(|error| duty.report(core, error));
         match duty {
             Duty::Once { .. } => roster.launches.push_back(duty),
-            Duty::InGraph(_) => roster.graphs.push_back(duty),
+            Duty::InGraph(..) => roster.graphs.push_back(duty),
         }
         if !std::mem::replace(&mut roster.is_attended, true) {
             let attendant = Attendant { core: core.clone(), routes: Vec::new(), reprieve: None };
@@ -190,23 +202,52 @@ impl Post {
         !roster.launches.iter().chain(&roster.graphs).all(Duty::is_over)
     }
 
-    /// Ends the launches of a communicator that has failed, and any later ones.
-    #[cold]
-    pub fn halt(&self, error: &Error) {
-        let mut roster = lock(&self.roster);
-        if roster.halted_by.is_none() {
-            roster
-                .launches
-                .iter()
-                .filter(|duty| !duty.is_over())
-                .for_each(|duty| duty.report(error));
-            roster.halted_by = Some(error.clone());
-            self.abort_word
-                .get()
-                .into_iter()
-                .flatten()
-                .for_each(|it| it.store(1, Ordering::Release));
+    /// Holds the kernels of a halted communicator, or aborts them if it may.
+    fn settle(&self, core: &Core, roster: &mut Roster) {
+        let Some(error) = roster.halted_by.as_ref().filter(|_| !roster.is_released) else {
+            return;
+        };
+        let is_in_call = |&(kind, peer): &(Collective, usize)| {
+            core.route(kind, peer).monitor.get().is_some_and(Monitor::has_unfinished_call)
+        };
+        let may_be_replaying = roster.routes.iter().any(is_in_call);
+        let graphs = roster.graphs.iter().filter(|_| may_be_replaying);
+        let mut waiting =
+            roster.launches.iter().chain(graphs).filter(|it| !it.is_over()).peekable();
+        // An idle stream has no deadline, and one that had all its messages ends with the right output.
+        if waiting.peek().is_none() {
+            roster.hold = None;
+        } else if roster.hold.is_none() {
+            let streams = Vec::from_iter(waiting.flat_map(Duty::streams));
+            roster.hold = Hold::new(core, &core.device, &streams, error);
         }
+        if core.releases_streams() || roster.hold.as_mut().is_some_and(|hold| hold.is_over(core)) {
+            self.release(roster);
+        }
+    }
+
+    /// Aborts the kernels of a halted communicator, if it now may.
+    pub fn review(&self, core: &Core) {
+        self.settle(core, &mut lock(&self.roster));
+    }
+
+    fn release(&self, roster: &mut Roster) {
+        (roster.is_released, roster.hold) = (true, None);
+        self.abort_word.get().into_iter().flatten().for_each(|it| it.store(1, Ordering::Release));
+    }
+}
+
+impl Core {
+    /// Fails the launches of a communicator that has failed, and any later ones.
+    #[cold]
+    pub(super) fn halt(&self, error: &Error) {
+        let mut roster = lock(&self.post.roster);
+        if roster.halted_by.is_none() {
+            let unfinished = roster.launches.iter().filter(|duty| !duty.is_over());
+            unfinished.for_each(|duty| duty.report(self, error));
+            roster.halted_by = Some(error.clone());
+        }
+        self.post.settle(self, &mut roster);
     }
 }
 
@@ -259,16 +300,21 @@ impl Attendant {
             let outcome = followed.collect::<Result<Vec<_>>>();
             match outcome.and_then(|running| self.core.status().map(|()| running)) {
                 Ok(running) => is_busy |= running.contains(&true),
-                Err(error) => post.halt(&error),
+                Err(error) => self.core.halt(&error),
             }
         }
+        let mut roster = lock(&post.roster);
+        post.settle(&self.core, &mut roster);
+        let is_released = roster.is_released;
+        is_busy |= roster.hold.is_some();
+        drop(roster);
         // A replay gives no warning, and a free would keep this process's other ranks from joining it.
         let holds_frees = is_busy || (post.has_neighbours && !was_last && !is_halted);
         self.reprieve = holds_frees.then(|| self.reprieve.take().unwrap_or_else(Reprieve::grant));
         if is_busy && watch.progress() == before {
             self.notice_loss(watch);
         }
-        if is_busy || !is_halted {
+        if is_busy || !is_released {
             watch.wait_blindly();
         }
         let mut roster = lock(&post.roster);
@@ -303,8 +349,9 @@ impl Attendant {
     fn notice_loss(&self, watch: &Watch) {
         let Some(error) = self.core.device_loss(watch) else { return };
         let failure = FailureKind::System.because(format!("the device failed in a call: {error}"));
-        self.core.post.halt(&self.core.fail(failure));
-        let launches = std::mem::take(&mut lock(&self.core.post.roster).launches);
-        drop(launches);
+        self.core.halt(&self.core.fail(failure));
+        let mut roster = lock(&self.core.post.roster);
+        let launches = roster.is_released.then(|| std::mem::take(&mut roster.launches));
+        drop((roster, launches));
     }
 }

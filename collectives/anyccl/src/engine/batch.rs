@@ -1,7 +1,9 @@
 //! Calls that progress together, and the streams that wait for them.
 
+use std::cell::Cell;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::task::Poll;
 
 use anyccl_transport::{FailureKind, Watch};
@@ -9,10 +11,12 @@ use anyccl_transport::{FailureKind, Watch};
 use super::attendant::Attendant;
 use super::device_task::DeviceTask;
 use super::gate::Gate;
+use super::hold::{Acknowledgement, Hold};
 use super::launch::address;
+use super::taped::partition;
 use super::wait::{Spin, drive};
 use super::{Core, Task};
-use crate::{Keyword, Result};
+use crate::{Error, Keyword, Result};
 
 /// A call that runs no Program, such as one on a window.
 pub trait SideTask: Send {
@@ -76,12 +80,32 @@ pub struct Batch<'a, C: Deref<Target = Core>> {
     tasks: Vec<AnyTask<'a, C>>,
     gates: Vec<Gate>,
     /// The first error.
-    outcome: Result<()>,
+    failure: Option<(Error, Arc<Acknowledgement>)>,
+    /// A failed call of each communicator that keeps streams at their gates.
+    holding: Vec<(AnyTask<'a, C>, Vec<Hold>)>,
+}
+
+/// Holds the GPUs' streams behind a failed call, with a hold for each device that it may have been on.
+#[cold]
+fn hold(gates: &[Gate], core: &Core, error: &Error) -> Vec<Hold> {
+    let gates = Vec::from_iter(gates.iter().filter(|gate| gate.held_stream().is_some()));
+    if !gates.is_empty() && !core.endpoint.has_failed() {
+        // A window's call can fail by itself, and a program that asks for the status must hear of it.
+        core.fail(FailureKind::System.because(format!("a call on a stream failed: {error}")));
+    }
+    // They go on together, so a wait for any of them must end each hold.
+    let streams = Vec::from_iter(gates.iter().filter_map(|gate| gate.held_stream()));
+    let is_own = |gate: &&Gate| gate.device().info() == core.device.info();
+    let has_own = gates.iter().any(is_own);
+    let suspects = gates.into_iter().filter(|gate| !has_own || is_own(gate));
+    let by_device = partition(suspects, |gate| gate.device().info());
+    let hold = |gates: &Vec<&Gate>| Hold::new(core, gates[0].device(), &streams, error);
+    by_device.iter().filter_map(hold).collect()
 }
 
 impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
     pub fn new(tasks: Vec<AnyTask<'a, C>>, gates: Vec<Gate>) -> Self {
-        Self { tasks, gates, outcome: Ok(()) }
+        Self { tasks, gates, failure: None, holding: Vec::new() }
     }
 
     /// Polls it to its end on this thread, and runs `meanwhile` whenever it is about to sleep.
@@ -108,26 +132,46 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
         }
     }
 
-    /// Ready once its streams have reached it and its calls have ended.
+    /// Ready once its streams have reached it and its calls have ended, and no failure holds them.
     pub fn poll(&mut self, watch: &mut Watch) -> Poll<()> {
-        if !self.gates.iter().all(Gate::is_reached) && !self.is_past_waiting(watch) {
+        let has_begun = self.failure.is_some() || self.gates.iter().all(Gate::is_reached);
+        if !has_begun && !self.is_past_waiting(watch) {
             watch.wait_blindly();
             return Poll::Pending;
         }
-        self.tasks.retain_mut(|task| {
-            let Poll::Ready(outcome) = task.poll(watch) else { return true };
+        let last_error = Cell::new(None);
+        let ended = self.tasks.extract_if(.., |task| {
+            let Poll::Ready(outcome) = task.poll(watch) else { return false };
             watch.note_progress();
-            let (core, _) = task.subject();
-            // What follows on the stream would send the failed call's output on.
-            if let (Err(error), true) = (&outcome, core.endpoint.has_failed()) {
-                core.post.halt(error);
-            }
-            if self.outcome.is_ok() {
-                self.outcome = outcome;
-            }
-            false
+            last_error.set(outcome.err());
+            true
         });
-        if self.tasks.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        for (task, error) in ended.filter_map(|task| Some((task, last_error.take()?))) {
+            let (core, _) = task.subject();
+            let is_first = self.holding.iter().all(|(it, _)| !std::ptr::eq(it.subject().0, core));
+            let holds = is_first.then(|| hold(&self.gates, core, &error));
+            // What follows on the stream would send the failed call's output on.
+            if core.endpoint.has_failed() {
+                core.halt(&error);
+            }
+            self.failure.get_or_insert_with(|| (error, core.acknowledgement_of_error()));
+            self.holding.extend(holds.map(|holds| (task, holds)));
+        }
+        self.holding.retain_mut(|(task, holds)| {
+            let (core, _) = task.subject();
+            holds.retain_mut(|hold| !hold.is_over(core));
+            match holds.is_empty() {
+                // The kernels behind the gates must find themselves aborted.
+                true => core.post.review(core),
+                false => watch.wait_blindly(),
+            }
+            !holds.is_empty()
+        });
+        if self.tasks.is_empty() && self.holding.is_empty() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
     /// A stream on a lost device never reaches its gate. That fails all the calls, which then wait
@@ -141,12 +185,12 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
                 lost.push(task.subject().0.device.info());
             }
         }
-        self.gates.iter().all(|gate| gate.is_reached() || lost.contains(&gate.device()))
+        self.gates.iter().all(|gate| gate.is_reached() || lost.contains(&gate.device().info()))
     }
 
     /// Lets the streams of a batch that is ready go on.
     pub fn release(self) -> Result<()> {
-        self.gates.into_iter().for_each(|gate| gate.release(&self.outcome));
-        self.outcome
+        self.gates.into_iter().for_each(|gate| gate.release(self.failure.as_ref()));
+        self.failure.map_or(Ok(()), |(error, _)| Err(error))
     }
 }

@@ -14,6 +14,7 @@ use anyccl_transport::{Endpoint, FailureKind, Suspicion, TrackId, Transport, Wat
 use super::attendant::Post;
 use super::blame::{DescribeWindowCall, spokesman};
 use super::choice::{Chooser, Facts};
+use super::hold::{Acknowledgement, Observer};
 use super::recorder::{Recorder, Recording};
 use super::route::Route;
 use super::wait::Spin;
@@ -53,6 +54,8 @@ pub struct Core {
     pub(super) most_streams: usize,
     pub(super) resources: Arc<Resources>,
     pub post: Post,
+    pub acknowledgement: Arc<Acknowledgement>,
+    pub(super) release_on_failure: bool,
     pub chooser: Chooser,
     recorder: Option<Box<Recorder>>,
     collectives: Route,
@@ -102,6 +105,8 @@ impl Core {
             device_is_cpu: kernels.is_some(),
             kernels: kernels.unwrap_or_else(anyccl_host::kernels),
             post: Post::new(&device, &endpoint, settings.runner),
+            acknowledgement: Arc::default(),
+            release_on_failure: settings.release_on_failure,
             chooser: Chooser::new(&topology, &model, job, settings, endpoint.rank() == 0),
             recorder: (settings.trace.as_deref())
                 .map(|folder| Box::new(Recorder::new(folder, &endpoint, settings))),
@@ -121,7 +126,7 @@ impl Core {
     /// Refuses a call that is wrong, or that comes after a failure.
     #[inline(always)]
     pub fn check(&self, call: &Call<'_>) -> Result<Checked> {
-        self.status()?;
+        self.status_for_program()?;
         let checked = check(call, self.rank, self.size)?;
         if !(self.device_is_cpu && reach::is_on_host(call, checked)) {
             reach::check(call, checked, &**self.device.hal())?;
@@ -137,12 +142,17 @@ impl Core {
 
     /// A blocking call comes after the work on the device's default stream. The CPU has none.
     #[inline]
-    pub fn await_default_stream(&self) -> Result<()> {
+    pub fn await_default_stream(self: &Arc<Self>) -> Result<()> {
         if self.device_is_cpu {
-            Ok(())
-        } else {
-            Ok(self.device.hal().synchronize_default_stream()?)
+            return Ok(());
         }
+        Observer::new([self], None).wait(|| self.device.await_default_stream())
+    }
+
+    /// The status, for a caller that passes an error on to the program.
+    #[inline]
+    pub fn status_for_program(&self) -> Result<()> {
+        self.status().inspect_err(|_| self.acknowledge())
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use anyccl_hal::{self as hal, MemoryKind, StreamHandle, counter_reached};
 use anyccl_runner::commands::Reprieve;
 use anyccl_transport::{COUNTER_START, Failure, FailureKind};
 
+use super::hold::{Acknowledgement, StreamId};
 use crate::{Device, Error, Memory, Result, Stream, lock};
 
 /// The two counters have different writers, so they lie a pair of cache lines apart.
@@ -20,17 +21,19 @@ pub const STAGING_BYTES: usize = 4 << 20;
 #[derive(Debug)]
 pub struct Counters {
     device: Device,
+    pub id: Option<StreamId>,
     /// From the first gate. A stream that only has launches of the runner kernel needs none.
     memory: OnceLock<Memory>,
-    error: Mutex<Option<Error>>,
+    error: Mutex<Option<(Error, Arc<Acknowledgement>)>>,
     /// It lasts as long as they do, which is until the stream has run its last work.
     staging: OnceLock<Memory>,
 }
 
 impl Counters {
-    pub fn new(device: &Device) -> Arc<Self> {
+    pub fn new(device: &Device, native: usize) -> Arc<Self> {
         let (memory, error, staging) = Default::default();
-        Arc::new(Self { device: device.clone(), memory, error, staging })
+        let id = StreamId::new(device, Some(native));
+        Arc::new(Self { device: device.clone(), id, memory, error, staging })
     }
 
     /// Whether the stream has been given work that uses their memory.
@@ -64,13 +67,15 @@ impl Counters {
         unsafe { AtomicU32::from_ptr(memory.as_ptr().add(offset).cast()) }
     }
 
-    pub fn note_error(&self, error: &Error) {
-        lock(&self.error).get_or_insert_with(|| error.clone());
+    pub fn note_error(&self, error: &Error, acknowledgement: &Arc<Acknowledgement>) {
+        lock(&self.error).get_or_insert_with(|| (error.clone(), acknowledgement.clone()));
     }
 
-    /// The first error of a call on the stream since this was last asked.
+    /// The first error of a call on the stream since the program last asked.
     pub fn take_error(&self) -> Result<()> {
-        lock(&self.error).take().map_or(Ok(()), Err)
+        let Some((error, acknowledgement)) = lock(&self.error).take() else { return Ok(()) };
+        acknowledgement.give();
+        Err(error)
     }
 }
 
@@ -131,14 +136,15 @@ impl Claim<'_> {
     }
 
     /// Makes the stream wait until the gate that it last announced is released. If it cannot, the
-    /// calls are out of its order, and `fail` must end them.
-    pub fn hold(&self, fail: impl FnOnce(&Failure)) {
+    /// calls are out of its order, and the failure must end them and go straight to the program.
+    pub fn hold(&self) -> std::result::Result<(), Failure> {
         let (counter, value) = (self.counters.released().as_ptr(), self.order.issued);
         // SAFETY: as in `announce`.
-        if let Err(error) = unsafe { self.device().wait(counter, value, self.stream.handle()) } {
-            fail(&FailureKind::System.because(format!("cannot hold a stream for a call: {error}")));
-            self.counters.note_error(&error.into());
-        }
+        unsafe { self.device().wait(counter, value, self.stream.handle()) }.map_err(|error| {
+            let problem = format!("cannot hold a stream for a call: {error}");
+            self.counters.note_error(&error.into(), &Arc::default());
+            FailureKind::System.because(problem)
+        })
     }
 }
 
@@ -162,8 +168,13 @@ impl Gate {
         Arc::as_ptr(&self.counters).addr()
     }
 
-    pub fn device(&self) -> &hal::DeviceInfo {
-        self.counters.device.info()
+    pub fn device(&self) -> &Device {
+        &self.counters.device
+    }
+
+    /// Its stream, if that is a GPU's and stands still here.
+    pub fn held_stream(&self) -> Option<StreamId> {
+        self.counters.id.filter(|_| self.holds)
     }
 
     pub fn is_reached(&self) -> bool {
@@ -171,9 +182,9 @@ impl Gate {
     }
 
     /// Lets the stream go on. The gate must have been reached, or this releases earlier ones too.
-    pub fn release(self, outcome: &Result<()>) {
-        if let Err(error) = outcome {
-            self.counters.note_error(error);
+    pub fn release(self, failure: Option<&(Error, Arc<Acknowledgement>)>) {
+        if let Some((error, acknowledgement)) = failure {
+            self.counters.note_error(error, acknowledgement);
         }
         // The stream may be past an open one, and waiting for a later value.
         if self.holds {

@@ -45,7 +45,8 @@ pub unsafe fn run(members: &[Member<'_>], mut keep_waiting: impl FnMut() -> bool
 }
 
 /// Makes calls, and hands them to `deliver`, for another thread to poll. After an error none has
-/// been made. What goes wrong later fails their communicators.
+/// been made. What goes wrong later fails their communicators. An inner error says that they have
+/// been made and will fail, and that no stream waits for the program to learn of it.
 ///
 /// # Safety
 ///
@@ -53,7 +54,7 @@ pub unsafe fn run(members: &[Member<'_>], mut keep_waiting: impl FnMut() -> bool
 pub unsafe fn launch(
     members: &[Member<'_>],
     deliver: impl FnOnce(Batch<'static, Arc<Core>>),
-) -> Result<()> {
+) -> Result<Result<()>> {
     let mut streams = Streams::claim(members);
     let mut desks = Desks::lock(members.iter());
     let gates = streams.claims.iter_mut().map(Claim::announce).collect::<Result<_>>()?;
@@ -87,12 +88,13 @@ pub unsafe fn launch(
     };
     // SAFETY: the claims keep the streams alive, and the batch is polled to its end.
     unsafe { queue_ahead(ahead, |index, error| fail(owners[index], error)) };
-    for claim in &streams.claims {
-        claim.hold(|failure| {
-            members.iter().for_each(|member| drop(member.comm.core.fail(failure.clone())))
-        });
+    let mut held = Ok(());
+    for failure in streams.claims.iter().filter_map(|claim| claim.hold().err()) {
+        for member in members {
+            held = held.and(Err(member.comm.core.fail(failure.clone())));
+        }
     }
-    Ok(())
+    Ok(held)
 }
 
 /// The locked desks of some tracks, by the tracks' addresses.

@@ -13,6 +13,7 @@ mod core;
 mod desk;
 mod device_task;
 pub mod gate;
+pub mod hold;
 pub mod launch;
 mod member;
 mod programs;
@@ -30,7 +31,7 @@ mod wait;
 
 pub use batch::{AnyTask, Batch, SideTask};
 pub use member::Member;
-pub use progress::Progress;
+pub use progress::{OnEnd, Progress};
 pub use recorder::recorded_runs;
 pub use task::{Held, Task};
 pub use wait::{Spin, block_on, drive};

@@ -10,6 +10,7 @@ use anyccl_hal::guest::{Worker, spawn};
 use anyccl_transport::{Bell, Watch};
 
 use super::Member;
+use super::hold::Observer;
 use super::launch::launch;
 use super::wait::{Spin, drive};
 use super::{Batch, Core, taped};
@@ -50,19 +51,29 @@ struct Inbox {
 pub struct Progress(Mutex<Option<(Arc<Shared>, Worker)>>);
 
 impl Progress {
-    /// Makes the calls, and runs `on_end` when they have ended. After an error it never runs.
+    /// Makes the calls, and runs `on_end` when they have ended. After an error it never runs. An
+    /// inner error must go to the program: the calls have been made, but a stream no longer waits for
+    /// it to learn of a failure.
     ///
     /// # Safety
     ///
     /// As for [`Task::new`](super::Task::new), for each member.
-    pub unsafe fn submit(&self, members: &[Member<'_>], mut on_end: Option<OnEnd>) -> Result<()> {
+    pub unsafe fn submit(
+        &self,
+        members: &[Member<'_>],
+        mut on_end: Option<OnEnd>,
+    ) -> Result<Result<()>> {
+        let observer = Observer::of_queueing(members.iter().filter_map(|member| member.stream));
+        let listening = observer.listen();
         // SAFETY: the caller's promise.
-        unsafe {
+        let held = unsafe {
             match taped::try_launch(members, &mut on_end)? {
                 true => Ok(()),
-                false => launch(members, self.courier(on_end)?),
+                false => launch(members, self.courier(on_end)?)?,
             }
-        }
+        };
+        drop(listening);
+        Ok(observer.conclude(held))
     }
 
     /// Gives the means to hand one batch to the thread, which polls it to its end.

@@ -49,7 +49,10 @@ pub unsafe fn try_launch(members: &[Member<'_>], on_end: &mut Option<OnEnd>) -> 
         ending.iter().for_each(|ending| drop(ending.withdraw()));
         // The calls that were made may wait for those that were not.
         let failure = FailureKind::System.because(format!("its group failed: {error}"));
-        calls.iter().for_each(|Eligible { core, .. }| core.post.halt(&core.fail(failure.clone())));
+        for Eligible { core, .. } in &calls {
+            core.halt(&core.fail(failure.clone()));
+            core.acknowledge();
+        }
     })
 }
 
@@ -115,7 +118,7 @@ fn obstacle<'a>(member: &Member<'a>) -> Result<std::result::Result<&'a Stream, &
 }
 
 /// The items that have each key, in the order in which they come.
-fn partition<'a, T, K: PartialEq>(
+pub(super) fn partition<'a, T, K: PartialEq>(
     items: impl IntoIterator<Item = &'a T>,
     key: impl Fn(&'a T) -> K,
 ) -> Vec<Vec<&'a T>> {
@@ -192,14 +195,15 @@ impl<'a> Launch<'a> {
         for calls in ranks {
             let Eligible { core, member, .. } = calls[0];
             let record = |call: &&Eligible<'_>| core.record(&call.member.call).map(|it| *it);
+            let streams = calls.iter().map(|call| call.stream.counters());
             let duty = match capture {
                 0 => Duty::Once {
                     run: run.clone(),
-                    streams: calls.iter().map(|call| call.stream.counters().clone()).collect(),
+                    streams: streams.cloned().collect(),
                     ending: ending.clone(),
                     _recordings: calls.iter().filter_map(record).collect(),
                 },
-                _ => Duty::InGraph(run.clone()),
+                _ => Duty::InGraph(run.clone(), streams.filter_map(|it| it.id).collect()),
             };
             core.post.assign(core, duty, member.comm.progress.courier(None)?);
         }

@@ -34,6 +34,7 @@ impl Communicator {
             let problem = format!("cannot exclude rank {stranger}: there are {size} ranks");
             return Err(Error::InvalidArgument(problem));
         }
+        self.core.acknowledge_if_failed();
         let ready = match exclude.contains(&rank) {
             true => Err(Error::InvalidArgument(format!(
                 "rank {rank} is excluded from the shrink by its own list"
@@ -46,6 +47,7 @@ impl Communicator {
             Ok((candidate, device, settings)) => {
                 let (endpoint, ranks) =
                     parent.shrink(candidate, exclude, calls).map_err(Error::from_failure)?;
+                self.core.acknowledge_if_failed();
                 let ranks = ranks.into_iter().map(|rank| rank as usize).collect();
                 Ok(Communicator::new(endpoint, device, &settings).made_of(ranks))
             }

@@ -9,6 +9,7 @@ use anyccl_hal::guest::Origin;
 
 use super::measure::aim;
 use crate::engine::Member;
+use crate::engine::hold::{Listening, Observer};
 use crate::{Call, Communicator, Error, Result, Stream, lock};
 
 impl Communicator {
@@ -45,19 +46,21 @@ impl Communicator {
         let view = view(lock(&state).buffers.insert(buffers));
         let shared = state.clone();
         let on_end = Box::new(move |outcome| end(&shared, outcome));
+        let mut observer = Observer::default();
         let launched = aim(&mut call, view, self).and_then(|()| {
-            let member = Member::new(self, call, stream)?;
+            let members = [Member::new(self, call, stream)?];
+            observer = Observer::of_calls(&members);
             if stream.is_none() {
                 self.core.await_default_stream()?;
             }
             // SAFETY: the call lies within the buffers, which `on_end` keeps alive and nothing
             // touches until it has run.
-            unsafe { self.progress.submit(&[member], Some(on_end)) }
+            unsafe { self.progress.submit(&members, Some(on_end)) }.map(drop)
         });
         if launched.is_err() {
             end(&state, launched);
         }
-        Pending(state, Origin::here())
+        Pending(state, Origin::here(), observer, None)
     }
 }
 
@@ -79,12 +82,12 @@ fn end<B>(state: &Mutex<State<B>>, outcome: Result<()>) {
 
 /// A call in progress. Await it on any executor, or [`wait`](Self::wait), to get its buffers back.
 #[must_use = "the call runs anyway, but its buffers and its error are lost"]
-pub struct Pending<B>(Arc<Mutex<State<B>>>, Origin);
+pub struct Pending<B>(Arc<Mutex<State<B>>>, Origin, Observer, Option<Listening>);
 
 impl<B> Pending<B> {
     /// Whether the call has ended, well or badly. That can be a moment after its stream has gone on.
     pub fn is_done(&self) -> bool {
-        self.1.is_inherited() || lock(&self.0).outcome.is_some()
+        self.1.is_inherited() || lock(&self.0).outcome.is_some() || self.2.poll().is_err()
     }
 
     /// Blocks until the call has ended.
@@ -97,16 +100,19 @@ impl<B> Future for Pending<B> {
     type Output = std::result::Result<B, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = lock(&self.0);
+        let Self(state, origin, observer, listening) = self.get_mut();
+        let mut state = lock(state);
         if let Some(outcome) =
-            state.outcome.clone().or(Error::unless_at_home(self.1).err().map(Err))
+            state.outcome.clone().or(Error::unless_at_home(*origin).err().map(Err))
             && let Some(buffers) = state.buffers.take()
         {
-            return Poll::Ready(match outcome {
+            *listening = None;
+            return Poll::Ready(match observer.conclude(outcome) {
                 Ok(()) => Ok(buffers),
                 Err(error) => Err(Failed { error, buffers }),
             });
         }
+        listening.get_or_insert_with(|| observer.listen());
         state.waker = Some(context.waker().clone());
         Poll::Pending
     }
@@ -114,7 +120,7 @@ impl<B> Future for Pending<B> {
 
 impl<B> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("done", &self.is_done()).finish()
+        f.debug_struct("Pending").field("done", &lock(&self.0).outcome.is_some()).finish()
     }
 }
 

@@ -64,7 +64,7 @@ impl Communicator {
         bytes: usize,
         provide: impl FnOnce(&Relay) -> Result<(Arc<Memory>, usize)>,
     ) -> Result<Window> {
-        self.core.status()?;
+        self.core.status_for_program()?;
         // Every rank counts every attempt, so all give a window the same number.
         let number = self.core.windows.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
         let ready = self.hub().and_then(|hub| {

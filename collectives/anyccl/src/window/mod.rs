@@ -138,7 +138,7 @@ impl Window {
     /// The device's address of an `anycclDeviceWindow`, for kernels that include `anyccl_device.h`. It
     /// is valid until the window is dropped.
     pub fn descriptor(&self) -> Result<*const c_void> {
-        self.core().status()?;
+        self.core().status_for_program()?;
         let Share { pane, relay } = &**self.share;
         // A driver refuses to map a board twice.
         let _alone = lock(&self.hub.describing);
@@ -208,7 +208,7 @@ impl Window {
 
     /// How many signals a slot of this rank's has had.
     pub fn signals(&self, slot: usize) -> Result<u64> {
-        self.core().status()?;
+        self.core().status_for_program()?;
         check_slot("a count of signals", slot).map(|()| self.share.pane.board.count(slot))
     }
 
@@ -267,12 +267,13 @@ impl Window {
         let call = access.check(self.core(), &self.share.pane)?;
         self.share.relay.pulse.moved();
         // SAFETY: the caller's promise.
-        unsafe {
+        let outcome = unsafe {
             match stream {
                 None => self.share.run(call, &mut keep_waiting),
                 Some(stream) => self.share.enqueue(call, stream, &self.hub.progress),
             }
-        }
+        };
+        outcome.inspect_err(|_| self.core().acknowledge_if_failed())
     }
 }
 

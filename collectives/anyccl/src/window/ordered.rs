@@ -14,6 +14,7 @@ use super::pane::Address;
 use super::task::{Step, Task};
 use super::waiting::Waiting;
 use crate::engine::gate::{Claim, STAGING_BYTES};
+use crate::engine::hold::Observer;
 use crate::engine::{AnyTask, Batch, Progress};
 use crate::{Error, Result, Stream};
 
@@ -39,7 +40,7 @@ impl Share {
         core.device.require_same("window", stream.device(), "stream")?;
         let mut queue = Queue { share: self, progress, claim: stream.claim(), has_begun: false };
         // SAFETY: the caller's promise.
-        let queued = unsafe {
+        let queued = Observer::of_queueing([stream]).wait(|| unsafe {
             match call {
                 Checked::Nothing => Ok(()),
                 Checked::Transfer(transfer) => queue.transfer(transfer),
@@ -49,7 +50,7 @@ impl Share {
                 }
                 Checked::Barrier => queue.step(Step::Barrier),
             }
-        };
+        });
         match queued {
             Err(error) if queue.has_begun => {
                 // Nothing will say when the part that was queued has run.
@@ -119,7 +120,7 @@ impl Queue<'_> {
     /// As for [`Window::submit`](super::Window::submit).
     unsafe fn copy(&mut self, (to, from): (*mut u8, *mut u8), bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise. A later step keeps the window until the copy has run.
-        unsafe { self.claim.stream.copy(to, from, bytes) }.map(|()| self.has_begun = true)
+        unsafe { self.claim.stream.queue_copy(to, from, bytes) }.map(|()| self.has_begun = true)
     }
 
     /// Has the progress thread do a step when the stream gets here. The stream waits for that, unless
@@ -134,10 +135,10 @@ impl Queue<'_> {
         // SAFETY: the caller's promise.
         let task = AnyTask::Window(Box::new(unsafe { Task::new(self.share, step) }));
         deliver(Batch::new(vec![task], vec![if holds { gate } else { gate.left_open() }]));
-        if holds {
-            self.claim.hold(|failure| drop(self.share.relay.core.fail(failure.clone())));
-        }
         self.has_begun = true;
+        if holds {
+            self.claim.hold().map_err(|failure| self.share.relay.core.fail(failure))?;
+        }
         Ok(())
     }
 }

@@ -59,6 +59,14 @@ impl Monitor {
         }
     }
 
+    /// Whether the kernel is in a call, or would have to wait for an earlier one before it began a replay.
+    pub fn has_unfinished_call(&self) -> bool {
+        let Ledger { served, floor, begun, ended, .. } = &*self.ledger;
+        let [served, ended, begun, floor] =
+            [served, ended, begun, floor].map(|it| it.load(Acquire));
+        begun > ended || floor > served.max(ended)
+    }
+
     /// Brings `log` up to date through `begin`, and does what the kernel cannot for its links. Only
     /// one thread polls.
     pub fn poll(

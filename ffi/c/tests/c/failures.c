@@ -58,6 +58,22 @@ static void abort_releases_a_stream(void) {
   OK(anycclCommDestroy(comms[1]));
 }
 
+static void draining_reports_a_failed_call_that_nothing_else_has(void) {
+  anycclComm_t comms[3];
+  anycclStream_t stream;
+  OK(anycclCommInitAll(comms, 3, NULL));
+  OK(anycclStreamCreate(&stream, comms[0]));
+  OK(anycclBarrier(comms[0], stream));
+  OK(anycclCommAbort(comms[2]));
+  OK(anycclCommDrain(comms[1]));
+  OK(anycclCommAbort(comms[1]));
+  FAILS(anycclCommDrain(comms[0]), anycclRemoteError, "aborted");
+  OK(anycclCommDrain(comms[0]));
+  FAILS(anycclCommSynchronize(comms[0]), anycclRemoteError, "aborted");
+  OK(anycclStreamDestroy(stream));
+  OK(anycclCommDestroy(comms[0]));
+}
+
 static void a_disagreement_lasts(void) {
   anycclComm_t comms[2];
   anycclResult_t status = anycclInternalError;
@@ -94,6 +110,7 @@ void test_failures(void) {
   abort_from_another_thread(0);
   abort_from_another_thread(1);
   abort_releases_a_stream();
+  draining_reports_a_failed_call_that_nothing_else_has();
   a_disagreement_lasts();
   an_absent_peer_times_out();
 }

@@ -45,11 +45,14 @@ def init_process_group(
     backend: str | None = None,
     device: int | None = None,
     plans: Iterable[Plan | Proved] = (),
+    release_on_failure: bool | None = None,
 ) -> None:
     """Joins the other ranks at `tcp://host:port`, `file://path` or `env://`, or through a store.
 
     `backend` is `cuda`, `xpu`, `host` or a plug-in. What is left out comes from the environment.
     `plans` are algorithms of your own, which run the calls that they fit.
+    `release_on_failure` declares that the program checks a call's `Work` or stream after each wait
+    through its GPU vendor's API, so that the stream may go on at once behind a failed call.
     """
     if _groups:
         raise ValueError("init_process_group has been called already")
@@ -63,6 +66,7 @@ def init_process_group(
         place=None if rank is None or world_size is None else (rank, world_size),
         url=None if init_method == "env://" else init_method,
         store=store,
+        release_on_failure=release_on_failure,
     )
     try:
         _refuse_negative(device=device)

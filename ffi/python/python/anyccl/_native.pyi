@@ -117,4 +117,5 @@ def connect(
     job_rank: int | None = None,
     subgroup: bool = False,
     failure: str | None = None,
+    release_on_failure: bool | None = None,
 ) -> Communicator: ...

@@ -111,6 +111,9 @@ impl View {
             (Err(Fault::OutOfBounds(access)), Some(cause)) if self.hardware_reports(&cause) => {
                 self.context.fail(Error::ILLEGAL_ADDRESS.because(format!("{access}: {cause}")));
             }
+            (Err(trap @ Fault::Trap(_)), _) => {
+                self.context.fail(Error::LAUNCH_FAILED.because(trap))
+            }
             (Err(fault), Some(cause)) => violation(format!("{fault}: {cause}")),
             (Err(fault), None) => violation(fault),
         }

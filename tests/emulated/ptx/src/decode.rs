@@ -70,6 +70,7 @@ type Decoded = Option<Parsed<Action>>;
 pub fn instruction(opcode: &str, operands: &mut Operands) -> Parsed<Action> {
     let decoded = match opcode {
         "ret" => Some(Ok(Action::Return)),
+        "trap" => Some(Ok(Action::Trap)),
         "bra" | "bra.uni" => {
             let is_uniform = opcode == "bra.uni";
             Some(operands.label().map(|target| Action::Branch { target, is_uniform }))

@@ -34,6 +34,9 @@ pub enum Fault {
     /// A read of a write that no barrier, and no release and acquire, came between.
     #[error("{0}: a data race")]
     Race(String),
+    /// A thread ran `trap`.
+    #[error("{0}: a trap")]
+    Trap(String),
 }
 
 pub struct Frame<'a> {
@@ -78,6 +81,7 @@ pub enum Action {
         is_uniform: bool,
     },
     Return,
+    Trap,
 }
 
 impl Action {
@@ -328,6 +332,9 @@ impl Program {
         match &instruction.action {
             _ if !acts => Ok(position + 1),
             Action::Return => Ok(self.code.len()),
+            Action::Trap => {
+                Err(Fault::Trap(self.describe(instruction, lanes.start, frame.registers)))
+            }
             Action::Branch { target, .. } => Ok(*target),
             Action::Sleep => {
                 frame.pause = frame.witness.as_ref().map(|_| Pause::Sleep);

@@ -73,6 +73,21 @@ pub fn ends(
     }
 }
 
+/// Runs the cases' scenarios at the same time. `run` makes exactly one for each.
+pub fn side_by_side<T: Sync>(cases: &[T], run: impl Fn(&T) + Sync) {
+    let (test, run) = (std::thread::current().name().unwrap().to_owned(), &run);
+    let first = SCENARIOS.replace(SCENARIOS.get() + cases.len());
+    std::thread::scope(|threads| {
+        for (number, case) in (first..).zip(cases) {
+            let body = move || {
+                SCENARIOS.set(number);
+                run(case);
+            };
+            std::thread::Builder::new().name(test.clone()).spawn_scoped(threads, body).unwrap();
+        }
+    });
+}
+
 /// The scenario must end well, with these variables set.
 pub fn passes_with(variables: Variables, scenario: impl FnOnce()) {
     ends(variables, |status| status.success(), "", scenario);

@@ -73,7 +73,7 @@ impl Relay {
             match &self.stream {
                 _ if bytes == 0 => {}
                 None => anyccl_host::copy_relaxed(to, from, bytes),
-                Some(stream) => stream.copy(to, from, bytes).and(stream.synchronize())?,
+                Some(stream) => stream.queue_copy(to, from, bytes).and(stream.drain())?,
             }
         }
         Ok(())

@@ -60,7 +60,7 @@ fn unusable_ptx_is_refused_with_a_log() {
         ("12060", ("8.0", "8.6"), CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "8.6"),
         ("12080", ("8.0", "8.7"), CUDA_SUCCESS, ""),
         ("12000", ("sm_70", "sm_100"), CUDA_ERROR_INVALID_PTX, "sm_100"),
-        ("12000", ("ret;", "trap;"), CUDA_ERROR_INVALID_PTX, "line 6"),
+        ("12000", ("ret;", "brkpt;"), CUDA_ERROR_INVALID_PTX, "line 6"),
     ] {
         passes_with(&[("EMULATED_DRIVER_VERSION", version)], || {
             start(0);
@@ -96,6 +96,21 @@ fn an_illegal_address_fails_its_context_for_good() {
         cu!(cuDevicePrimaryCtxReset_v2(0));
         start(0);
         allocate(1);
+    });
+}
+
+#[test]
+fn a_trap_fails_its_context_and_the_waits_of_other_streams() {
+    passes(|| {
+        start(0);
+        let ptx = CString::new(PTX.replace("ret;", "trap;")).unwrap();
+        let module = get!(out => cuModuleLoadData(out, ptx.as_ptr().cast()));
+        let kernel = get!(out => cuModuleGetFunction(out, module, c"count".as_ptr()));
+        let (held, failing, buffer) = (stream(), stream(), allocate(4));
+        Gate::holding(held);
+        cu!(launch(kernel, 1, buffer, failing));
+        cu!(cuStreamSynchronize(held) => CUDA_ERROR_LAUNCH_FAILED);
+        cu!(cuMemAlloc_v2(&mut 0, 1) => CUDA_ERROR_LAUNCH_FAILED);
     });
 }
 

@@ -163,7 +163,8 @@ fn a_rank_that_stays_away_from_a_replay_is_named() {
             let buffer = rank.upload(&[0u32]);
             let graph = rank.capture(&[sum(buffer, 1)]);
             (0..201 - rank.number()).for_each(|_| graph.launch(&rank.stream));
-            rank.stream.synchronize().unwrap();
+            let waited = rank.stream.synchronize();
+            assert!(rank.number() == 1 || waited == rank.comm.status(), "{waited:?}");
             rank.meet();
             let message = rank.comm.status().err().map(|error| error.to_string());
             let names_it = |it: String| it.contains("rank 1 has not begun call 201 (all_reduce)");

@@ -4,6 +4,7 @@ mod bits;
 mod errors;
 mod failures;
 mod graphs;
+mod holds;
 mod kernel;
 mod leaks;
 mod programs;
