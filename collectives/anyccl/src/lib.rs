@@ -83,7 +83,9 @@ pub use window::{Window, WindowView};
 
 // For the project's own bindings.
 #[doc(hidden)]
-pub use {anyccl_transport::LOOPBACK, engine::block_on, engine::hold::Observer, engine::recorded_runs};
+pub use {
+    anyccl_transport::LOOPBACK, engine::block_on, engine::hold::Observer, engine::recorded_runs,
+};
 
 /// The library's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
