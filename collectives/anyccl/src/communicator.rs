@@ -160,12 +160,16 @@ impl Communicator {
     }
 
     /// The error that has failed the communicator, if one has. Just after a failure it waits
-    /// while the ranks are asked where they were and are told the cause: five seconds at most.
+    /// while the ranks are asked where they were and are told the cause.
+    ///
+    /// A rank with no call in progress also learns here that a peer has died. That alone fails
+    /// nothing: calls that need no more from that peer still succeed.
     ///
     /// A GPU's stream stays behind a failed call until the program has had the error, from here or
     /// from any call or wait. See [`Config::release_on_failure`].
     pub fn status(&self) -> Result<()> {
-        self.core.status_for_program()
+        Error::unless_at_home(self.core.origin)?;
+        self.failure().map(Error::from_failure).map_or(Ok(()), Err)
     }
 
     /// Waits until the calls that have been made so far have ended, on whatever streams, or until the
@@ -212,7 +216,11 @@ impl Communicator {
     }
 
     fn failure(&self) -> Option<Failure> {
-        self.core.endpoint.failure().inspect(|_| self.core.acknowledge())
+        // A call that is still to begin on a stream may need nothing more from a dead peer.
+        let (core, endpoint) = (&self.core, &self.core.endpoint);
+        let may_tell =
+            endpoint.has_failed() || (endpoint.needs_attention() && core.have_calls_ended()());
+        may_tell.then(|| endpoint.status()).flatten().inspect(|_| core.acknowledge())
     }
 
     /// The flight recorder, for people to read: after a failure, a table of where every rank was;

@@ -72,7 +72,7 @@ impl Error {
         match kind {
             FailureKind::Config => Self::Config(message),
             FailureKind::Mismatch => Self::Mismatch(message),
-            FailureKind::Remote => Self::Remote(message),
+            FailureKind::Gone | FailureKind::Remote => Self::Remote(message),
             FailureKind::Timeout => Self::Timeout(message),
             FailureKind::Aborted => Self::Aborted,
             FailureKind::System => Self::System(message),

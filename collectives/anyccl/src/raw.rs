@@ -180,7 +180,7 @@ impl<'a> Group<'a> {
                     let (ended, end) = mpsc::channel();
                     let on_end = Box::new(move |outcome| drop(ended.send(outcome)));
                     let held = first.progress.submit(members, Some(on_end))?;
-                    end.recv().unwrap_or_else(|_| first.status()).and(held)
+                    end.recv().unwrap_or_else(|_| first.core.status_for_program()).and(held)
                 }),
             }
         })

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use crate::{Failure, FailureKind};
 
 /// A message lists this many ranks, and counts the rest.
-const MOST_NAMED: usize = 8;
+pub const MOST_NAMED: usize = 8;
 
 /// Joins the first few of `count` items with commas.
 fn some_of(items: impl Iterator<Item = String>, count: usize) -> String {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LinkError;
 use crate::agreement::names;
+use crate::endpoint::identity::Identity;
 
 /// What ended a communicator or its start-up, in a form that travels between ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -18,6 +19,16 @@ pub struct Failure {
     pub guilty: Vec<u32>,
     /// Where every rank was, if they were asked.
     pub table: String,
+    /// Without one, the message numbers the ranks as their communicator does.
+    pub(crate) origin: Option<Box<Origin>>,
+}
+
+/// Where a failure comes from whose message has the job's numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// `None` if no one communicator is its place.
+    pub communicator: Option<u64>,
+    pub culprits: Vec<Identity>,
 }
 
 /// The sorts of [`Failure`].
@@ -27,7 +38,9 @@ pub enum FailureKind {
     Config,
     /// Ranks disagree.
     Mismatch,
-    /// A peer is gone or cannot be reached.
+    /// A peer has died or left.
+    Gone,
+    /// A peer has failed, or cannot be reached.
     Remote,
     /// Nothing moved for too long.
     Timeout,
@@ -46,6 +59,7 @@ impl FailureKind {
             message: message.to_string(),
             guilty: Vec::new(),
             table: String::new(),
+            origin: None,
         }
     }
 }
@@ -58,14 +72,8 @@ impl Failure {
 
     /// The link to `rank` ended while `call` needed it.
     pub fn of_loss(rank: u32, error: LinkError, call: impl Display) -> Self {
-        FailureKind::Remote
-            .because(format!("rank {rank} {error}; {call} needed it"))
-            .blaming([rank])
-    }
-
-    pub(crate) fn of_death(rank: u32, when: impl Display) -> Self {
-        let problem = format!("rank {rank} is gone: it was killed or crashed, {when}");
-        FailureKind::Remote.because(problem).blaming([rank])
+        let kind = if error == LinkError::Closed { FailureKind::Gone } else { FailureKind::Remote };
+        kind.because(format!("rank {rank} {error}; {call} needed it")).blaming([rank])
     }
 
     pub(crate) fn of_silent_host(ranks: &[u32], silence: Duration) -> Self {
@@ -81,7 +89,10 @@ impl Failure {
             FailureKind::Aborted | FailureKind::Config | FailureKind::System => {
                 FailureKind::Remote.because(format!("rank {rank} failed: {self}")).blaming([rank])
             }
-            FailureKind::Mismatch | FailureKind::Remote | FailureKind::Timeout => self.clone(),
+            FailureKind::Mismatch
+            | FailureKind::Gone
+            | FailureKind::Remote
+            | FailureKind::Timeout => self.clone(),
         }
     }
 }

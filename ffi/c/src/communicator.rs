@@ -66,8 +66,9 @@ pub unsafe extern "C" fn anycclCommDevice(
 }
 
 /// Gives the error that has failed the communicator for good, or anycclSuccess. It waits for no call,
-/// but just after a failure it takes up to five seconds, while the peers are asked and told. So do
-/// anycclCommGuiltyRanks and anycclCommReport.
+/// but just after a failure it waits while the peers are asked and told. So do anycclCommGuiltyRanks
+/// and anycclCommReport. With no call in progress it also gives a peer's death, which by itself
+/// fails only the calls that need more from that peer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anycclCommGetAsyncError(
     comm: anycclComm_t,

@@ -16,6 +16,10 @@ pub const ANYCCL_SHRINK_DEFAULT: c_int = 0;
 /// A shrink that first ends the parent's calls with anycclAborted. Its handle stays valid.
 pub const ANYCCL_SHRINK_ABORT: c_int = 1;
 
+/// A shrink that goes on without a majority, if all its members pass this. Both sides of a broken
+/// network may then go on. It may be combined with ANYCCL_SHRINK_ABORT.
+pub const ANYCCL_SHRINK_MINORITY: c_int = 2;
+
 /// Gives the ranks that the error which has failed `comm` blames, in order, and how many there are:
 /// none if there is no error, or if it is this rank's own. `ranks` has room for anycclCommCount.
 #[unsafe(no_mangle)]
@@ -72,7 +76,8 @@ pub unsafe extern "C" fn anycclCommReport(
 ///
 /// It leaves out the ranks that have died or given up `comm`, and those in any rank's list, which
 /// need not call it and get an error if they do. An empty list may be NULL. Every other rank must
-/// call it, and all get the same members even if more ranks die meanwhile.
+/// call it, and all get the same members even if more ranks die meanwhile. It fails unless most of
+/// the ranks that are not known to be gone answer, or half of them with the lowest.
 ///
 /// The new communicator is independent of `comm`, from which it takes whatever `config` leaves
 /// unset.
@@ -102,12 +107,13 @@ pub unsafe extern "C" fn anycclCommShrink(
             })
         };
         let exclude = listed.iter().map(checked).collect::<Result<_>>()?;
-        if ![ANYCCL_SHRINK_DEFAULT, ANYCCL_SHRINK_ABORT].contains(&shrinkFlags) {
+        if shrinkFlags & !(ANYCCL_SHRINK_ABORT | ANYCCL_SHRINK_MINORITY) != ANYCCL_SHRINK_DEFAULT {
             return Err(Failure::invalid(format_args!(
-                "shrinkFlags is {shrinkFlags}; expected ANYCCL_SHRINK_DEFAULT or ANYCCL_SHRINK_ABORT"
+                "shrinkFlags is {shrinkFlags}; expected ANYCCL_SHRINK_DEFAULT, or any of ANYCCL_SHRINK_ABORT and ANYCCL_SHRINK_MINORITY"
             )));
         }
-        let cut = Cut::Without { exclude, abort_first: shrinkFlags == ANYCCL_SHRINK_ABORT };
+        let config = config.shrink_minority(shrinkFlags & ANYCCL_SHRINK_MINORITY != 0);
+        let cut = Cut::Without { exclude, abort_first: shrinkFlags & ANYCCL_SHRINK_ABORT != 0 };
         group::include(|batch| batch.splits.push(Split { parent, cut, config, out }))
     })
 }

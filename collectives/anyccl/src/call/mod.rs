@@ -75,6 +75,16 @@ impl Call<'_> {
         }
     }
 
+    /// Whether this call of `rank` could end without a word from `peer`, which needs its data.
+    pub(crate) fn sends_to(&self, rank: usize, peer: usize) -> bool {
+        use Collective::*;
+        match self.collective {
+            Send | Reduce | Gather | GatherV => self.root == peer,
+            Broadcast | Scatter | ScatterV => self.root == rank,
+            _ => false,
+        }
+    }
+
     /// The same call, with its own copy of the parts.
     pub fn into_owned(self) -> Call<'static> {
         Call {

@@ -79,6 +79,7 @@ pub struct Config {
     trace: Option<PathBuf>,
     job_rank: Option<usize>,
     is_subgroup: bool,
+    pub(crate) shrink_minority: bool,
 }
 
 impl Config {
@@ -231,7 +232,7 @@ impl Config {
         Self { trace: Some(folder.into()), ..self }
     }
 
-    /// What traces call this rank, in a communicator that has only some of a job's. A split's ranks keep
+    /// What errors and traces call this rank, in a communicator that has only some of a job's. A split's ranks keep
     /// their numbers, and others have their launcher's.
     pub fn job_rank(self, rank: usize) -> Self {
         Self { job_rank: Some(rank), ..self }
@@ -242,6 +243,12 @@ impl Config {
     /// communicator, and of one with fewer ranks than the launcher started.
     pub fn subgroup(self, is_subgroup: bool) -> Self {
         Self { is_subgroup, ..self }
+    }
+
+    /// Lets a [shrink](crate::Communicator::shrink_with) go on without a majority, if all its members
+    /// say so. Both sides of a broken network may then go on. It holds for that one shrink.
+    pub fn shrink_minority(self, shrink_minority: bool) -> Self {
+        Self { shrink_minority, ..self }
     }
 }
 

@@ -298,10 +298,12 @@ impl Attendant {
         if !is_halted {
             let followed = self.routes.iter().map(|&(kind, peer)| self.follow(kind, peer, watch));
             let outcome = followed.collect::<Result<Vec<_>>>();
-            match outcome.and_then(|running| self.core.status().map(|()| running)) {
-                Ok(running) => is_busy |= running.contains(&true),
-                Err(error) => self.core.halt(&error),
-            }
+            let checked = outcome.and_then(|running| {
+                is_busy |= running.contains(&true);
+                // An idle graph has lost no call, so the program's other communicators are not held up.
+                if is_busy { self.core.status() } else { self.core.status_between_calls() }
+            });
+            checked.unwrap_or_else(|error| self.core.halt(&error));
         }
         let mut roster = lock(&post.roster);
         post.settle(&self.core, &mut roster);

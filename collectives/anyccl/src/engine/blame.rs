@@ -78,6 +78,9 @@ pub type DescribeWindowCall = fn(&Fingerprint) -> String;
 pub fn spokesman(window_call: DescribeWindowCall) -> Spokesman {
     Spokesman {
         fields,
+        needs_every_rank: |call| {
+            Collective::ALL.get(usize::from(call.operation)).is_some_and(|it| !it.has_root())
+        },
         window_call,
         show: |report| log::emit(Level::Error, format_args!("{report}")),
         warn: |news| log::emit(Level::Warn, format_args!("{news}")),

@@ -126,7 +126,7 @@ impl Core {
     /// Refuses a call that is wrong, or that comes after a failure.
     #[inline(always)]
     pub fn check(&self, call: &Call<'_>) -> Result<Checked> {
-        self.status_for_program()?;
+        self.admit(|peer| call.sends_to(self.rank, peer), call.collective)?;
         let checked = check(call, self.rank, self.size)?;
         if !(self.device_is_cpu && reach::is_on_host(call, checked)) {
             reach::check(call, checked, &**self.device.hal())?;
@@ -149,21 +149,38 @@ impl Core {
         Observer::new([self], None).wait(|| self.device.await_default_stream())
     }
 
+    /// Takes in that the program makes a call, and refuses it after a failure.
+    #[inline(always)]
+    pub fn admit(&self, sends_to: impl Fn(usize) -> bool, call: impl Display) -> Result<()> {
+        Error::unless_at_home(self.origin)?;
+        if !self.endpoint.needs_attention() {
+            return Ok(());
+        }
+        let admitted = self.endpoint.admit(|peer| sends_to(peer as usize), call);
+        admitted.map_err(Error::from_failure).inspect_err(|_| self.acknowledge())
+    }
+
     /// The status, for a caller that passes an error on to the program.
     #[inline]
     pub fn status_for_program(&self) -> Result<()> {
         self.status().inspect_err(|_| self.acknowledge())
     }
 
+    /// The failure with which calls end.
     #[inline]
     pub fn status(&self) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         if self.endpoint.has_failed() { self.failure() } else { Ok(()) }
     }
 
+    pub(super) fn status_between_calls(&self) -> Result<()> {
+        let failure = self.endpoint.has_failed().then(|| self.endpoint.failure()).flatten();
+        failure.map(Error::from_failure).map_or(Ok(()), Err)
+    }
+
     #[cold]
     fn failure(&self) -> Result<()> {
-        self.endpoint.failure().map(Error::from_failure).map_or(Ok(()), Err)
+        self.endpoint.failure_of_call().map(Error::from_failure).map_or(Ok(()), Err)
     }
 
     /// Fails the communicator, and gives the first cause.

@@ -11,6 +11,9 @@ impl Communicator {
     /// it, and all get the same members even if more ranks die meanwhile.
     /// [`parent_ranks`](Self::parent_ranks) says who they are.
     ///
+    /// It fails unless most of the ranks that are not known to be gone answer, so that only one side
+    /// of a broken network goes on. See [`Config::shrink_minority`].
+    ///
     /// The new communicator has this one's device and settings, and is independent of it.
     ///
     /// ```
@@ -45,8 +48,9 @@ impl Communicator {
         let (parent, calls) = (&self.core.endpoint, self.core.collective_calls());
         match ready {
             Ok((candidate, device, settings)) => {
-                let (endpoint, ranks) =
-                    parent.shrink(candidate, exclude, calls).map_err(Error::from_failure)?;
+                let (endpoint, ranks) = parent
+                    .shrink(candidate, exclude, calls, config.shrink_minority)
+                    .map_err(Error::from_failure)?;
                 self.core.acknowledge_if_failed();
                 let ranks = ranks.into_iter().map(|rank| rank as usize).collect();
                 Ok(Communicator::new(endpoint, device, &settings).made_of(ranks))

@@ -131,7 +131,7 @@ pub fn check_slot(call: &str, slot: usize) -> Result<()> {
 impl Access {
     #[inline(always)]
     pub(super) fn check(self, core: &Core, pane: &Pane) -> Result<Checked> {
-        core.status_for_program()?;
+        core.admit(|_| false, "on a window")?;
         let (is_put, buffer, bytes, peer, offset, signal) = match self {
             Self::Barrier => return Ok(Checked::Barrier),
             Self::Wait { slot, at_least } => {

@@ -33,9 +33,13 @@ pub fn machine_id() -> Id {
 
 /// Equal only for the threads of one process, even among containers.
 pub fn process_id() -> Id {
+    id_of_process(std::process::id())
+}
+
+/// The same, for the process that has this number as this one sees it.
+pub fn id_of_process(pid: u32) -> Id {
     let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    let process = std::process::id().to_le_bytes();
-    id_of(&[&machine_id(), namespace.as_os_str().as_encoded_bytes(), &process])
+    id_of(&[&machine_id(), namespace.as_os_str().as_encoded_bytes(), &pid.to_le_bytes()])
 }
 
 /// The user, by the number that it has outside of its container.

@@ -16,7 +16,7 @@ const MAGIC: &[u8; 6] = b"anyccl";
 /// The form of the handshake and of a meeting's messages, which outlasts changes of [`PROTOCOL`].
 const GREETING: u16 = 5;
 /// Changes whenever anything on the wire or in a ring does.
-pub const PROTOCOL: u16 = 11;
+pub const PROTOCOL: u16 = 12;
 
 /// How often a dialer that is cut off starts again, after ever longer pauses.
 const REDIALS: u32 = 12;

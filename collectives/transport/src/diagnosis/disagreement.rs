@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::Case;
 use super::testimony::{Evidence, TrackId};
 use super::words::verb;
+use super::{Case, Doubt, silent_among};
 use crate::agreement::names;
 use crate::{Failure, FailureKind, Fingerprint};
 
@@ -13,8 +13,8 @@ type Faction = (Fingerprint, Vec<u32>);
 
 pub struct Disagreement {
     pub failure: Failure,
-    /// Ranks that have yet to make the call could change who the odd ones are.
-    pub is_tentative: bool,
+    /// What could change who the odd ones are.
+    pub doubt: Doubt,
 }
 
 impl Case<'_> {
@@ -32,8 +32,13 @@ impl Case<'_> {
         factions.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
         factions.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
         let late = self.heard().filter(|(_, said)| said.may_yet_begin(number)).count();
-        let is_tentative = late > 0 && factions[0].1.len() <= factions[1].1.len() + late;
-        Some(Disagreement { failure: self.word(number, &factions), is_tentative })
+        let silent = silent_among(self.witnesses).len();
+        let doubt = match factions[0].1.len() <= factions[1].1.len() + late + silent {
+            true if silent > 0 => Doubt::Silence,
+            true if late > 0 => Doubt::Latecomers,
+            _ => Doubt::None,
+        };
+        Some(Disagreement { failure: self.word(number, &factions), doubt })
     }
 
     /// The number, rank and fingerprint of each call that a rank has told of or left a message of.

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod departure;
 mod disagreement;
 mod journal;
 mod overdue;
@@ -13,19 +14,24 @@ mod tests;
 mod verdict;
 mod words;
 
+use std::time::Duration;
+
+pub use departure::{Departure, Manner};
 pub use journal::{Journal, Log};
-pub use overdue::Patience;
-pub use testimony::{Awaited, Evidence, Suspicion, Testimony, TrackId, Witness, silent_among};
+pub use overdue::{Patience, Wait};
+pub use testimony::{
+    Awaited, Cause, Evidence, Record, Suspicion, Testimony, TrackId, Witness, silent_among,
+};
+pub use verdict::Doubt;
 pub use words::Spokesman;
 
 /// What one rank has heard from all of them.
 #[derive(Clone, Copy)]
 pub struct Case<'a> {
-    /// The rank that asked.
-    pub rank: u32,
     /// By rank.
     pub witnesses: &'a [Witness],
     pub spokesman: &'a Spokesman,
+    pub timeout: Duration,
 }
 
 impl<'a> Case<'a> {

@@ -18,7 +18,7 @@ impl Case<'_> {
             let place = match witness {
                 Witness::Heard(testimony) => self.spokesman.place(testimony),
                 Witness::Gone => "gone".into(),
-                Witness::Silent => "no answer".into(),
+                Witness::Silent(_) => "no answer".into(),
                 Witness::Unasked => "unknown".into(),
             };
             let row = *places.entry(place.clone()).or_insert(rows.len());
@@ -49,6 +49,8 @@ impl Spokesman {
         if testimony.collectives_begun() == 0 {
             parts.insert(0, "before any collective".into());
         }
+        let is_elsewhere = testimony.is_waiting && testimony.records.iter().all(|it| it.has_ended);
+        parts.extend(is_elsewhere.then(|| "waiting in another communicator".into()));
         parts.extend(testimony.has_aborted.then(|| "aborted".into()));
         parts.join("; ")
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Departure;
 use crate::{Failure, Fingerprint};
 
 /// The calls that could be mistaken for each other, and so are numbered together.
@@ -86,19 +87,33 @@ impl From<Failure> for Suspicion {
     }
 }
 
+/// A failure that a rank's program has been given, by whatever communicator, and has made no call since.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    pub failure: Failure,
+    /// Whether a rank that waits for it need not wait out the timeout.
+    pub is_due: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Testimony {
     pub records: Vec<Record>,
-    /// It has done nothing for at least this long.
+    /// The tracks whose calls have waited for the timeout.
+    pub overdue: Vec<TrackId>,
+    /// It has done nothing in this communicator for at least this long.
     pub idle_for: Duration,
+    /// The part of that for which it was not waiting in any.
+    pub absent_for: Duration,
+    /// Whether it is now.
+    pub is_waiting: bool,
+    pub cause: Option<Cause>,
     pub suspicion: Option<Suspicion>,
     /// How its communicator has failed, as its peers are to see that.
     pub verdict: Option<Failure>,
     pub has_aborted: bool,
-    /// The rank whose lifeline broke.
-    pub saw_die: Option<u32>,
-    /// The lowest rank that it knows to be holding an inquest.
-    pub coroner: Option<u32>,
+    pub departures: Vec<Departure>,
+    /// The ranks that it has asked, and for how long they have not answered.
+    pub silences: Vec<(u32, Duration)>,
 }
 
 impl Testimony {
@@ -122,8 +137,8 @@ pub enum Witness {
     Heard(Box<Testimony>),
     /// Nothing listens for it any more.
     Gone,
-    /// It did not answer in time.
-    Silent,
+    /// It has not answered for this long.
+    Silent(Duration),
     /// It was not asked, or this rank lacked the means.
     Unasked,
 }
@@ -135,9 +150,16 @@ impl Witness {
             _ => None,
         }
     }
+
+    pub fn silence(&self) -> Option<Duration> {
+        match self {
+            Self::Silent(silence) => Some(*silence),
+            _ => None,
+        }
+    }
 }
 
 pub fn silent_among(witnesses: &[Witness]) -> Vec<u32> {
-    let silent = (0..).zip(witnesses).filter(|(_, witness)| **witness == Witness::Silent);
+    let silent = (0..).zip(witnesses).filter(|(_, witness)| witness.silence().is_some());
     silent.map(|(rank, _)| rank).collect()
 }

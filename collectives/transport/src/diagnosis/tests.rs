@@ -1,6 +1,5 @@
 use std::time::Duration;
 
-use super::testimony::Record;
 use super::*;
 use crate::{Failure, FailureKind, Fingerprint};
 
@@ -10,6 +9,7 @@ const SPOKESMAN: Spokesman = Spokesman {
         let count = call.count.to_string();
         vec![("operation", "sum".into()), ("data type", "u8".into()), ("count", count)]
     },
+    needs_every_rank: |_| true,
     window_call: |call| format!("a wait for {}", call.count),
     show: |_| {},
     warn: |_| {},
@@ -28,7 +28,12 @@ fn record(track: TrackId, counts: &[u64], awaited: Option<u32>) -> Record {
 }
 
 fn says(records: impl Into<Vec<Record>>) -> Testimony {
-    Testimony { records: records.into(), idle_for: TIMEOUT, ..Testimony::default() }
+    Testimony {
+        records: records.into(),
+        idle_for: TIMEOUT,
+        absent_for: TIMEOUT,
+        ..Testimony::default()
+    }
 }
 
 fn heard(testimony: Testimony) -> Witness {
@@ -40,28 +45,49 @@ fn made(counts: &[u64], awaited: Option<u32>) -> Witness {
 }
 
 fn case(witnesses: &[Witness]) -> Case<'_> {
-    Case { rank: 0, witnesses, spokesman: &SPOKESMAN }
+    Case { witnesses, spokesman: &SPOKESMAN, timeout: TIMEOUT }
 }
 
-fn verdict(witnesses: &[Witness]) -> (Failure, bool) {
+fn verdict(witnesses: &[Witness]) -> (Failure, Doubt) {
     case(witnesses).verdict(&FailureKind::Remote.because("rank 9 is gone"))
 }
 
+/// The verdict where a call has found `rank` gone.
+fn loss(witnesses: &[Witness], rank: u32) -> (Failure, Doubt) {
+    case(witnesses).verdict(&Failure::of_loss(rank, crate::LinkError::Closed, "a call"))
+}
+
+/// What comes of the call of rank 0 on `track` being overdue.
+fn judge(witnesses: &[Witness], track: TrackId) -> Result<Patience, Failure> {
+    let mut witnesses = witnesses.to_vec();
+    let own = witnesses[0].testimony().unwrap().clone();
+    witnesses[0] = heard(Testimony { overdue: vec![track], ..own });
+    case(&witnesses).overdue().map(|waits| waits[0].patience)
+}
+
 fn overdue(witnesses: &[Witness], track: TrackId) -> (String, Vec<u32>) {
-    let Failure { message, guilty, .. } = case(witnesses).overdue(track, TIMEOUT).unwrap_err();
+    let Failure { message, guilty, .. } = judge(witnesses, track).unwrap_err();
     (message, guilty)
+}
+
+fn chain(end: Witness) -> [Witness; 3] {
+    [made(&[1, 2], Some(1)), made(&[1, 2], Some(2)), end]
+}
+
+fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
 }
 
 #[test]
 fn the_odd_rank_is_named_at_the_first_call_that_differs() {
     let (usual, odd) = (made(&[1, 8, 2], Some(0)), made(&[1, 4, 3], None));
-    let (failure, is_tentative) = verdict(&[odd, usual.clone(), Witness::Gone, usual]);
+    let (failure, doubt) = verdict(&[odd, usual.clone(), Witness::Gone, usual]);
     assert_eq!(
         failure.message,
         "rank 0 disagrees with 2 other ranks in call 2 (sum): \
          the count is 4 on rank 0, but 8 on the others"
     );
-    assert_eq!((failure.guilty, is_tentative), (vec![0], false));
+    assert_eq!((failure.guilty, doubt), (vec![0], Doubt::None));
     assert_eq!(
         failure.table,
         "ranks  where\n0      after call 3 (sum) of 3 u8\n2      gone\n1,3    in call 3 (sum) of 2 u8\n"
@@ -70,11 +96,14 @@ fn the_odd_rank_is_named_at_the_first_call_that_differs() {
 
 #[test]
 fn a_tie_names_both_sides_and_waits_for_ranks_that_could_break_it() {
-    let witnesses = [made(&[8], Some(1)), made(&[4], Some(0)), made(&[], None)];
-    for (ranks, is_tentative) in [(2, false), (3, true)] {
-        let (failure, tentative) = verdict(&witnesses[..ranks]);
+    for (third, expected) in [
+        (Witness::Gone, Doubt::None),
+        (made(&[], None), Doubt::Latecomers),
+        (Witness::Silent(seconds(1)), Doubt::Silence),
+    ] {
+        let (failure, doubt) = verdict(&[made(&[8], Some(1)), made(&[4], Some(0)), third]);
         assert!(failure.message.starts_with("rank 1 disagrees with rank 0 in call 1"));
-        assert_eq!((failure.guilty, tentative), (vec![0, 1], is_tentative));
+        assert_eq!((failure.guilty, doubt), (vec![0, 1], expected));
     }
 }
 
@@ -89,40 +118,76 @@ fn a_message_speaks_for_an_odd_rank_that_has_left() {
 
 #[test]
 fn a_verdict_that_was_reached_beats_a_death_which_beats_a_departure() {
-    let watcher = Testimony { saw_die: Some(2), ..says([]) };
+    let death = Departure { rank: 2, manner: Manner::Died, cause: None };
+    let watcher = Testimony { departures: vec![death], ..says([]) };
     let mut witnesses = vec![made(&[1], Some(3)), heard(watcher), Witness::Gone, Witness::Gone];
-    let message = verdict(&witnesses).0.message;
+    let message = loss(&witnesses, 3).0.message;
     assert_eq!(message, "rank 2 is gone: it was killed or crashed, during call 1 (sum)");
+    let unrelated = FailureKind::Timeout.because("rank 1 is stuck").blaming([1]);
+    assert_eq!(case(&witnesses).verdict(&unrelated).0.guilty, [1]);
     let reached = FailureKind::Timeout.because("first");
     witnesses.push(heard(Testimony { verdict: Some(reached.clone()), ..says([]) }));
-    assert_eq!(verdict(&witnesses).0, reached);
+    assert_eq!(loss(&witnesses, 3).0, reached);
+}
+
+#[test]
+fn a_rank_that_left_over_a_failure_elsewhere_is_not_blamed_even_if_its_watcher_is_slow() {
+    let cause = Some(FailureKind::Gone.because("the root cause"));
+    let departures = vec![Departure { rank: 2, manner: Manner::Left, cause }];
+    let watcher = heard(Testimony { departures, ..says([]) });
+    let (failure, doubt) = loss(&[made(&[1], Some(2)), watcher, Witness::Gone], 2);
+    assert_eq!((&*failure.message, doubt), ("the root cause", Doubt::None));
+    let witnesses = [made(&[1], Some(2)), Witness::Silent(seconds(1)), Witness::Gone];
+    assert_eq!(loss(&witnesses, 2).1, Doubt::Silence);
 }
 
 #[test]
 fn a_wait_is_followed_to_its_end() {
-    let chain = |end| [made(&[1, 2], Some(1)), made(&[1, 2], Some(2)), end];
+    let cause = FailureKind::Gone.because("rank 2 is the root cause").blaming([2]);
+    let cause = Some(Cause { failure: cause, is_due: false });
     for (end, expected) in [
         (made(&[1], None), "rank 2 has not begun call 2 (sum) after 5s"),
-        (Witness::Silent, "rank 2 does not answer: stopped, or cut off; call 2 (sum) has waited"),
+        (Witness::Silent(TIMEOUT), "rank 2 does not answer: stopped, or cut off; call 2 (sum) has"),
         (Witness::Gone, "rank 2 is gone"),
         (made(&[1, 2], None), "rank 2 is stuck"),
+        (heard(Testimony { cause, ..says([]) }), "rank 2 is the root cause"),
     ] {
         let (message, guilty) = overdue(&chain(end), TrackId::Collectives);
         assert!(message.starts_with(expected) && guilty == [2], "{message}");
     }
-    let slow = Testimony { idle_for: Duration::from_secs(2), ..says([]) };
-    let patience = case(&chain(heard(slow))).overdue(TrackId::Collectives, TIMEOUT);
-    assert_eq!(patience, Ok(Patience::Moved(Duration::from_secs(3))));
-    let patience = case(&chain(Witness::Unasked)).overdue(TrackId::Collectives, TIMEOUT);
-    assert_eq!(patience, Ok(Patience::Unknown));
+}
+
+#[test]
+fn a_rank_that_moves_or_waits_elsewhere_or_is_slow_to_answer_is_not_guilty() {
+    for (end, expected) in [
+        (heard(Testimony { idle_for: seconds(2), ..says([]) }), Patience::Moved(seconds(3))),
+        (heard(Testimony { absent_for: seconds(1), ..says([]) }), Patience::Moved(seconds(4))),
+        (heard(Testimony { is_waiting: true, ..says([]) }), Patience::Elsewhere(2)),
+        (Witness::Silent(seconds(4)), Patience::Unproven(seconds(1))),
+        (Witness::Unasked, Patience::Unknown),
+    ] {
+        assert_eq!(judge(&chain(end), TrackId::Collectives), Ok(expected));
+    }
+}
+
+#[test]
+fn only_ranks_that_have_been_missing_for_the_timeout_share_the_blame() {
+    let absent = |time| heard(Testimony { absent_for: time, ..says([]) });
+    let with = |other| [made(&[1], Some(1)), absent(TIMEOUT), other];
+    let elsewhere = heard(Testimony { is_waiting: true, ..says([]) });
+    for innocent in [Witness::Silent(seconds(4)), absent(seconds(1)), elsewhere] {
+        assert_eq!(overdue(&with(innocent), TrackId::Collectives).1, [1]);
+    }
+    assert_eq!(overdue(&with(absent(TIMEOUT)), TrackId::Collectives).1, [1, 2]);
+    let patience = judge(&with(absent(seconds(4))), TrackId::Collectives);
+    assert_eq!(patience, Ok(Patience::Unproven(seconds(1))));
 }
 
 #[test]
 fn a_cycle_through_a_rank_that_is_busy_with_other_calls_is_no_deadlock() {
     let receiver = |peer| says([record(TrackId::Receives(peer), &[7], Some(peer))]);
     let master = Testimony { idle_for: Duration::ZERO, ..receiver(1) };
-    let patience =
-        case(&[heard(master), heard(receiver(0))]).overdue(TrackId::Receives(1), TIMEOUT);
+    let patience = judge(&[heard(master), heard(receiver(0))], TrackId::Receives(1));
     assert_eq!(patience, Ok(Patience::Moved(TIMEOUT)));
 }
 

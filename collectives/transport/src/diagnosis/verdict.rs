@@ -1,34 +1,70 @@
 //! Telling the first cause from what followed it.
 
-use super::Case;
 use super::disagreement::Disagreement;
+use super::{Case, Departure, Witness};
 use crate::{Failure, FailureKind, LinkError};
 
+/// Why asking again soon could change a verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    None,
+    /// Ranks have yet to make the call.
+    Latecomers,
+    /// A rank that may know better has yet to answer.
+    Silence,
+}
+
 impl Case<'_> {
-    /// What all ranks are to report, and whether asking again soon could change it.
-    pub fn verdict(self, own: &Failure) -> (Failure, bool) {
+    /// What all ranks are to report, given what one has made of it.
+    pub fn verdict(self, suspicion: &Failure) -> (Failure, Doubt) {
         if let Some(reached) = self.heard().find_map(|(_, said)| said.verdict.as_ref()) {
-            return (reached.clone(), false);
+            return (reached.clone(), Doubt::None);
         }
-        let (failure, is_tentative) = match (self.death(), self.disagreement()) {
-            (Some(death), _) => (death, false),
-            (None, Some(Disagreement { failure, is_tentative })) => (failure, is_tentative),
-            // A rank that was misled may leave, and a peer then finds it gone.
-            (None, None) => {
-                let mismatch = self.suspicions().find(|other| other.kind == FailureKind::Mismatch);
-                (mismatch.cloned().unwrap_or_else(|| self.with_abort_told(own)), false)
+        let lost = self.lost_rank(suspicion);
+        let cause = lost.and_then(|rank| self.cause_of_loss(rank));
+        // A rank that was misled may leave, and a peer then finds it gone.
+        let mismatch = self.suspicions().find(|other| other.kind == FailureKind::Mismatch);
+        let (failure, doubt) = match (cause, self.disagreement(), mismatch) {
+            (Some(cause), ..) if cause.kind == FailureKind::Gone => (cause, Doubt::None),
+            (_, Some(Disagreement { failure, doubt }), _) => (failure, doubt),
+            (_, _, Some(mismatch)) => (mismatch.clone(), Doubt::None),
+            (Some(cause), ..) => (cause, Doubt::None),
+            _ if lost.is_some_and(|rank| self.is_watcher_silent(rank)) => {
+                (self.with_abort_told(suspicion), Doubt::Silence)
             }
+            _ => (self.with_abort_told(suspicion), Doubt::None),
         };
-        (Failure { table: self.table(), ..failure }, is_tentative)
+        (Failure { table: self.table(), ..failure }, doubt)
+    }
+
+    /// The rank whose end or abort the suspicion is of.
+    fn lost_rank(self, suspicion: &Failure) -> Option<u32> {
+        let &[rank] = &suspicion.guilty[..] else { return None };
+        let is_lost = match self.witnesses.get(rank as usize)? {
+            Witness::Heard(said) => said.has_aborted,
+            witness => *witness == Witness::Gone || suspicion.kind == FailureKind::Gone,
+        };
+        let is_loss = matches!(suspicion.kind, FailureKind::Gone | FailureKind::Remote);
+        (is_lost && is_loss && suspicion.origin.is_none()).then_some(rank)
+    }
+
+    /// Whether the rank that would have seen how `rank` ended has yet to say so.
+    fn is_watcher_silent(self, rank: u32) -> bool {
+        let (before, after) = self.witnesses.split_at(rank as usize);
+        let mut earlier = before.iter().rev().chain(after[1..].iter().rev());
+        earlier.find(|witness| **witness != Witness::Gone).is_some_and(|it| it.silence().is_some())
     }
 
     /// A socket ends in the same way whether its rank aborted or left. Only that rank knows which.
     fn with_abort_told(self, loss: &Failure) -> Failure {
         let mut loss = loss.clone();
-        if self.heard().any(|(rank, said)| said.has_aborted && loss.guilty == [rank]) {
+        if self.heard().any(|(rank, said)| said.has_aborted && loss.guilty == [rank])
+            && self.lost_rank(&loss).is_some()
+        {
             let [closed, aborted] =
                 [LinkError::Closed, LinkError::Aborted].map(|it| it.to_string());
             loss.message = loss.message.replace(&closed, &aborted);
+            loss.kind = FailureKind::Remote;
         }
         loss
     }
@@ -37,9 +73,13 @@ impl Case<'_> {
         self.heard().filter_map(|(_, said)| Some(&said.suspicion.as_ref()?.failure))
     }
 
-    /// A rank that was killed comes before any that left, perhaps because of it.
-    fn death(self) -> Option<Failure> {
-        let dead = self.heard().filter_map(|(_, said)| said.saw_die).min()?;
+    /// The rank's own reason, or else another's: it may have left because of that.
+    fn cause_of_loss(self, rank: u32) -> Option<Failure> {
+        if let Some(cause) = self.testimony_of(rank).and_then(|said| said.cause.as_ref()) {
+            return Some(cause.failure.clone());
+        }
+        let departures = self.heard().flat_map(|(_, said)| &said.departures);
+        let departure: &Departure = departures.min_by_key(|it| (it.rank != rank, it.rank))?;
         let records = || self.heard().flat_map(|(_, said)| &said.records);
         let open = records().filter(|record| !record.has_ended).min_by_key(|record| record.begun);
         let when = match (open, records().next()) {
@@ -47,6 +87,6 @@ impl Case<'_> {
             (None, Some(record)) => format!("after {}", self.spokesman.last_call(record)),
             (None, None) => "before call 1".into(),
         };
-        Some(Failure::of_death(dead, when))
+        Some(departure.failure(when))
     }
 }

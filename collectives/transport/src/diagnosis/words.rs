@@ -9,6 +9,8 @@ pub struct Spokesman {
     /// The name and value of each field on which ranks must agree, causes before their effects.
     /// The first three are the operation, the data type and the count.
     pub fields: fn(&Fingerprint) -> Vec<(&'static str, String)>,
+    /// Whether no rank can end this collective before all have begun it.
+    pub needs_every_rank: fn(&Fingerprint) -> bool,
     /// Describes a call on a window.
     pub window_call: fn(&Fingerprint) -> String,
     /// Shows the user where every rank was.
@@ -36,7 +38,7 @@ impl Spokesman {
         }
     }
 
-    pub(super) fn last_call(&self, record: &Record) -> String {
+    pub(crate) fn last_call(&self, record: &Record) -> String {
         self.call(record.track, record.begun, record.calls.last())
     }
 }

@@ -58,12 +58,14 @@ pub struct Card {
     pub(crate) address: Address,
     pub(crate) fabric: Option<FabricAddress>,
     pub(crate) process: Id,
+    pub(super) pid: u32,
     /// Its device, and those whose memory that can import.
     pub(super) reach: Option<(Id, Vec<Id>)>,
     /// The cores that it may run on, as a bit mask.
     pub(super) cores: Vec<u64>,
     pub(crate) backend: String,
     pub(super) slot_size: SlotSize,
+    pub(super) hostname: String,
     pub(super) machine: Id,
     /// Equal for ranks that can share memory, unless one of them says why it cannot.
     pub(super) host: Id,
@@ -90,6 +92,8 @@ impl Card {
             slot_size: profile.slot_size,
             fabric: None,
             process: process_id(),
+            pid: std::process::id(),
+            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             backend: profile.backend.clone(),
             machine: machine_id(),
             host: id_of(&[&place_id(), profile.host_id.as_bytes()]),

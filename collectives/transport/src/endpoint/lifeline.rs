@@ -1,8 +1,11 @@
 //! Noticing a rank's death though no call waits for it.
 //!
 //! Each rank holds a connection to the next one in another process. A rank that leaves, by dropping
-//! its endpoint or by `exit`, says goodbye on it. One that breaks with no goodbye means a death.
+//! its endpoint or by `exit`, says goodbye on it. One that ends with no goodbye means a death.
 //! The lifelines form a ring, so a cut in the network silences one on each side.
+//!
+//! What is written on a lifeline waits there, so it reaches a rank that was stopped, and outlasts
+//! the writer.
 
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
@@ -12,22 +15,19 @@ use std::time::Duration;
 
 use anyccl_hal::guest::lock_global;
 use rustix::net;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::switchboard::{Request, Switchboard};
+use super::process::Process;
+use super::switchboard::{MESSAGE_LIMIT, Request, Switchboard};
 use crate::control::handshake::HandshakeError;
-use crate::control::socket::Socket;
+use crate::control::socket::{Socket, encode};
 use crate::descriptor::SEND_FLAGS;
-use crate::{Failure, FailureKind, lock};
+use crate::diagnosis::{Departure, Manner};
+use crate::{Failure, lock};
 
-const HELLO: u8 = 1;
-const GOODBYE: u8 = 2;
-/// The number of a shrink follows.
-const LEFT_OUT: u8 = 3;
-/// In place of a goodbye: any rank may be waiting for this one's signal, with no link that would tell.
-const DESERTED: u8 = 4;
-/// A process may end abruptly right after its last call, which its peers should get to finish.
+/// Ranks that end together need not be told of each other, and an exit status takes a moment.
 const GRACE: Duration = Duration::from_millis(300);
 /// Ranks tend to leave together, and those that are about to need no new lifeline.
 const BEFORE_THE_NEXT: Duration = Duration::from_millis(100);
@@ -38,15 +38,23 @@ const WATCHED_WITHIN: Duration = Duration::from_secs(1);
 /// A silent host is given up this long before the timeout, for the ranks to be asked and told.
 const AHEAD_OF_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// How a lifeline has ended.
-enum Fate {
-    Left,
-    Deserted,
-    Died,
-    CutOff,
+/// What a rank writes to those that watch it.
+#[derive(Serialize, Deserialize)]
+pub enum Note {
+    Hello,
+    /// The failure that its program is dealing with, which would be why it left.
+    Cause(Option<Failure>),
+    Verdict(Failure),
+    /// The shrink of this number has gone on without the reader.
+    LeftOut(u64),
+    /// Whether it has windows that are shared with other hosts.
+    FarWindows(bool),
+    Goodbye {
+        has_gone_on: bool,
+    },
 }
 
-static OF_THIS_PROCESS: Mutex<Vec<Weak<Watchers>>> = Mutex::new(Vec::new());
+static OF_THIS_PROCESS: Mutex<Vec<Weak<Switchboard>>> = Mutex::new(Vec::new());
 
 /// The ranks that hold a lifeline to this one.
 #[derive(Debug)]
@@ -55,54 +63,37 @@ pub struct Watchers {
     sockets: Mutex<Option<Vec<(u32, OwnedFd)>>>,
     process: u32,
     admitted: Notify,
-    /// How many of the rank's windows are shared with other hosts.
-    pub far_windows: AtomicUsize,
+    far_windows: AtomicUsize,
 }
 
 impl Watchers {
-    pub fn new() -> Arc<Self> {
-        static AT_EXIT: Once = Once::new();
-        // SAFETY: the handler may run on any thread.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(leave_all) });
+    pub fn new() -> Self {
         let sockets = Mutex::new(Some(Vec::new()));
-        let process = std::process::id();
         let (admitted, far_windows) = (Notify::new(), AtomicUsize::new(0));
-        let watchers = Arc::new(Self { sockets, process, admitted, far_windows });
-        let mut all = lock_global(&OF_THIS_PROCESS);
-        all.retain(|known| known.strong_count() > 0);
-        all.push(Arc::downgrade(&watchers));
-        watchers
+        Self { sockets, process: std::process::id(), admitted, far_windows }
     }
 
-    /// A rank that has left says no hello, so that its end is not taken for a death.
-    pub fn admit(&self, rank: u32, socket: Socket) {
-        if let Some(sockets) = &mut *lock(&self.sockets) {
-            let socket = socket.into_fd();
-            let _ = net::send(&socket, &[HELLO], SEND_FLAGS);
-            sockets.push((rank, socket));
-            self.admitted.notify_one();
+    pub fn tell(&self, note: &Note) {
+        self.tell_those(note, |_| true);
+    }
+
+    pub fn tell_those(&self, note: &Note, is_meant: impl Fn(u32) -> bool) {
+        for (_, socket) in lock(&self.sockets).iter().flatten().filter(|it| is_meant(it.0)) {
+            write(socket, note);
         }
     }
 
-    /// Tells those that a shrink has left out. A stopped rank cannot be called, but finds this when
-    /// it wakes, and so does not take the others' leaving for a reason to go on alone.
-    pub fn tell_left_out(&self, round: u64, is_member: impl Fn(u32) -> bool) {
-        let note = [&[LEFT_OUT][..], &round.to_le_bytes()].concat();
-        for (_, socket) in lock(&self.sockets).iter().flatten().filter(|it| !is_member(it.0)) {
-            let _ = net::send(socket, &note, SEND_FLAGS);
+    pub fn count_far_window(&self, is_open: bool) {
+        let change = if is_open { 1 } else { usize::MAX };
+        let before = self.far_windows.fetch_add(change, Ordering::Relaxed);
+        if before == usize::from(!is_open) {
+            self.tell(&Note::FarWindows(is_open));
         }
     }
+}
 
-    /// A forked child does not speak for its parent.
-    pub fn say_goodbye(&self) {
-        if self.process == std::process::id() {
-            let word =
-                if self.far_windows.load(Ordering::Relaxed) > 0 { DESERTED } else { GOODBYE };
-            for (_, socket) in lock(&self.sockets).take().into_iter().flatten() {
-                let _ = net::send(&socket, &[word], SEND_FLAGS);
-            }
-        }
-    }
+fn write(socket: &OwnedFd, note: &Note) {
+    let _ = encode(note).map(|bytes| net::send(socket, &bytes, SEND_FLAGS));
 }
 
 extern "C" fn leave_all() {
@@ -116,6 +107,53 @@ extern "C" fn leave_all() {
 }
 
 impl Switchboard {
+    pub fn say_goodbye_at_exit(self: &Arc<Self>) {
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the handler may run on any thread.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(leave_all) });
+        let mut all = lock_global(&OF_THIS_PROCESS);
+        all.retain(|known| known.strong_count() > 0);
+        all.push(Arc::downgrade(self));
+    }
+
+    /// A forked child does not speak for its parent.
+    fn say_goodbye(&self) {
+        if self.watchers.process == std::process::id() {
+            let goodbye = Note::Goodbye { has_gone_on: self.shrinks.has_gone_on() };
+            for (_, socket) in lock(&self.watchers.sockets).take().into_iter().flatten() {
+                write(&socket, &goodbye);
+            }
+        }
+    }
+
+    pub fn leave(&self) {
+        self.say_goodbye();
+        // The ranks of one process hold no lifelines to each other.
+        if let Some(cause) = self.owner.failure().filter(|_| self.owner.shares_process) {
+            let manner = if self.shrinks.has_gone_on() { Manner::WentOn } else { Manner::Left };
+            let departure = Departure { rank: self.rank, manner, cause: Some(cause) };
+            let all: Vec<_> =
+                lock_global(&OF_THIS_PROCESS).iter().filter_map(Weak::upgrade).collect();
+            for peer in all.iter().filter(|it| it.id() == self.id() && it.rank != self.rank) {
+                peer.departures.record(departure.clone());
+            }
+        }
+    }
+
+    /// A rank that has left says no hello, so that its end is not taken for a death.
+    pub fn admit_watcher(&self, rank: u32, socket: Socket) {
+        {
+            let Some(sockets) = &mut *lock(&self.watchers.sockets) else { return };
+            let socket = socket.into_fd();
+            write(&socket, &Note::Hello);
+            let has_windows = self.watchers.far_windows.load(Ordering::Relaxed) > 0;
+            write(&socket, &Note::FarWindows(has_windows));
+            sockets.push((rank, socket));
+        }
+        self.watchers.admitted.notify_one();
+        self.owner.repeat_failure();
+    }
+
     /// Holds a new rank back until its death would be noticed: a lifeline that cannot be opened
     /// does not tell a death from a leaving.
     pub async fn until_watched(self: Arc<Self>) {
@@ -128,31 +166,44 @@ impl Switchboard {
     pub async fn hold_lifeline(self: Arc<Self>) {
         let later = self.ranks().cycle().skip(self.rank as usize).take(self.ranks().len());
         for peer in later.filter(|&peer| !self.roster.share_a_process(self.rank, peer)) {
-            if self.status.has_failed() {
-                return;
-            }
-            match self.fate_of(peer).await {
-                Ok(Fate::Died) => {
-                    *lock(&self.saw_die) = Some(peer);
-                    sleep(GRACE).await;
-                    return self
-                        .suspect(Failure::of_death(peer, "between calls").into(), Vec::new());
+            let process = Process::of(&self.roster, self.rank, peer);
+            match self.watch_over(peer).await {
+                Ok(Some((departure, has_windows))) => {
+                    let is_orderly = departure.manner != Manner::Died && !has_windows;
+                    self.departures.record(departure.clone());
+                    self.shrinks.hear_of(&departure);
+                    if is_orderly {
+                        sleep(BEFORE_THE_NEXT).await;
+                    } else {
+                        tokio::spawn(self.clone().look_into_end(departure, has_windows, process));
+                    }
                 }
-                Ok(Fate::Deserted) => {
-                    sleep(GRACE).await;
-                    let problem =
-                        format!("rank {peer} is gone: it exited without destroying a window");
-                    let failure = FailureKind::Remote.because(problem).blaming([peer]);
-                    return self.suspect(failure.into(), Vec::new());
-                }
-                Ok(Fate::CutOff) => {
+                Ok(None) => {
                     let host: Vec<_> =
                         self.ranks().filter(|&it| self.roster.are_near(peer, it)).collect();
                     let failure = Failure::of_silent_host(&host, self.patience_with_hosts());
                     return self.suspect(failure.into(), host);
                 }
-                Ok(Fate::Left) | Err(_) => {}
+                Err(_) => {}
             }
+        }
+    }
+
+    /// A process that ends by `_exit(0)` has left, though it says no goodbye.
+    async fn look_into_end(
+        self: Arc<Self>,
+        mut departure: Departure,
+        has_windows: bool,
+        process: Option<Process>,
+    ) {
+        sleep(GRACE).await;
+        if departure.manner != Manner::Died || process.is_some_and(|it| it.has_succeeded()) {
+            // Any rank may be waiting for its signal, with no link that would tell.
+            departure.manner = if has_windows { Manner::Deserted } else { Manner::Left };
+            self.departures.record(departure.clone());
+        }
+        if departure.manner != Manner::Left && self.status.failure().is_none() {
+            self.announce_departure(departure);
         }
     }
 
@@ -162,35 +213,38 @@ impl Switchboard {
         Duration::from_secs(patience.as_secs().clamp(2, i32::MAX as u64 / 1000))
     }
 
-    async fn fate_of(self: &Arc<Self>, peer: u32) -> Result<Fate, HandshakeError> {
-        let (mut socket, mut word) = (self.call(peer).await?, [0]);
+    /// How the peer ends, and whether it then has far windows. `None` if its host is cut off.
+    async fn watch_over(
+        self: &Arc<Self>,
+        peer: u32,
+    ) -> Result<Option<(Departure, bool)>, HandshakeError> {
+        use ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
+        use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+        let mut socket = self.call(peer).await?;
         socket.send(&Request::Lifeline(self.rank), None).await?;
-        socket.read(&mut word).await?;
+        socket.receive::<Note>(MESSAGE_LIMIT).await?;
         // Where that is refused, the calls' deadlines still find a cut.
         let _ = socket.probe_host(self.patience_with_hosts());
-        while word != [GOODBYE] {
-            if let Err(error) = socket.read(&mut word).await {
-                use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-                return match error.kind() {
-                    TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => {
-                        Ok(Fate::CutOff)
-                    }
-                    _ => match HandshakeError::from(error) {
-                        error if error.means_gone() => Ok(Fate::Died),
-                        error => Err(error),
-                    },
-                };
+        let (mut cause, mut has_windows) = (None, false);
+        let manner = loop {
+            match socket.receive(MESSAGE_LIMIT).await {
+                Ok(Note::Hello) => {}
+                Ok(Note::Cause(latest)) => cause = latest,
+                Ok(Note::Verdict(verdict)) => self.hear(verdict),
+                Ok(Note::LeftOut(round)) => self.hear_left_out(round),
+                Ok(Note::FarWindows(has)) => has_windows = has,
+                Ok(Note::Goodbye { has_gone_on: true }) => break Manner::WentOn,
+                Ok(Note::Goodbye { has_gone_on: false }) => break Manner::Left,
+                Err(error) => match error.kind() {
+                    // Nothing is ever unread at the other end, so a death closes in good order. A
+                    // reset may be a firewall's.
+                    UnexpectedEof => break Manner::Died,
+                    ConnectionReset | ConnectionRefused | TimedOut | HostUnreachable
+                    | NetworkUnreachable | NetworkDown => return Ok(None),
+                    _ => return Err(error.into()),
+                },
             }
-            if word == [DESERTED] {
-                return Ok(Fate::Deserted);
-            }
-            if word == [LEFT_OUT] {
-                let mut round = [0; 8];
-                socket.read(&mut round).await?;
-                self.hear_left_out(u64::from_le_bytes(round));
-            }
-        }
-        sleep(BEFORE_THE_NEXT).await;
-        Ok(Fate::Left)
+        };
+        Ok(Some((Departure { rank: peer, manner, cause }, has_windows)))
     }
 }

@@ -1,21 +1,31 @@
 //! A rank's end of a communicator's transport.
 
+mod broadcast;
 mod candidate;
 mod card;
-mod inquest;
+mod clock;
+mod departures;
+pub(crate) mod identity;
+mod leader;
 mod lifeline;
 mod loan;
 mod network;
+mod owner;
+mod process;
 pub(crate) mod roster;
 mod shrink;
 mod status;
+mod survey;
 pub(crate) mod switchboard;
 mod table;
 mod tenant;
 mod transport;
-mod vigil;
+mod wait_graph;
+mod watchdog;
 
+use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -35,9 +45,9 @@ use crate::{
     TrackId, control,
 };
 
-/// A suspicion stands as it is if no verdict has come by then, whatever holds the inquest up.
-const VERDICT_WITHIN: Duration = Duration::from_secs(4);
-/// The same for a dropped endpoint, which must also tell its peers within the second.
+/// A suspicion stands as it is if no verdict has come by then, which takes a stuck control thread.
+const VERDICT_WITHIN: Duration = Duration::from_secs(60);
+/// How long a dropped endpoint waits for one, since it must also tell its peers within the second.
 const VERDICT_BEFORE_LEAVING: Duration = Duration::from_millis(400);
 
 /// Names one of a rank's links.
@@ -61,6 +71,8 @@ impl LinkKey {
 pub struct Endpoint {
     switchboard: Arc<Switchboard>,
     _thread: Arc<ControlThread>,
+    /// Whether the program has asked, and been told of a failure.
+    has_told: AtomicBool,
 }
 
 impl Endpoint {
@@ -74,7 +86,10 @@ impl Endpoint {
 
     /// Joins a communicator of some of this one's ranks, whose cards were exchanged through it.
     pub fn offshoot(&self, candidate: Candidate, cards: Vec<Card>) -> Result<Self, Failure> {
-        let child = candidate.join(cards, self.switchboard.key.clone())?;
+        // Ranks that disagree on who is in it must not get through to each other.
+        let names: Vec<_> = cards.iter().flat_map(|card| card.address.name).collect();
+        let child = candidate.join(cards, self.switchboard.key.derive(&names))?;
+        child.switchboard.shrinks.inherit(&self.switchboard.shrinks);
         let (done, wait) = std::sync::mpsc::channel::<()>();
         let watched = child.until_watched();
         child._thread.spawn(async move {
@@ -107,11 +122,7 @@ impl Endpoint {
 
     /// Each rank's number in the whole job. Unless all know different ones, it is their number here.
     pub fn job_ranks(&self) -> Vec<u32> {
-        let known: Vec<_> =
-            self.switchboard.roster.cards.iter().filter_map(|card| card.job_rank).collect();
-        let differ =
-            std::collections::HashSet::<&u32>::from_iter(&known).len() == self.size() as usize;
-        if differ { known } else { (0..self.size()).collect() }
+        self.switchboard.roster.job_ranks.clone()
     }
 
     /// Whether the data of `rank` is on a device other than the CPU.
@@ -143,7 +154,7 @@ impl Endpoint {
 
     /// The same on every rank, and different for any other communicator.
     pub fn id(&self) -> u64 {
-        u64::from_le_bytes(self.switchboard.roster.cards[0].address.name)
+        self.switchboard.id()
     }
 
     /// How many of the ranks run on this machine.
@@ -213,10 +224,67 @@ impl Endpoint {
         self.switchboard.status.has_failed()
     }
 
-    /// The first failure. It waits a moment for the verdict and for the peers to be told, since a
-    /// caller that learns of it may exit, and they would then blame this rank.
+    /// Whether a new call must be [admitted](Self::admit).
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.switchboard.status.needs_attention()
+    }
+
+    /// Takes in that the program makes a call, whose result on a peer may depend on this rank.
+    #[cold]
+    pub fn admit(&self, sends_to: impl Fn(u32) -> bool, call: impl Display) -> Result<(), Failure> {
+        let Switchboard { departures, owner, status, .. } = &*self.switchboard;
+        // A dead rank cannot have taken what is only now being sent.
+        if let Some(dead) = departures.announced().filter(|dead| sends_to(dead.rank)) {
+            let failure = dead.failure(format_args!("before a call ({call}) that needed it"));
+            self.switchboard.suspect(failure.into(), Vec::new());
+        }
+        if let Some(failure) = self.failure_of_call() {
+            return Err(failure);
+        }
+        owner.forget_failure();
+        status.review_attention(|| departures.announced().is_some() || owner.failure().is_some());
+        Ok(())
+    }
+
+    /// The first failure. It waits for the verdict and for the peers to be told, since a caller that
+    /// learns of it may exit.
+    fn verdict(&self) -> Option<Failure> {
+        let Switchboard { status, spokesman, .. } = &*self.switchboard;
+        let patience = if spokesman.get().is_some() { VERDICT_WITHIN } else { Duration::ZERO };
+        if !status.await_verdict(patience) {
+            self.switchboard.fail_and_tell(status.suspicion()?.failure, Vec::new());
+        }
+        status.announced_failure()
+    }
+
+    /// The first failure.
     pub fn failure(&self) -> Option<Failure> {
-        self.switchboard.announced_failure(VERDICT_WITHIN)
+        self.verdict().map(|failure| self.switchboard.present(failure))
+    }
+
+    /// The same, for a call that ends with it. Peers that wait for this program in its other
+    /// communicators learn of it, unless it goes on to make a call.
+    pub fn failure_of_call(&self) -> Option<Failure> {
+        let failure = self.verdict()?;
+        self.note(&failure, true);
+        Some(self.switchboard.present(failure))
+    }
+
+    /// The same for a program that asks, or else the death of a peer that has failed no call.
+    pub fn status(&self) -> Option<Failure> {
+        let failure = self.verdict().or_else(|| self.switchboard.death())?;
+        if !self.has_told.swap(true, Ordering::Relaxed) {
+            self.note(&failure, false);
+        }
+        Some(self.switchboard.present(failure))
+    }
+
+    fn note(&self, failure: &Failure, ends_call: bool) {
+        // An abort is the program's own doing.
+        if failure.kind != FailureKind::Aborted {
+            self.switchboard.owner.note_failure(&self.switchboard, failure, ends_call);
+        }
     }
 
     /// Starts to watch over calls and peers. Until then nothing times out.
@@ -245,7 +313,7 @@ impl Endpoint {
             true => self.switchboard.fail(suspicion.failure),
             false => self.switchboard.suspect(suspicion, Vec::new()),
         }
-        self.failure().unwrap_or(failure)
+        self.failure_of_call().unwrap_or(failure)
     }
 
     /// Fails the communicator on this rank. Peers can finish calls that need nothing more from it.
@@ -256,8 +324,13 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.switchboard.announced_failure(VERDICT_BEFORE_LEAVING);
-        self.switchboard.watchers.say_goodbye();
+        let status = &self.switchboard.status;
+        if !status.await_verdict(VERDICT_BEFORE_LEAVING) {
+            status.suspicion().inspect(|own| self.note(&own.failure, false));
+        }
+        status.announced_failure();
+        self.switchboard.leave();
+        self.switchboard.owner.remove(&self.switchboard);
         let _ = self.switchboard.jobs.send(Job::Stop);
     }
 }

@@ -1,6 +1,6 @@
 //! What all ranks conclude from each other's cards.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Card, LinkKey, Transport};
@@ -15,6 +15,8 @@ const MOST_RANKS_WITH_SPARES: usize = 6;
 #[derive(Debug)]
 pub struct Roster {
     pub cards: Vec<Card>,
+    /// Each rank's number in the whole job. Unless all know different ones, it is their number here.
+    pub job_ranks: Vec<u32>,
     pub slot_size: SlotSize,
     pub transport: Transport,
     /// What carries data where memory is not shared.
@@ -41,7 +43,10 @@ impl Roster {
         let machines =
             by_machine.into_iter().map(|(id, cards)| (id, (cards.len(), crowded(&cards))));
         let slot_size = cards.iter().map(|card| card.slot_size).fold(cards[0].slot_size, Ord::max);
-        Ok(Self { machines: machines.collect(), cards, slot_size, transport, network })
+        let known: Vec<_> = cards.iter().filter_map(|card| card.job_rank).collect();
+        let differ = HashSet::<&u32>::from_iter(&known).len() == cards.len();
+        let job_ranks = if differ { known } else { (0..cards.len() as u32).collect() };
+        Ok(Self { machines: machines.collect(), cards, job_ranks, slot_size, transport, network })
     }
 
     pub fn transport_between(&self, a: u32, b: u32) -> Transport {
@@ -121,6 +126,12 @@ impl Roster {
         place(a) == place(b)
     }
 
+    /// Whether another rank is in the process of `rank`.
+    pub fn shares_process(&self, rank: u32) -> bool {
+        let process = self.cards[rank as usize].process;
+        self.cards.iter().filter(|card| card.process == process).count() > 1
+    }
+
     /// How many ranks are in the process of `rank` and on its device, itself included.
     pub fn sharers_of(&self, rank: u32) -> usize {
         let place =
@@ -184,6 +195,8 @@ mod tests {
             address: Address { network: [machine; 8], name: [0; 8], unix: true, tcp: Vec::new() },
             fabric: None,
             process: [1; 8],
+            pid: 1,
+            hostname: String::new(),
             backend: "host".into(),
             reach: None,
             slot_size: SlotSize::FOR_CPUS,

@@ -13,6 +13,8 @@ pub const ANNOUNCE_FOR: Duration = Duration::from_millis(500);
 pub struct Status {
     pub tenant: OnceLock<Arc<dyn Tenant>>,
     failed: AtomicBool,
+    /// Whether a new call has more to do than to begin.
+    needs_attention: AtomicBool,
     cause: Mutex<Cause>,
     changed: Condvar,
 }
@@ -31,8 +33,26 @@ impl Status {
         self.failed.load(Ordering::Acquire)
     }
 
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.needs_attention.load(Ordering::Acquire)
+    }
+
+    pub fn ask_for_attention(&self) {
+        self.needs_attention.store(true, Ordering::SeqCst);
+    }
+
+    /// Drops the request, unless it `is_needed` after that. Whoever asks has first made it so.
+    pub fn review_attention(&self, is_needed: impl FnOnce() -> bool) {
+        self.needs_attention.swap(false, Ordering::SeqCst);
+        if self.has_failed() || is_needed() {
+            self.ask_for_attention();
+        }
+    }
+
     fn raise(&self) {
         self.failed.store(true, Ordering::Release);
+        self.ask_for_attention();
         self.tenant.get().inspect(|tenant| tenant.hear_of_failure());
     }
 

@@ -1,24 +1,27 @@
-//! An endpoint's work on the control thread: dialing, answering, and spreading bad news.
+//! An endpoint's work on the control thread: dialing and answering.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyccl_hal::ExportedMemory;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::inquest::MOST_AT_ONCE;
-use super::lifeline::Watchers;
+use super::departures::Departures;
+use super::leader::{Leader, Report};
+use super::lifeline::{Note, Watchers};
 use super::loan::{Lease, Lender, Loan, Requests};
+use super::owner::Owner;
 use super::roster::Roster;
-use super::status::{ANNOUNCE_FOR, Status};
+use super::status::Status;
+use super::survey::{Question, Questions};
 use super::table::{Halves, LinkTable};
+use super::wait_graph::Hop;
+use super::watchdog::Watchdog;
 use super::{LinkKey, Transport, WindowPart, shrink};
 use crate::control::address::{Listener, is_local_shortage};
 use crate::control::dial::Dialer;
@@ -26,7 +29,7 @@ use crate::control::door::Door;
 use crate::control::handshake::{HandshakeError, Key};
 use crate::control::socket::Socket;
 use crate::control::thread::aside;
-use crate::diagnosis::Journal;
+use crate::diagnosis::{Departure, Journal};
 use crate::link::{Commons, Ends, Fabric, Segment};
 use crate::{Card, Failure, FailureKind, LinkError, Spokesman, local_link};
 
@@ -41,10 +44,16 @@ pub enum Request {
     /// Asks for the device memory of a link, named as the acceptor sees it.
     Loan(LinkKey),
     Shrink(shrink::Request),
-    /// Asks for a testimony, perhaps for an inquest of this rank's.
-    Question {
-        coroner: Option<u32>,
-    },
+    /// Asks for a testimony.
+    Question(Question),
+    /// From this rank, to the acceptor as its leader.
+    Report(u32, Report),
+    /// The path of waits that has led to the acceptor.
+    Probe(Vec<Hop>),
+    /// A rank has ended without leaving in good order.
+    Departure(Departure),
+    /// The rank that the acceptor has waited for has news.
+    Alert,
     /// Asks to be told when the acceptor leaves.
     Lifeline(u32),
     /// Asks for a loan of this.
@@ -70,9 +79,12 @@ pub enum Job {
     Borrow(LinkKey),
     Watch(Spokesman),
     /// With the ranks that are known not to answer.
-    Inquest(Vec<u32>),
-    /// To these ranks, but without waiting for those.
-    Announce(Failure, Vec<u32>, Vec<u32>),
+    Suspect(Vec<u32>),
+    /// To all ranks, but without waiting for these.
+    Announce(Failure, Vec<u32>),
+    Broadcast(Request),
+    /// After this long, if the program has not moved on from its failure.
+    AlertWaiters(Duration),
     Stop,
 }
 
@@ -90,14 +102,25 @@ pub struct Switchboard {
     pub shrinks: shrink::Shrinks,
     pub journal: Journal,
     pub spokesman: OnceLock<Spokesman>,
-    /// The lowest rank that is known to be holding an inquest.
-    pub coroner: AtomicU32,
-    pub watchers: Arc<Watchers>,
-    pub saw_die: Mutex<Option<u32>>,
+    pub owner: Arc<Owner>,
+    pub watchdog: Watchdog,
+    pub questions: Questions,
+    pub leader: Leader,
+    pub watchers: Watchers,
+    pub departures: Departures,
     pub jobs: UnboundedSender<Job>,
 }
 
 impl Switchboard {
+    /// The same on every rank, and different for any other communicator.
+    pub fn id(&self) -> u64 {
+        u64::from_le_bytes(self.roster.cards[0].address.name)
+    }
+
+    pub fn ranks(&self) -> std::ops::Range<u32> {
+        0..self.roster.cards.len() as u32
+    }
+
     pub fn open(&self, link: LinkKey) {
         if !self.links.claim(link) {
             return;
@@ -118,28 +141,33 @@ impl Switchboard {
     /// Fails with this rank's own trouble, and tells every rank.
     pub fn fail(&self, failure: Failure) {
         if !self.status.has_failed() {
-            self.fail_and_tell(failure, self.ranks(), Vec::new());
+            self.fail_and_tell(failure, Vec::new());
         }
     }
 
-    /// Fails with a peer's news. That goes on to the ranks that might be waiting for this one, so
-    /// that they hear the cause before they see their links end.
+    /// Fails with a peer's news.
     pub fn hear(&self, failure: Failure) {
-        self.fail_and_tell(failure, self.links.peers(), Vec::new());
+        if self.settle(failure) {
+            self.end_links();
+        }
     }
 
-    /// Says whether it is the first verdict.
-    pub fn fail_and_tell(
-        &self,
-        failure: Failure,
-        ranks: impl IntoIterator<Item = u32>,
-        silent: Vec<u32>,
-    ) -> bool {
+    /// Says whether it is the first verdict. `silent` are told, but not waited for.
+    pub fn fail_and_tell(&self, failure: Failure, silent: Vec<u32>) -> bool {
         let news = failure.seen_by_peers_of(self.rank);
-        let is_first = self.status.set(failure);
+        let is_first = self.settle(failure);
         if is_first {
-            let peers = ranks.into_iter().filter(|&rank| rank != self.rank).collect();
-            let _ = self.jobs.send(Job::Announce(news, peers, silent));
+            let _ = self.jobs.send(Job::Announce(news, silent));
+        }
+        is_first
+    }
+
+    /// The verdict goes round the lifelines too, for ranks that are not told before the others exit.
+    fn settle(&self, verdict: Failure) -> bool {
+        let note = Note::Verdict(verdict.seen_by_peers_of(self.rank));
+        let is_first = self.status.set(verdict);
+        if is_first {
+            self.watchers.tell(&note);
         }
         is_first
     }
@@ -150,14 +178,12 @@ impl Switchboard {
     }
 
     pub fn abort(&self) {
-        self.close_inquest();
-        let aborted = FailureKind::Aborted.because("the communicator was aborted");
-        if !self.status.has_failed() && self.status.set(aborted) {
+        if self.status.set(FailureKind::Aborted.because("the communicator was aborted")) {
             self.end_links();
         }
     }
 
-    fn end_links(&self) {
+    pub fn end_links(&self) {
         self.links.abort_all();
         self.status.mark_announced();
     }
@@ -175,14 +201,13 @@ impl Switchboard {
                     Some(Job::Dial(link)) => drop(tasks.spawn(self.clone().dial(link))),
                     Some(Job::Borrow(link)) => drop(tasks.spawn(self.clone().borrow(link))),
                     Some(Job::Watch(spokesman)) => {
-                        tasks.spawn(self.clone().keep_vigil(spokesman));
-                        // A death may have been noticed before there were words for it.
-                        tasks.spawn(self.clone().hold_inquest(Vec::new()));
+                        tasks.spawn(self.clone().run_watchdog(spokesman));
+                        tasks.spawn(self.clone().lead(spokesman));
                     }
-                    Some(Job::Inquest(silent)) => drop(tasks.spawn(self.clone().hold_inquest(silent))),
-                    Some(Job::Announce(news, peers, silent)) => {
-                        drop(tasks.spawn(self.clone().announce(news, peers, silent)));
-                    }
+                    Some(Job::Suspect(silent)) => drop(tasks.spawn(self.clone().seek_verdict(silent))),
+                    Some(Job::Announce(news, silent)) => drop(tasks.spawn(self.clone().announce(news, silent))),
+                    Some(Job::Broadcast(request)) => drop(tasks.spawn(self.tell(self.ranks(), request))),
+                    Some(Job::AlertWaiters(after)) => drop(tasks.spawn(self.clone().alert_waiters(after))),
                     Some(Job::Stop) | None => return,
                 },
                 Some(accepted) = async { Some(door.as_mut()?.admit().await) } => match accepted {
@@ -292,16 +317,22 @@ impl Switchboard {
             Request::Loan(link) => return self.lend(link, socket).await,
             Request::Window(part) => return self.lend_window(part, socket).await,
             Request::Shrink(request) => return self.answer_shrink(request, socket).await,
-            Request::Question { coroner } => {
-                return Ok(socket.send(&self.testify(coroner), None).await?);
+            Request::Question(question) => {
+                return Ok(socket.send(&self.testify(question), None).await?);
+            }
+            Request::Report(from, report) => {
+                return Ok(socket.send(&self.take_report(from, report), None).await?);
             }
             Request::Lifeline(watcher) => {
-                self.watchers.admit(watcher, socket);
+                self.admit_watcher(watcher, socket);
                 return Ok(());
             }
-            Request::Notice(failure) => {
-                self.hear(failure);
-                return Ok(socket.send_now(&Answer::Accepted)?);
+            Request::Probe(path) => return Ok(socket.send_now(&self.take_probe(&path))?),
+            Request::Alert => return Ok(socket.send_now(&self.watchdog.alert())?),
+            Request::Notice(failure) => return Ok(socket.send_now(&self.hear(failure))?),
+            Request::Departure(departure) => {
+                self.hear_of_departure(departure);
+                return Ok(socket.send_now(&())?);
             }
         };
         let slots = self.roster.slots_of(self.rank, link);
@@ -397,31 +428,5 @@ impl Switchboard {
         if self.status.failure().is_some_and(|failure| failure.kind == FailureKind::Aborted) {
             self.links.abort_all();
         }
-    }
-
-    async fn announce(self: Arc<Self>, news: Failure, peers: Vec<u32>, silent: Vec<u32>) {
-        let room = Arc::new(Semaphore::new(MOST_AT_ONCE));
-        let tell = |peer| {
-            let (this, notice) = (self.clone(), Request::Notice(news.clone()));
-            // Ranks that are cut off could keep this host's own from hearing in time.
-            let queues = !silent.contains(&peer) && !self.roster.are_near(self.rank, peer);
-            let turn = queues.then(|| room.clone().acquire_owned());
-            async move {
-                let _turn = match turn {
-                    Some(turn) => turn.await.ok(),
-                    None => None,
-                };
-                let mut socket = this.call(peer).await?;
-                socket.send(&notice, None).await?;
-                Ok::<Answer, HandshakeError>(socket.receive(MESSAGE_LIMIT).await?)
-            }
-        };
-        let (slow, prompt): (Vec<_>, _) = peers.into_iter().partition(|peer| silent.contains(peer));
-        let [slow, mut prompt] =
-            [slow, prompt].map(|peers| peers.into_iter().map(tell).collect::<JoinSet<_>>());
-        let _ = timeout(ANNOUNCE_FOR, async { while prompt.join_next().await.is_some() {} }).await;
-        self.end_links();
-        // A rank that was stopped hears of it when it goes on.
-        tokio::join!(prompt.join_all(), slow.join_all());
     }
 }

@@ -1,6 +1,5 @@
 //! The state of each of a rank's links, from first request to open.
 
-use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex};
 
@@ -67,10 +66,6 @@ impl LinkTable {
             Some(State::Broken(error)) => Err(error.clone()),
             Some(State::Dialing) | None => Ok(None),
         }
-    }
-
-    pub fn peers(&self) -> BTreeSet<u32> {
-        lock(&self.0).keys().map(|link| link.peer).collect()
     }
 
     pub fn abort_all(&self) {

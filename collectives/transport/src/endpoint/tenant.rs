@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -46,10 +45,9 @@ impl Endpoint {
         let _ = self.switchboard.status.tenant.set(tenant);
     }
 
-    /// Counts a window that is shared with other hosts, or its end. Exiting with one fails the peers.
+    /// Counts a window that is shared with other hosts, or its end. Exiting with one fails the peers' waits.
     pub fn count_far_window(&self, is_open: bool) {
-        let change = if is_open { 1 } else { usize::MAX };
-        self.switchboard.watchers.far_windows.fetch_add(change, Ordering::Relaxed);
+        self.switchboard.watchers.count_far_window(is_open);
     }
 
     /// Asks a rank on this host for a part of its window, and waits. `None` if it is not to be had.

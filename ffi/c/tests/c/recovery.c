@@ -90,7 +90,7 @@ static void refusals(void) {
   REFUSED(anycclCommShrink(comm, strangers, -1, &rest, NULL, 0), "excludeRanksCount -1");
   REFUSED(anycclCommShrink(comm, strangers, 1, &rest, NULL, 0), "cannot exclude rank -1");
   REFUSED(anycclCommShrink(comm, strangers + 1, 1, &rest, NULL, ANYCCL_SHRINK_ABORT), "rank 1");
-  REFUSED(anycclCommShrink(comm, NULL, 0, &rest, NULL, 2), "shrinkFlags is 2");
+  REFUSED(anycclCommShrink(comm, NULL, 0, &rest, NULL, 4), "shrinkFlags is 4");
   REFUSED(anycclCommParentRanks(comm, NULL), "ranks is null");
   REFUSED(anycclCommGuiltyRanks(comm, strangers, NULL), "count is null");
   use_and_destroy(&comm, 1);

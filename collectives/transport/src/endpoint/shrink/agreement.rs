@@ -7,8 +7,12 @@
 //! to the same decision even if all who knew it have gone. A leader that is out is refused, so one
 //! that was only slow does no harm.
 //!
+//! Both the reports and the acceptances must come from a quorum: most of the ranks that are not known
+//! to be gone, or half of them with the lowest. Ranks that are out count if they answer.
+//!
 //! A rank takes part from the first message that it gets, whether or not it has been called.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -18,6 +22,8 @@ use super::message::{Body, Entry, Message, Outcome, Proposal, Reason, Report};
 pub const GRACE: u64 = 10;
 /// A leader may use up one grace for the reports and another for the acceptances.
 const LEADERS_GRACE: u64 = 3 * GRACE;
+/// How long a leader that lacks a quorum waits for more answers, or for news of deaths.
+pub const QUORUM_GRACE: u64 = 6 * GRACE;
 
 enum Role<C> {
     /// It has reported to this leader.
@@ -40,6 +46,8 @@ pub struct Agreement<C> {
     reports: BTreeMap<u32, Report<C>>,
     /// Ticks until the timeout, once this rank has called.
     patience: Option<u64>,
+    /// The same, when it called.
+    timeout: u64,
     overdue: bool,
     /// Ticks since the role began, or the timeout passed.
     waited: u64,
@@ -57,9 +65,10 @@ impl<C: Clone> Agreement<C> {
             size,
             role: Role::Following(None),
             out: BTreeMap::new(),
-            own: Report { entry: None, accepted: None },
+            own: Report { entry: None, accepted: None, abstains: false },
             reports: BTreeMap::new(),
             patience: None,
+            timeout: 0,
             overdue: false,
             waited: 0,
             has_news: false,
@@ -82,7 +91,8 @@ impl<C: Clone> Agreement<C> {
 
     /// Whether [`tick`](Self::tick) can change anything.
     pub fn needs_ticks(&self) -> bool {
-        self.outcome().is_none() && (self.patience.is_some() || self.overdue || self.waited < GRACE)
+        self.outcome().is_none()
+            && (self.patience.is_some() || self.overdue || self.waited < QUORUM_GRACE)
     }
 
     /// This rank calls, and will wait for `patience` ticks. With no entry, it excludes itself.
@@ -92,15 +102,27 @@ impl<C: Clone> Agreement<C> {
             self.learn(exclude.iter().copied().chain(itself).map(|rank| (rank, Reason::Excluded)));
         }
         self.patience = entry.is_some().then_some(patience);
+        self.timeout = patience;
+        self.own.abstains &= entry.is_none();
         self.own.entry = entry;
         self.has_news = true;
         self.advance();
     }
 
-    /// A rank to which this one has sent something has died or left.
-    pub fn lose(&mut self, peer: u32) {
-        self.learn([(peer, Reason::Gone)]);
+    /// A rank has died or left, or refuses connections.
+    pub fn lose(&mut self, peer: u32, reason: Reason) {
+        self.learn([(peer, reason)]);
         self.advance();
+    }
+
+    /// Keeps this rank out of the quorum, unless it calls.
+    pub fn abstain(&mut self) {
+        self.own.abstains = self.own.entry.is_none();
+    }
+
+    /// The ranks that only their own hosts could show to be gone.
+    pub fn unreachable(&self) -> impl Iterator<Item = u32> {
+        self.out.iter().filter(|(_, reason)| **reason == Reason::Unreachable).map(|(&rank, _)| rank)
     }
 
     /// Has these ranks called, and so [lost](Self::lose) if they are gone.
@@ -122,12 +144,20 @@ impl<C: Clone> Agreement<C> {
             None => {}
         }
         if let Role::Following(Some(leader)) = self.role {
-            if self.overdue && self.waited >= LEADERS_GRACE {
+            // One that has been heard from is guilty only after a whole timeout of silence.
+            let is_heard = self.asked_by == Some(leader);
+            let grace = LEADERS_GRACE + QUORUM_GRACE * u64::from(is_heard);
+            if self.overdue && self.waited >= grace.max(self.timeout * u64::from(is_heard)) {
                 self.learn([(leader, Reason::Absent)]);
-            } else if self.waited == GRACE && self.asked_by != Some(leader) && !self.out.is_empty()
-            {
-                // The leader may be stopped, and excluded by a list that has not got this far.
-                self.send_to(self.others(), &Body::News);
+            } else if self.waited.is_multiple_of(GRACE) && !is_heard && !self.out.is_empty() {
+                // The leader may be stopped, and excluded by a list that has not got this far. The
+                // lists meet at the lowest rank that runs, so ever more are tried.
+                let tried = 1 << (self.waited / GRACE).min(u32::BITS.into());
+                let lowest = self.others().into_iter().take(2 * tried);
+                self.send_to(
+                    lowest.skip(if self.waited == GRACE { 0 } else { tried }),
+                    &Body::News,
+                );
             }
         }
         self.advance();
@@ -141,7 +171,8 @@ impl<C: Clone> Agreement<C> {
             return;
         }
         // Of two leaders that exclude each other, at least one must find out.
-        let is_wanted = matches!((&self.role, &body), (Role::Gathering, Body::Report(_)));
+        let is_wanted =
+            matches!((&self.role, &body), (Role::Gathering | Role::Proposing(..), Body::Report(_)));
         let is_heeded = self.is_in(from) || is_wanted;
         if is_heeded {
             self.learn(out);
@@ -180,7 +211,8 @@ impl<C: Clone> Agreement<C> {
 
     /// The other ranks that may still be listening.
     fn others(&self) -> Vec<u32> {
-        let listens = |rank: &u32| *rank != self.rank && self.out.get(rank) != Some(&Reason::Gone);
+        let listens =
+            |rank: &u32| *rank != self.rank && self.out.get(rank) < Some(&Reason::Unreachable);
         (0..self.size).filter(listens).collect()
     }
 
@@ -269,11 +301,38 @@ impl<C: Clone> Agreement<C> {
         if self.waited < GRACE && self.others().into_iter().any(|rank| self.may_answer(rank)) {
             return false;
         }
-        match &self.role {
-            Role::Proposing(outcome, _) => self.decide(outcome.clone()),
-            _ => self.propose(),
+        let (outcome, unheard) = match &self.role {
+            Role::Proposing(outcome, accepted) => {
+                (outcome.clone(), self.unless_quorum(|rank| accepted.contains(&rank)))
+            }
+            _ => {
+                let bound = self.latest_proposal().map(|(_, outcome)| outcome.clone());
+                (bound.unwrap_or_else(|| self.tally()), self.unless_quorum(|_| true))
+            }
+        };
+        let needs_quorum =
+            outcome.has_succeeded() && !outcome.allows_minority && !outcome.members.is_empty();
+        let lacks_quorum = needs_quorum && !unheard.is_empty();
+        if lacks_quorum && self.waited < QUORUM_GRACE {
+            return false;
+        }
+        let outcome = if lacks_quorum { Outcome { unheard, ..outcome } } else { outcome };
+        match self.role {
+            Role::Proposing(..) => self.decide(outcome),
+            _ => self.propose(outcome),
         }
         true
+    }
+
+    /// The ranks that may be alive and have not voted, unless those that have are a quorum.
+    fn unless_quorum(&self, is_for: impl Fn(u32) -> bool) -> Vec<u32> {
+        let has_voted = |&rank: &u32| {
+            is_for(rank) && self.report_of(rank).is_some_and(|report| !report.abstains)
+        };
+        let may_live = (0..self.size).filter(|rank| self.out.get(rank) != Some(&Reason::Gone));
+        let (voters, others): (Vec<_>, Vec<_>) = may_live.partition(has_voted);
+        let weight = |side: &[u32]| (side.len(), side.first().copied().map(Reverse));
+        if weight(&voters) > weight(&others) { Vec::new() } else { others }
     }
 
     /// Whether a rank that is out deserves a grace. If it is running it must hear that it is out,
@@ -303,12 +362,13 @@ impl<C: Clone> Agreement<C> {
         Outcome {
             members: entries().map(|(rank, entry)| (rank, entry.card.clone())).collect(),
             absent: absent.map(|(&rank, _)| rank).collect(),
+            unheard: Vec::new(),
+            allows_minority: entries().all(|(_, entry)| entry.allows_minority),
             calls: entries().map(|(_, entry)| entry.calls).max().unwrap_or(u64::MAX),
         }
     }
 
-    fn propose(&mut self) {
-        let outcome = self.latest_proposal().map_or_else(|| self.tally(), |(_, it)| it.clone());
+    fn propose(&mut self, outcome: Outcome<C>) {
         self.own.accepted = Some((self.rank, outcome.clone()));
         self.send_to(self.others(), &Body::Propose(outcome.clone()));
         self.take_role(Role::Proposing(outcome, BTreeSet::from([self.rank])));

@@ -9,16 +9,19 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::Request;
 use super::agreement::Agreement;
-use super::message::{Entry, Message, Outcome};
+use super::message::{Entry, Message, Outcome, Reason};
+use super::{Request, marker};
+use crate::Card;
 use crate::control::handshake::HandshakeError;
 use crate::control::socket::Socket;
+use crate::diagnosis::{Departure, Manner};
+use crate::endpoint::lifeline::Note;
 use crate::endpoint::switchboard::{self, Switchboard};
-use crate::{Card, lock};
 
 /// Time is counted in ticks, so a rank that was stopped does not blame others for the gap.
 const TICK: Duration = Duration::from_millis(50);
+const PROOF_ATTEMPTS: u32 = 4;
 /// Room for all that a message says of one rank.
 const BYTES_PER_RANK: usize = Card::MAX_BYTES + 32;
 
@@ -32,6 +35,7 @@ pub struct Call {
     /// others have moved on.
     pub progress: u64,
     pub exclude: Vec<u32>,
+    pub allows_minority: bool,
     pub timeout: Duration,
     pub reply: SyncSender<Outcome<Card>>,
 }
@@ -40,7 +44,8 @@ pub enum Event {
     Called(Box<Call>),
     Connected(Request, Socket),
     Received(Request, Box<Message<Card>>),
-    Lost { round: u64, peer: u32 },
+    Lost { round: u64, peer: u32, reason: Reason },
+    Departed(Departure),
     LeftOut { round: u64 },
 }
 
@@ -96,9 +101,15 @@ impl Clerk {
                 self.tasks.spawn(listen(request, socket, self.size(), self.events.clone()));
             }
             Event::Received(Request { round, from }, message) => {
+                self.open(round);
                 self.step(round, |agreement| agreement.receive(from, *message));
             }
-            Event::Lost { round, peer } => self.step(round, |agreement| agreement.lose(peer)),
+            Event::Lost { round, peer, reason } => self.step(round, |it| it.lose(peer, reason)),
+            Event::Departed(departure) => {
+                for round in self.rounds.keys().copied().collect::<Vec<_>>() {
+                    self.take_in(round, &departure);
+                }
+            }
             Event::LeftOut { round } => {
                 self.noted = self.noted.max(round.saturating_add(1));
                 for begun in self.rounds.range(..=round).map(|(&it, _)| it).collect::<Vec<_>>() {
@@ -121,13 +132,48 @@ impl Clerk {
         })
     }
 
+    /// Begins a round, unless it has begun, with what this rank knows already.
+    fn open(&mut self, number: u64) {
+        let rank = self.switchboard.rank;
+        let mut earlier = self.rounds.range(..number).filter_map(|(_, it)| it.agreement.outcome());
+        let has_gone_on = earlier.any(|outcome| {
+            outcome.has_succeeded()
+                && outcome.calls == u64::MAX
+                && outcome.members.contains_key(&rank)
+        });
+        let is_new = !self.rounds.contains_key(&number);
+        if has_gone_on {
+            self.round(number).agreement.abstain();
+        }
+        if is_new {
+            let departures = &self.switchboard.departures;
+            for departure in departures.seen().into_iter().chain(departures.announced()) {
+                self.take_in(number, &departure);
+            }
+        }
+    }
+
+    fn take_in(&mut self, number: u64, &Departure { rank, manner, .. }: &Departure) {
+        let reason = if manner == Manner::WentOn { Reason::Unreachable } else { Reason::Gone };
+        let switchboard = self.switchboard.clone();
+        self.step(number, |agreement| {
+            agreement.lose(rank, reason);
+            // Its watcher knows an address that leads to that host, and the leader may not.
+            if manner == Manner::Died && switchboard.departures.has_seen(rank) {
+                agreement.sound_out(|other| switchboard.roster.are_near(rank, other));
+            }
+        });
+    }
+
     fn enter(&mut self, call: Box<Call>) {
         while self.has_sat_out(self.next, &call) {
             self.next += 1;
         }
         let number = self.next;
         self.next += 1;
-        let entry = call.card.clone().map(|card| Entry { card, calls: call.calls });
+        self.open(number);
+        let Call { calls, allows_minority, .. } = *call;
+        let entry = call.card.clone().map(|card| Entry { card, calls, allows_minority });
         let patience = call.timeout.as_nanos().div_ceil(TICK.as_nanos());
         let (exclude, patience) = (call.exclude.clone(), patience.try_into().unwrap_or(u64::MAX));
         self.round(number).call = entry.is_some().then_some(call);
@@ -138,16 +184,6 @@ impl Clerk {
             }
             agreement.enter(entry, &exclude, patience);
         });
-        // Dialing may not show it, if one of the dead rank's addresses never answers.
-        let dead = *lock(&self.switchboard.saw_die);
-        if let Some(dead) = dead {
-            let switchboard = self.switchboard.clone();
-            self.step(number, |agreement| {
-                agreement.lose(dead);
-                // This rank knows an address that leads to that host, and the leader may not.
-                agreement.sound_out(|rank| switchboard.roster.are_near(dead, rank));
-            });
-        }
     }
 
     /// Whether the round went by without this rank, and `call` is meant for a later one: excluded
@@ -163,32 +199,29 @@ impl Clerk {
     fn step(&mut self, number: u64, tell: impl FnOnce(&mut Agreement<Card>)) {
         tell(&mut self.round(number).agreement);
         let Some(round) = self.rounds.get_mut(&number) else { return };
+        let Self { switchboard, events, tasks, .. } = self;
+        let mut open_line = |peer| {
+            let (line, queue) = unbounded_channel();
+            tasks.spawn(hold_line(switchboard.clone(), number, peer, queue, events.clone()));
+            line
+        };
         for (peer, message) in round.agreement.take_messages() {
-            let line = round.lines.entry(peer).or_insert_with(|| {
-                let (line, queue) = unbounded_channel();
-                let (switchboard, events) = (self.switchboard.clone(), self.events.clone());
-                self.tasks.spawn(async move {
-                    if speak(&switchboard, number, peer, queue)
-                        .await
-                        .is_err_and(|error| error.means_gone())
-                    {
-                        // What the peer wrote before it left gets read first.
-                        sleep(Duration::from_millis(1)).await;
-                        let _ = events.send(Event::Lost { round: number, peer });
-                    }
-                });
-                line
-            });
-            let _ = line.send(message);
+            let _ = round.lines.entry(peer).or_insert_with(|| open_line(peer)).send(message);
+        }
+        let (rank, is_open) = (switchboard.rank, round.agreement.outcome().is_none());
+        let is_near = |&peer: &u32| peer != rank && switchboard.roster.are_near(rank, peer);
+        for peer in round.agreement.unreachable().filter(|peer| is_open && is_near(peer)) {
+            round.lines.entry(peer).or_insert_with(|| open_line(peer));
         }
         let Some(outcome) = round.agreement.outcome() else { return };
         round.lines.clear();
         let Some((call, outcome)) = round.call.take().map(|call| (call, outcome.clone())) else {
             return;
         };
-        if outcome.absent.is_empty() && outcome.members.contains_key(&self.switchboard.rank) {
-            let is_member = |rank| outcome.members.contains_key(&rank);
-            self.switchboard.watchers.tell_left_out(number, is_member);
+        if outcome.has_succeeded() && outcome.members.contains_key(&self.switchboard.rank) {
+            // A stopped rank cannot be called, but finds this when it wakes.
+            let is_left_out = |rank| !outcome.members.contains_key(&rank);
+            self.switchboard.watchers.tell_those(&Note::LeftOut(number), is_left_out);
         }
         match self.has_sat_out(number, &call) {
             true => self.enter(call),
@@ -207,12 +240,37 @@ impl Clerk {
                 |rank: &u32| *rank != self.switchboard.rank && !outcome.members.contains_key(rank);
             let is_meant = outcome.calls < u64::MAX
                 && (outcome.calls > earlier.calls || members().any(|it| call.exclude.contains(it)));
-            earlier.absent.is_empty() && has_members && members().all(is_apart) && !is_meant
+            earlier.has_succeeded() && has_members && members().all(is_apart) && !is_meant
         };
         let outcomes =
             self.rounds.iter().map(|(number, round)| (number, round.agreement.outcome()));
         let mut earlier = outcomes.filter_map(|(number, outcome)| Some((number, outcome?)));
         earlier.find(is_rival).map(|(_, rival)| rival.clone())
+    }
+}
+
+/// Speaks to a peer, and reports its loss.
+async fn hold_line(
+    switchboard: Arc<Switchboard>,
+    round: u64,
+    peer: u32,
+    queue: UnboundedReceiver<Arc<Message<Card>>>,
+    events: UnboundedSender<Event>,
+) {
+    if !speak(&switchboard, round, peer, queue).await.is_err_and(|error| error.means_gone()) {
+        return;
+    }
+    // What the peer wrote before it left gets read first.
+    sleep(Duration::from_millis(1)).await;
+    // A process that is dying closes its sockets one by one.
+    for _ in 0..PROOF_ATTEMPTS {
+        let is_gone = marker::is_gone(&switchboard, peer);
+        let reason = if is_gone { Reason::Gone } else { Reason::Unreachable };
+        let _ = events.send(Event::Lost { round, peer, reason });
+        if is_gone {
+            return;
+        }
+        sleep(TICK).await;
     }
 }
 

@@ -11,7 +11,9 @@ pub enum Reason {
     Absent,
     /// It is on some rank's list.
     Excluded,
-    /// It has died, or destroyed its communicator.
+    /// It refuses connections, as it would behind a firewall too.
+    Unreachable,
+    /// It is known to have died, or to have destroyed its communicator with no shrink.
     Gone,
 }
 
@@ -21,6 +23,8 @@ pub struct Entry<C> {
     pub card: C,
     /// How many collective calls it has made on the parent, or `u64::MAX` once that has failed.
     pub calls: u64,
+    /// Whether it would go on without a quorum.
+    pub allows_minority: bool,
 }
 
 /// What the ranks agree on.
@@ -29,8 +33,17 @@ pub struct Outcome<C> {
     pub members: BTreeMap<u32, C>,
     /// If there are any, the shrink has failed.
     pub absent: Vec<u32>,
+    /// If there are any, the shrink has failed for want of a quorum, and these may be alive.
+    pub unheard: Vec<u32>,
+    pub allows_minority: bool,
     /// The most calls in any member's entry.
     pub calls: u64,
+}
+
+impl<C> Outcome<C> {
+    pub fn has_succeeded(&self) -> bool {
+        self.absent.is_empty() && self.unheard.is_empty()
+    }
 }
 
 /// An outcome, and the leader that proposed it.
@@ -62,6 +75,8 @@ pub struct Report<C> {
     /// `None` until the rank calls.
     pub entry: Option<Entry<C>>,
     pub accepted: Option<Proposal<C>>,
+    /// It has gone on from an earlier shrink, and will not help a second job to a quorum.
+    pub abstains: bool,
 }
 
 impl<C> Message<C> {
@@ -72,7 +87,9 @@ impl<C> Message<C> {
             Body::Report(report) => report.accepted.as_ref().map(|(_, outcome)| outcome),
             Body::News | Body::Ask | Body::Accept => None,
         };
-        let named = outcome.into_iter().flat_map(|it| it.members.keys().chain(&it.absent));
+        let named = outcome
+            .into_iter()
+            .flat_map(|it| it.members.keys().chain(&it.absent).chain(&it.unheard));
         named.chain(self.out.keys()).all(|&rank| rank < size)
     }
 }

@@ -1,11 +1,11 @@
-//! Many ranks' agreements on one thread, with seeded delays, deaths and stops.
+//! Many ranks' agreements on one thread, with seeded delays, deaths, stops and cuts.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
 
 use super::agreement::{Agreement, GRACE};
-use super::message::{Entry, Message, Outcome};
+use super::message::{Entry, Message, Outcome, Reason};
 
 const PATIENCE: u64 = 10 * GRACE;
 const SEEDS: u64 = 20_000;
@@ -34,7 +34,7 @@ struct Rank {
 enum Step {
     Call(u32),
     Deliver(u32, u32),
-    Lose(u32, u32),
+    Lose(u32, u32, Reason),
 }
 
 struct Job {
@@ -45,7 +45,16 @@ struct Job {
     lost: BTreeSet<(u32, u32)>,
     /// At which step a rank dies or stops.
     faults: Vec<(u64, u32, State)>,
+    cut: Option<Cut>,
+    allows_minority: bool,
     ticks: u64,
+}
+
+/// From a step on, nothing passes between these ranks and the others.
+struct Cut {
+    step: u64,
+    side: Vec<u32>,
+    refuses: bool,
 }
 
 impl Job {
@@ -63,7 +72,7 @@ impl Job {
         };
         let ranks = (0..size).map(rank).collect();
         let (lines, lost, faults) = Default::default();
-        Self { rng, ranks, lines, lost, faults, ticks: 0 }
+        Self { rng, ranks, lines, lost, faults, cut: None, allows_minority: false, ticks: 0 }
     }
 
     fn size(&self) -> u32 {
@@ -82,7 +91,7 @@ impl Job {
         }
     }
 
-    fn possible_steps(&self) -> Vec<Step> {
+    fn possible_steps(&self, step: u64) -> Vec<Step> {
         let is = |rank: u32, state| self.ranks[rank as usize].state == state;
         let will_call = |&number: &u32| {
             let Rank { state, list, delay, .. } = &self.ranks[number as usize];
@@ -90,11 +99,17 @@ impl Job {
         };
         let mut steps: Vec<_> = (0..self.size()).filter(will_call).map(Step::Call).collect();
         for (&(from, to), line) in &self.lines {
-            if is(to, State::Running) && !line.is_empty() {
+            let parts = |cut: &&Cut| cut.side.contains(&from) != cut.side.contains(&to);
+            let cut = self.cut.as_ref().filter(|cut| cut.step <= step).filter(parts);
+            if is(to, State::Running) && !line.is_empty() && cut.is_none() {
                 steps.push(Step::Deliver(from, to));
             }
-            if is(from, State::Running) && is(to, State::Gone) && !self.lost.contains(&(from, to)) {
-                steps.push(Step::Lose(from, to));
+            let loss = match cut {
+                Some(cut) => cut.refuses.then_some(Reason::Unreachable),
+                None => is(to, State::Gone).then_some(Reason::Gone),
+            };
+            if is(from, State::Running) && !self.lost.contains(&(from, to)) {
+                steps.extend(loss.map(|reason| Step::Lose(from, to, reason)));
             }
         }
         steps
@@ -140,7 +155,7 @@ impl Job {
                     _ => self.ranks[rank as usize].state = state,
                 }
             }
-            let steps = self.possible_steps();
+            let steps = self.possible_steps(step);
             let waits = |it: &Rank| {
                 let will_return = it.has_called || it.list.is_some();
                 it.state == State::Running && will_return && it.returned.is_none()
@@ -150,16 +165,17 @@ impl Job {
                     let rank = &mut self.ranks[number as usize];
                     let list = rank.list.take().unwrap();
                     rank.has_called = true;
-                    let entry = Entry { card: number, calls: 0 };
+                    let entry =
+                        Entry { card: number, calls: 0, allows_minority: self.allows_minority };
                     self.tell(number, |it| it.enter(Some(entry), &list, PATIENCE));
                 }
                 Some(Step::Deliver(from, to)) => {
                     let message = self.lines.get_mut(&(from, to)).unwrap().pop_front().unwrap();
                     self.tell(to, |it| it.receive(from, message));
                 }
-                Some(Step::Lose(from, to)) => {
+                Some(Step::Lose(from, to, reason)) => {
                     self.lost.insert((from, to));
-                    self.tell(from, |it| it.lose(to));
+                    self.tell(from, |it| it.lose(to, reason));
                 }
                 None if self.ranks.iter().any(waits) => {
                     self.ticks += 1;
@@ -175,7 +191,7 @@ impl Job {
     fn successes(&self) -> Vec<(u32, Vec<u32>)> {
         let success = |(number, rank): (u32, &Rank)| {
             let outcome = rank.returned.as_ref()?;
-            (outcome.absent.is_empty() && outcome.members.contains_key(&number))
+            (outcome.has_succeeded() && outcome.members.contains_key(&number))
                 .then(|| (number, outcome.members.values().copied().collect()))
         };
         (0..).zip(&self.ranks).filter_map(success).collect()
@@ -187,7 +203,11 @@ impl Job {
         let members = successes.first().map_or(Vec::new(), |(_, members)| members.clone());
         assert!(successes.iter().all(|it| it.1 == members), "seed {seed}: {successes:?}");
         for rank in (0..self.size()).filter(|rank| !doubtful.contains(rank)) {
-            assert!(successes.iter().any(|it| it.0 == rank), "seed {seed}: rank {rank} failed");
+            let outcome = &self.ranks[rank as usize].returned;
+            assert!(
+                successes.iter().any(|it| it.0 == rank),
+                "seed {seed}, rank {rank}: {outcome:?}"
+            );
         }
         members
     }
@@ -216,6 +236,8 @@ fn survivors_agree_at_once_whoever_dies_and_whenever() {
 fn one_list_is_enough_to_exclude_a_rank_that_is_stopped_or_idle_or_calls() {
     for seed in 0..SEEDS {
         let mut job = Job::new(seed);
+        // So many may be stopped that the rest are no majority.
+        job.allows_minority = true;
         let excluded: Vec<_> = (0..1 + seed % 3).map(|_| job.victim()).collect();
         job.plan(seed as u32 % 2, State::Gone);
         let doubtful = [job.victims(), excluded.clone()].concat();
@@ -240,6 +262,7 @@ fn one_list_is_enough_to_exclude_a_rank_that_is_stopped_or_idle_or_calls() {
 fn a_rank_that_stops_or_never_calls_is_the_only_one_named() {
     for seed in 0..SEEDS / 10 {
         let mut job = Job::new(seed);
+        job.allows_minority = true;
         job.plan(1 + seed as u32 % 2, State::Stopped);
         let mut guilty = job.victims();
         if seed % 3 == 0 {
@@ -291,4 +314,58 @@ fn calls_that_come_just_as_the_timeout_passes_succeed_everywhere_or_nowhere() {
         }
     }
     assert!((SEEDS / 100..SEEDS / 11).contains(&failures), "one case is rare: {failures}");
+}
+
+/// A job whose ranks each list those on the other side of a cut, and that side.
+fn cut_job(seed: u64, step: u64) -> (Job, Vec<u32>) {
+    let mut job = Job::new(seed);
+    let side: Vec<_> = (0..job.size()).filter(|_| job.rng.bool()).collect();
+    let refuses = job.rng.bool();
+    for rank in 0..job.size() {
+        let is_far = |other: &u32| side.contains(other) != side.contains(&rank);
+        let list = (0..job.size()).filter(is_far).filter(|_| !refuses).collect();
+        job.ranks[rank as usize].list = Some(list);
+    }
+    // Unlike a real rank, one of these that has gone on and left would look dead.
+    job.ranks.iter_mut().for_each(|rank| rank.leaves = false);
+    job.cut = Some(Cut { step, side: side.clone(), refuses });
+    (job, side)
+}
+
+#[test]
+fn only_the_larger_side_of_a_cut_goes_on_and_a_tie_goes_to_the_lowest_rank() {
+    for seed in 0..SEEDS / 10 {
+        let (mut job, side) = cut_job(seed, 0);
+        job.run(seed);
+        let rest: Vec<_> = (0..job.size()).filter(|rank| !side.contains(rank)).collect();
+        let wins = side.len() > rest.len() || (side.len() == rest.len() && side.contains(&0));
+        let (winners, losers) = if wins { (side, rest) } else { (rest, side) };
+        assert_eq!(job.assert_all_succeed_but(&losers, seed), winners, "seed {seed}");
+        for loser in losers {
+            let outcome = job.ranks[loser as usize].returned.as_ref().unwrap();
+            assert_eq!(outcome.unheard, winners, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_cut_or_a_death_in_the_middle_of_a_shrink_never_makes_two_jobs() {
+    for seed in 0..SEEDS / 2 {
+        let (mut job, _) = cut_job(seed, seed % 60);
+        job.plan(seed as u32 % 3, State::Gone);
+        job.run(seed);
+        let mut successes = job.successes();
+        successes.retain(|(rank, _)| job.ranks[*rank as usize].state != State::Gone);
+        assert!(successes.windows(2).all(|it| it[0].1 == it[1].1), "seed {seed}: {successes:?}");
+    }
+}
+
+#[test]
+fn both_sides_go_on_if_their_ranks_allow_it() {
+    for seed in 0..SEEDS / 10 {
+        let (mut job, _) = cut_job(seed, 0);
+        job.allows_minority = true;
+        job.run(seed);
+        assert_eq!(job.successes().len(), job.ranks.len(), "seed {seed}");
+    }
 }

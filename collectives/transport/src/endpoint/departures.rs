@@ -1,0 +1,96 @@
+//! The ranks that are known to have died or left.
+//!
+//! A death fails no call by itself, since the rank may have done its part. The calls that need more
+//! from it fail, and a program that asks is told.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::switchboard::{Job, Request, Switchboard};
+use crate::diagnosis::{Departure, Manner};
+use crate::{Failure, lock};
+
+/// Bounds a testimony.
+const MOST_TOLD: usize = 8;
+/// A program is not told of a death until its own calls have been over for this long.
+const QUIET: Duration = Duration::from_millis(300);
+
+#[derive(Default)]
+pub struct Departures(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// What this rank has seen for itself.
+    seen: BTreeMap<u32, Departure>,
+    /// The first that all ranks were told of.
+    announced: Option<Departure>,
+}
+
+impl Departures {
+    pub fn record(&self, departure: Departure) {
+        lock(&self.0).seen.insert(departure.rank, departure);
+    }
+
+    pub fn announced(&self) -> Option<Departure> {
+        lock(&self.0).announced.clone()
+    }
+
+    pub fn seen(&self) -> Vec<Departure> {
+        lock(&self.0).seen.values().cloned().collect()
+    }
+
+    pub fn has_seen(&self, rank: u32) -> bool {
+        lock(&self.0).seen.contains_key(&rank)
+    }
+
+    pub fn has(&self, rank: u32) -> bool {
+        let state = lock(&self.0);
+        state.seen.contains_key(&rank) || state.announced.as_ref().is_some_and(|it| it.rank == rank)
+    }
+
+    /// Those that could explain a failure.
+    pub fn telling(&self) -> Vec<Departure> {
+        let state = lock(&self.0);
+        let all = state.announced.iter().chain(state.seen.values());
+        all.filter(|it| it.explains()).take(MOST_TOLD).cloned().collect()
+    }
+}
+
+impl Switchboard {
+    /// Tells every rank, unless they have been told of another.
+    pub fn announce_departure(&self, departure: Departure) {
+        if self.hear_of_departure(departure.clone()) {
+            let _ = self.jobs.send(Job::Broadcast(Request::Departure(departure)));
+        }
+    }
+
+    /// Says whether it is news.
+    pub fn hear_of_departure(&self, departure: Departure) -> bool {
+        let mut state = lock(&self.departures.0);
+        let is_known =
+            |known: &Departure| known.manner == Manner::Died || departure.manner != Manner::Died;
+        if state.announced.as_ref().is_some_and(is_known) || !self.ranks().contains(&departure.rank)
+        {
+            return false;
+        }
+        state.announced = Some(departure.clone());
+        drop(state);
+        self.shrinks.hear_of(&departure);
+        self.journal.idle_for(self.owner.waited().0);
+        self.status.ask_for_attention();
+        self.watchdog.alert();
+        true
+    }
+
+    /// The death of a rank, for a program that has no call of its own to learn it from.
+    pub fn death(self: &Arc<Self>) -> Option<Failure> {
+        let dead = self.departures.announced().filter(|it| it.manner == Manner::Died)?;
+        let records = self.journal.records();
+        let is_quiet = records.iter().all(|record| record.has_ended)
+            && self.journal.idle_for(self.owner.waited().0).0 >= QUIET;
+        let last = self.spokesman.get().zip(records.first());
+        let when = last.map(|(spokesman, record)| format!("after {}", spokesman.last_call(record)));
+        is_quiet.then(|| self.import(dead.failure(when.as_deref().unwrap_or("before call 1"))))
+    }
+}
