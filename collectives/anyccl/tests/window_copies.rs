@@ -10,7 +10,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyccl::{Access, Communicator, Config, Stream};
+use anyccl::raw::Access;
+use anyccl::{Communicator, Config, Stream};
 
 const BYTES: usize = 70_001;
 
