@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to anyccl, and may change in any release.
 
+mod available;
 mod device;
 mod kernels;
 mod machine;

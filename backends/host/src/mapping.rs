@@ -1,9 +1,9 @@
 //! A shared mapping of a file, which becomes private in a forked child.
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::{io, mem};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
@@ -59,9 +59,22 @@ pub struct Mapping {
     /// The same range as copy-on-write, which a forked child puts in the place of `pages`. It is made
     /// ahead, since a fork can report no failure. `None` once `pages` is private.
     for_child: Option<Pages>,
-    has_snapshot: bool,
+    snapshot: Snapshot,
 }
 
+/// What has been done for the child of a fork that is under way.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Snapshot {
+    /// A page that the child has not written shows the file's changes.
+    #[default]
+    None,
+    Taken,
+    /// The child cannot touch the pages, which would change under it.
+    Refused,
+}
+
+/// Too little to be worth asking the system whether there is room.
+const ALWAYS_COPIED_BYTES: usize = 4 << 20;
 const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 impl Mapping {
@@ -72,13 +85,13 @@ impl Mapping {
         Ok(Self {
             pages: Pages::map(file, len, WRITABLE, MapFlags::SHARED)?,
             for_child: Some(Pages::map(file, len, ProtFlags::empty(), private)?),
-            has_snapshot: false,
+            snapshot: Snapshot::None,
         })
     }
 
     pub fn private(len: usize) -> io::Result<Self> {
         let pages = Pages::map(None, len, WRITABLE, MapFlags::PRIVATE)?;
-        Ok(Self { pages, for_child: None, has_snapshot: false })
+        Ok(Self { pages, for_child: None, snapshot: Snapshot::None })
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -101,17 +114,19 @@ impl Mapping {
         let _ = unsafe { mm::madvise(start.cast(), range.len(), Advice::LinuxHugepage) };
     }
 
-    /// Copies a range for the child that is about to be forked, if `budget` has room for its pages. The
-    /// child then sees none of the file's later changes there.
-    pub fn snapshot(&mut self, range: Range<usize>, budget: &mut usize) {
+    /// Copies ranges for the child that is about to be forked, which then sees none of the file's later
+    /// changes there. If they exceed `room` bytes, the child gets none of the mapping.
+    pub fn take_snapshot(&mut self, ranges: &[Range<usize>], room: impl FnOnce() -> usize) {
         let Some(private) = &self.for_child else { return };
-        let page = page_size();
-        let pages = range.start / page * page..range.end.min(private.len);
-        if range.len() > *budget || !(self.has_snapshot || private.make_writable()) {
-            return;
+        let bytes: usize = ranges.iter().map(Range::len).sum();
+        if (bytes > ALWAYS_COPIED_BYTES && bytes > room()) || !private.make_writable() {
+            return self.snapshot = Snapshot::Refused;
         }
-        (*budget, self.has_snapshot) = (*budget - range.len(), true);
-        for offset in pages.step_by(page) {
+        self.snapshot = Snapshot::Taken;
+        let page = page_size();
+        let pages =
+            |it: &Range<usize>| (it.start / page * page..it.end.min(private.len)).step_by(page);
+        for offset in ranges.iter().flat_map(pages) {
             // SAFETY: the byte is mapped, and no other thread knows this address. The store has the
             // kernel copy its page.
             unsafe {
@@ -125,7 +140,7 @@ impl Mapping {
 
     /// For the parent, after a fork.
     pub fn discard_snapshot(&mut self) {
-        if let (true, Some(private)) = (std::mem::take(&mut self.has_snapshot), &self.for_child) {
+        if let (Snapshot::Taken, Some(private)) = (mem::take(&mut self.snapshot), &self.for_child) {
             let start = private.start.as_ptr().cast();
             // SAFETY: nothing here uses the copies.
             let _ = unsafe { mm::madvise(start, private.len, Advice::LinuxDontNeed) };
@@ -140,11 +155,35 @@ impl Mapping {
         let len = private.len;
         // SAFETY: both are whole mappings of one range of the file, and no other thread exists.
         let replace = || unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, to) };
-        if private.make_writable() && replace().is_ok() {
-            std::mem::forget(private);
+        if self.snapshot != Snapshot::Refused && private.make_writable() && replace().is_ok() {
+            mem::forget(private);
         } else {
-            // A write then ends the child, and does not reach its parent.
-            self.pages.protect(MprotectFlags::READ);
+            self.pages.protect(MprotectFlags::empty());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn a_child_cannot_read_what_there_was_no_room_to_copy() {
+        const BYTES: usize = 2 * ALWAYS_COPIED_BYTES;
+        let file = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
+        ftruncate(&file, BYTES as u64).unwrap();
+        let (_reader, mut pipe) = io::pipe().unwrap();
+        for room in [BYTES, BYTES - 1] {
+            let mut mapping = Mapping::shared(&file, 0, BYTES).unwrap();
+            mapping.take_snapshot(&[0..1, 1..BYTES], || room);
+            mapping.make_private();
+            // SAFETY: only the kernel reads it, and that reports a fault as an error.
+            let byte = unsafe { std::slice::from_raw_parts(mapping.start().as_ptr(), 1) };
+            assert_eq!(pipe.write(byte).is_ok(), room == BYTES);
         }
     }
 }

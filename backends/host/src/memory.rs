@@ -4,7 +4,8 @@
 //! with the bytes allocated and not with the number of allocations. All belong to the process,
 //! whichever open device made them.
 //!
-//! A forked child gets them, and the imports, as its own private memory.
+//! A forked child gets them, and the imports, as its own private memory. The kernel cannot put off
+//! copying a shared page until the parent writes it, so the fork copies the allocations.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,14 +19,15 @@ use anyccl_hal::guest::{ForkStage, GlobalGuard, lock_global, on_fork};
 use anyccl_hal::{Error, ExportedMemory, Result, SharedFile};
 use range_alloc::RangeAllocator;
 use rustix::fs::{
-    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create,
+    FallocateFlags, MemfdFlags, SealFlags, SeekFrom, fallocate, fcntl_add_seals, ftruncate,
+    memfd_create, seek,
 };
 use rustix::io::Errno;
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use crate::mapping::Mapping;
-use crate::{lock, machine};
+use crate::{available, lock, machine};
 
 const ALIGNMENT: usize = 256;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -33,8 +35,6 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 const SEGMENT_BYTES: usize = 256 << 20;
 /// Freeing this much returns its pages to the system. Less is kept for the next allocation.
 const RELEASE_FROM_BYTES: usize = 128 << 10;
-/// The most that a fork copies. The kernel cannot copy shared pages only once the parent writes them.
-const SNAPSHOT_BYTES: usize = 64 << 20;
 
 static SEGMENTS: Mutex<Vec<Segment>> = Mutex::new(Vec::new());
 /// Spares the lock to a process that has never allocated.
@@ -100,6 +100,25 @@ impl Segment {
         self.file.as_ref().filter(|_| self.mapping.is_shared())
     }
 
+    /// Copies the allocations' pages that have been used. The others hold nothing yet.
+    fn take_snapshot(&mut self) {
+        let Some(file) = self.shared_file() else { return };
+        let (base, mut ranges, mut end) = (self.mapping.start().addr().get(), Vec::new(), 0);
+        while end < self.mapping.len() {
+            let seek = |to| seek(file, to).map(|offset| offset as usize);
+            let start = match seek(SeekFrom::Data(end as u64)) {
+                Err(Errno::NXIO) => break,
+                found => found.unwrap_or(end),
+            };
+            end = seek(SeekFrom::Hole(start as u64)).unwrap_or(self.mapping.len()).max(start + 1);
+            let before = self.allocations.range(..base + end).rev().map(|(_, range)| range);
+            let within = before.take_while(|range| range.end > start);
+            ranges.extend(within.map(|range| range.start.max(start)..range.end.min(end)));
+        }
+        // The parent must not be killed for a copy that the child may never read.
+        self.mapping.take_snapshot(&ranges, || available::memory_bytes() / 2);
+    }
+
     fn return_pages(&self, range: Range<usize>) {
         let page = page_size();
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
@@ -126,19 +145,11 @@ fn lock_watching_forks<T>(table: &Mutex<T>) -> GlobalGuard<'_, T> {
 fn around_fork(stage: ForkStage) {
     let (mut segments, mut imports) = (lock(&SEGMENTS), lock(&IMPORTS));
     let finish = match stage {
-        ForkStage::Before => return take_snapshots(&mut segments, &mut imports),
+        ForkStage::Before => return segments.iter_mut().for_each(Segment::take_snapshot),
         ForkStage::InParent => Mapping::discard_snapshot,
         ForkStage::InChild => Mapping::make_private,
     };
     segments.iter_mut().map(|it| &mut it.mapping).chain(imports.values_mut()).for_each(finish);
-}
-
-fn take_snapshots(segments: &mut [Segment], imports: &mut BTreeMap<usize, Mapping>) {
-    let mut budget = SNAPSHOT_BYTES;
-    for Segment { mapping, allocations, .. } in segments {
-        allocations.values().for_each(|range| mapping.snapshot(range.clone(), &mut budget));
-    }
-    imports.values_mut().for_each(|mapping| mapping.snapshot(0..mapping.len(), &mut budget));
 }
 
 fn unknown(ptr: NonNull<u8>, what: &str) -> Error {

@@ -212,8 +212,7 @@ fn a_forked_child_neither_takes_nor_frees_its_parents_pages() {
 #[test]
 fn a_forked_childs_writes_are_its_own() {
     let (_turn, device) = open();
-    // The last is too large for a fork to copy.
-    for bytes in [1, 5000, 3 << 20, 65 << 20] {
+    for bytes in [1, 5000, 3 << 20] {
         let [own, peers] = [1, 2].map(|fill| Allocation::filled(&*device, bytes, fill));
         // SAFETY: the allocation outlives the import.
         let imported = unsafe { device.import(&peers.export()) }.unwrap();
@@ -240,8 +239,8 @@ fn a_forked_childs_writes_are_its_own() {
 fn a_forked_child_keeps_the_bytes_that_it_was_forked_with() {
     let (_turn, device) = open();
     let changed = Allocation::filled(&*device, 5000, 1);
-    for fill in 1..4 {
-        let freed = Allocation::filled(&*device, 1 << 20, fill);
+    for (fill, bytes) in (1..).zip([1 << 20, 300 << 20, 200 << 10]) {
+        let freed = Allocation::filled(&*device, bytes, fill);
         let (mut wait, mut go) = std::io::pipe().unwrap();
         let child = fork(|| {
             wait.read_exact(&mut [0]).unwrap();
