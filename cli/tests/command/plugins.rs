@@ -1,3 +1,4 @@
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
@@ -6,7 +7,7 @@ use anyccl::Config;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{BINARY, Invocation, anyccl, host_plugin};
+use crate::harness::{BINARY, Invocation, anyccl, host_plugin, program};
 
 const FILE: &str = "libanyccl_backend_example.so";
 
@@ -120,4 +121,25 @@ fn a_split_finds_its_parents_plugin_after_a_change_of_directory() {
     let child = parent.unwrap()[0].split_with(Some(0), 0, &Config::new().device(0));
     // Unlike the built-in backend of that name, the plug-in lends no kernels.
     assert!(child.unwrap().unwrap().device().hal().host_kernels().is_none());
+}
+
+#[test]
+fn plugins_that_another_user_has_put_beside_the_command_are_not_loaded() {
+    let prefix = TempDir::new().unwrap();
+    let [command, lib] = ["bin/anyccl", "lib"].map(|name| prefix.path().join(name));
+    fs::create_dir(prefix.path().join("bin")).unwrap();
+    fs::create_dir_all(lib.join("anyccl")).unwrap();
+    fs::write(lib.join("anyccl").join(FILE), "").unwrap();
+    // A copy by this process could be kept busy by another test's fork.
+    assert!(Command::new("cp").arg(BINARY).arg(&command).status().unwrap().success());
+    let found_with_mode = |mode| {
+        fs::set_permissions(&prefix, fs::Permissions::from_mode(mode)).unwrap();
+        let report = program(command.to_str().unwrap(), "info --json").finish().json();
+        report["plugins"].as_array().unwrap().len()
+    };
+    assert_eq!(found_with_mode(0o1777), 1);
+    if std::os::unix::fs::chown(&lib, Some(65534), None).is_err() {
+        return eprintln!("SKIPPED: only root can give a folder away");
+    }
+    assert_eq!([0o755, 0o1777].map(found_with_mode), [1, 0]);
 }

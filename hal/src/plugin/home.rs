@@ -3,15 +3,28 @@
 use std::ffi::{OsStr, c_int, c_void};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// A program that links the library statically has no such folder, unless it is the command.
 pub fn beside_library() -> Option<PathBuf> {
     let file = own_file()?;
-    if program_file()? != file {
-        return Some(file.parent()?.join("anyccl"));
-    }
-    beside_command(&file)
+    let folder = match program_file()? == file {
+        true => beside_command(&file)?,
+        false => file.parent()?.join("anyccl"),
+    };
+    is_trusted(&folder, &file).then_some(folder)
+}
+
+/// In a folder such as `/tmp` any user can make the next one, and have its plug-ins run.
+fn is_trusted(folder: &Path, library: &Path) -> bool {
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|it| it.uid());
+    // SAFETY: it takes nothing, and cannot fail.
+    let trusted = [Some(0), Some(unsafe { libc::geteuid() }), owner(library)];
+    let is_public = |path: &Path| path.metadata().is_ok_and(|it| it.mode() & libc::S_IWOTH != 0);
+    (folder.ancestors().take_while(|step| !library.starts_with(step)))
+        .filter(|step| step.parent().is_some_and(is_public))
+        .all(|step| owner(step).is_some_and(|owner| trusted.contains(&Some(owner))))
 }
 
 /// Outside a prefix's `bin`, the folder above may be anybody's.
