@@ -24,7 +24,7 @@ use crate::config::Settings;
 use crate::log::{self, Level};
 use crate::{Collective, DataType, Keyword, World, lock};
 
-/// By process and folder. A process is in one run for as long as it lives.
+/// By process and folder.
 static RUNS: Mutex<BTreeMap<(u32, PathBuf), OpenRun>> = Mutex::new(BTreeMap::new());
 
 struct OpenRun {
@@ -85,6 +85,11 @@ impl Journal {
         let OpenRun { path, journals } = all
             .entry((std::process::id(), folder.into()))
             .or_insert_with(|| OpenRun { path: start.enter(folder), journals: HashMap::new() });
+        // A process that outlives its job may have another's number in the next.
+        let is_taken = |run: &PathBuf| run.join(&runs::files_of(start.rank)[TRACE]).exists();
+        if !journals.contains_key(&start.rank) && path.as_ref().is_ok_and(is_taken) {
+            *path = start.enter(folder);
+        }
         let create = |run: &PathBuf| {
             let [trace, timeline] = runs::files_of(start.rank).map(|file| {
                 let array = Array::create(&run.join(&file))?;

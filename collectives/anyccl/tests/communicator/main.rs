@@ -10,6 +10,7 @@ mod joining;
 mod lending;
 mod operations;
 mod plans;
+mod recording;
 mod shrinking;
 mod single_copy;
 mod tuning;
