@@ -9,6 +9,7 @@ use anyccl_runner::commands::discard;
 
 use crate::engine::gate::{Claim, Counters, Order};
 use crate::engine::hold::{Observer, StreamId};
+use crate::engine::upstream::Upstream;
 use crate::{Device, Error, Result, lock};
 
 /// A queue of work on a device that runs in order, while the caller goes on.
@@ -23,6 +24,7 @@ pub struct Stream {
     counters: Arc<Counters>,
     order: Mutex<Order>,
     observer: Observer,
+    upstream: Mutex<Upstream>,
     pub(crate) origin: Origin,
 }
 
@@ -36,7 +38,8 @@ impl Stream {
     fn wrap(device: &Device, handle: StreamHandle, native: usize) -> Self {
         let (device, counters) = (device.clone(), Counters::new(device, native));
         let (order, observer) = (Mutex::default(), Observer::new([], counters.id));
-        Self { device, handle, native, counters, order, observer, origin: Origin::here() }
+        let (upstream, origin) = (Mutex::default(), Origin::here());
+        Self { device, handle, native, counters, order, observer, upstream, origin }
     }
 
     /// Wraps a stream of the application's, which dropping this leaves alive.
@@ -62,11 +65,12 @@ impl Stream {
     }
 
     /// Waits for the work that is on the stream now. If a call on it has failed since this or
-    /// [`is_idle`](Self::is_idle) last said so, gives the first such error.
+    /// [`is_idle`](Self::is_idle) last said so, gives the first such error. Errors behind an event that
+    /// it has waited for are as for [`Event::synchronize`].
     pub fn synchronize(&self) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         let waited = self.observer.wait(|| self.drain());
-        self.counters.take_error().and(waited)
+        self.counters.take_error().and(waited).and_then(|()| lock(&self.upstream).report())
     }
 
     /// The same wait, for the library's own work. It tells the program nothing.
@@ -81,7 +85,8 @@ impl Stream {
         // SAFETY: the handle lives as long as `self`.
         let idle = unsafe { self.device.hal().query_stream(self.handle) }?;
         let idle = self.observer.query(idle);
-        self.counters.take_error().and(idle)
+        let idle = self.counters.take_error().and(idle)?;
+        lock(&self.upstream).report().map(|()| idle)
     }
 
     /// Makes `event` stand for the work that is on the stream now.
@@ -89,6 +94,11 @@ impl Stream {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
         event.observer.follow(self.counters.id);
+        if self.counters.id.is_none() {
+            let mut upstream = lock(&self.upstream).clone();
+            upstream.add_stream(&self.counters, lock(&self.order).last_gate());
+            *lock(&event.upstream) = upstream;
+        }
         Observer::of_queueing([self]).wait(|| self.queue_record(event))
     }
 
@@ -101,6 +111,8 @@ impl Stream {
     pub fn wait(&self, event: &Event) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
+        let upstream = lock(&event.upstream).clone();
+        lock(&self.upstream).add_all(upstream);
         // SAFETY: both handles are alive and of this device.
         let queue = || Ok(unsafe { self.device.hal().wait_event(event.handle, self.handle) }?);
         Observer::of_queueing([self]).wait(queue)
@@ -196,6 +208,7 @@ pub struct Event {
     device: Device,
     handle: EventHandle,
     observer: Observer,
+    upstream: Mutex<Upstream>,
     origin: Origin,
 }
 
@@ -206,18 +219,21 @@ impl Event {
             device: device.clone(),
             handle: device.hal().create_event()?,
             observer: Observer::new([], StreamId::new(device, None)),
+            upstream: Mutex::default(),
             origin: Origin::here(),
         })
     }
 
-    /// Waits for the work that the event stands for. On a GPU, it gives the error of a failed call
-    /// that holds the stream because the program has yet to learn of it.
+    /// Waits for the work that the event stands for. If a call in that has failed, and the program has
+    /// yet to learn of it, gives its error.
     pub fn synchronize(&self) -> Result<()> {
         // The stream may be held further on.
         if self.has_passed()? {
-            return self.observer.query(true).map(drop);
+            self.observer.query(true)?;
+        } else {
+            self.observer.wait(|| self.await_passing())?;
         }
-        self.observer.wait(|| self.await_passing())
+        lock(&self.upstream).report()
     }
 
     /// The same wait, for the bindings' own use. It tells the program nothing.
@@ -230,7 +246,8 @@ impl Event {
 
     /// Whether that work has run. Errors are as for [`synchronize`](Self::synchronize).
     pub fn is_complete(&self) -> Result<bool> {
-        self.observer.query(self.has_passed()?)
+        let is_complete = self.observer.query(self.has_passed()?)?;
+        if is_complete { lock(&self.upstream).report().map(|()| true) } else { Ok(false) }
     }
 
     /// The same query, for the bindings' own use. It tells the program nothing.

@@ -131,8 +131,8 @@ pub unsafe extern "C" fn anycclEventRecord(
     })
 }
 
-/// Waits until the work that the event stands for has ended, well or badly. On a GPU, it returns the
-/// error of a failed call that holds the stream because the program has yet to be told.
+/// Waits until the work that the event stands for has ended, well or badly. If a call in that has
+/// failed, and the program has yet to be told, it returns that error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anycclEventSynchronize(event: anycclEvent_t) -> anycclResult_t {
     // SAFETY: the header's contract.

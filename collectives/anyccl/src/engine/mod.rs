@@ -27,6 +27,7 @@ mod streams;
 mod taped;
 mod task;
 mod track;
+pub mod upstream;
 mod wait;
 
 pub use batch::{AnyTask, Batch, SideTask};

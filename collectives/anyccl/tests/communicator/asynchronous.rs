@@ -146,3 +146,42 @@ fn a_waker_that_panics_strands_no_other_call() {
     }
     assert_eq!((second.wait().unwrap(), first.wait().unwrap()), (vec![2], vec![1]));
 }
+
+#[test]
+fn a_failed_call_is_no_success_behind_an_event() {
+    type Wait = fn(&[Stream; 3], &[Event; 2]) -> anyccl::Result<()>;
+    fn poll(is_done: impl Fn() -> anyccl::Result<bool>) -> anyccl::Result<()> {
+        while !is_done()? {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+    let waits: [Wait; 5] = [
+        |_, events| events[0].synchronize(),
+        |_, events| poll(|| events[0].is_complete()),
+        |_, events| events[1].synchronize(),
+        |streams, _| streams[2].synchronize(),
+        |streams, _| poll(|| streams[2].is_idle()),
+    ];
+    for wait in waits {
+        let mut comms = config().connect_all(2).unwrap();
+        let (peer, comm) = (comms.pop().unwrap(), comms.pop().unwrap());
+        let streams = [(); 3].map(|()| Stream::new(comm.device()).unwrap());
+        let [before, events @ ..] = [(); 3].map(|()| Event::new(comm.device()).unwrap());
+        let _good = comm.enqueue(Call::barrier(), &streams[0]);
+        peer.barrier().unwrap();
+        streams[0].record(&before).unwrap();
+        before.synchronize().unwrap();
+        let failed = comm.enqueue(Call::all_reduce(vec![1u8], ReduceOp::Sum), &streams[0]);
+        for (pair, event) in streams.windows(2).zip(&events) {
+            pair[0].record(event).and_then(|()| pair[1].wait(event)).unwrap();
+        }
+        drop(peer);
+        events[1].await_passing().unwrap();
+        before.synchronize().unwrap();
+        let error = wait(&streams, &events).unwrap_err();
+        assert_eq!(failed.wait().unwrap_err().error, error);
+        // It has been told, but the call's own stream still reports it.
+        assert_eq!((wait(&streams, &events), streams[0].synchronize()), (Ok(()), Err(error)));
+    }
+}
