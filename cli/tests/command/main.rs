@@ -13,6 +13,7 @@ mod plugins;
 mod replay;
 mod run;
 mod scale;
+mod stored;
 mod threads;
 mod tune;
 mod usage;
