@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::draw::NO_TIMEOUT;
 use crate::event::Event;
-use crate::scenario::{Fault, Phase, Scenario, Strike, Venue, Wire};
+use crate::scenario::{Afterwards, Fault, Phase, Scenario, Strike, Venue, Wire};
 use crate::soak::review;
 use crate::step::Step;
 use crate::supervisor;
@@ -26,11 +26,13 @@ impl Bench {
     pub fn run(&self) -> io::Result<bool> {
         println!("{:<12}{:>20}{:>20}", "ms", "kill to last error", "from then to shrunk");
         println!("{:<12}{:>12}{:>8}{:>12}{:>8}", "", "median", "max", "median", "max");
-        for (wire, idle) in [Wire::Shm, Wire::Tcp].into_iter().flat_map(|w| [(w, false), (w, true)])
-        {
+        let nested = Phase::Nested(Afterwards::Shrink);
+        let kinds = [("busy", Phase::Shrink), ("idle", Phase::Shrink), ("2x2x2", nested)];
+        let rows = [Wire::Shm, Wire::Tcp].into_iter().flat_map(|wire| kinds.map(|it| (wire, it)));
+        for (wire, (kind, phase)) in rows {
             let (mut learning, mut shrinking) = (Vec::new(), Vec::new());
             for run in 0..self.runs {
-                let scenario = scenario(run, wire, idle);
+                let scenario = Scenario { phase, ..scenario(run, wire, kind == "idle") };
                 let records = supervisor::run(&scenario, DEADLINE)?;
                 if !review(&scenario, &records, false) {
                     return Ok(false);
@@ -43,7 +45,7 @@ impl Bench {
                 learning.push(learned - last(|event| *event == Event::Struck));
                 shrinking.push(last(|event| matches!(event, Event::Shrunk(_))) - learned);
             }
-            let row = format!("{wire:?}, {}", if idle { "idle" } else { "busy" });
+            let row = format!("{wire:?}, {kind}");
             println!("{row:<12}{}{}", median_and_max(learning), median_and_max(shrinking));
         }
         Ok(true)
@@ -67,6 +69,9 @@ fn scenario(run: u16, wire: Wire, idle: bool) -> Scenario {
         lie: None,
         partner: None,
         idle,
+        pauses: Vec::new(),
+        far: Vec::new(),
+        is_loaded: false,
     }
 }
 

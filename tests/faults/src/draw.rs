@@ -4,13 +4,18 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::scenario::{Fault, Lie, Phase, Scenario, Setting, Strike, Venue, Wire};
+use crate::scenario::{
+    Afterwards, Cut, Fault, Lie, Pause, Phase, Scenario, Setting, Strike, Venue, Wire,
+};
 use crate::step::{Mode, Operation, Route, Step, other_than, pick};
 
 /// Longer than a run's deadline, so that a fault which only the timeout finds counts as a hang.
 pub const NO_TIMEOUT: Duration = Duration::from_secs(600);
 /// A slow victim pauses for a quarter of the timeout before each of this many calls.
 const SLOW_STEPS: usize = 6;
+const MANY_RANKS: usize = 64;
+/// With these, healthy ranks must still get a turn on a core within every timeout.
+const MANY_RANKS_TIMEOUTS: u32 = 3;
 
 /// `short` is the timeout where one must pass. Without `gpus` the scenario is the same, but every
 /// rank has the host backend.
@@ -24,11 +29,27 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
         (4, Phase::Shrink),
         (2, Phase::Teardown),
     ];
-    let phase = weighted(rng, &phases);
-    let size = rng.usize(if matches!(phase, Phase::Subgroup | Phase::Shrink) { 3 } else { 2 }..=8);
+    // By number and not by chance, so that a short soak has one of each.
+    let is_loaded = seed % 200 == 7;
+    let phase = match seed % 25 {
+        _ if is_loaded => Phase::Shrink,
+        3 | 13 | 23 => {
+            use Afterwards::*;
+            Phase::Nested(pick(rng, &[Stay, Exit, Quit, Shrink]))
+        }
+        9 => Phase::Cut([Cut::Drop, Cut::Reset, Cut::Reject][seed as usize / 25 % 3]),
+        _ => weighted(rng, &phases),
+    };
+    let size = match phase {
+        _ if is_loaded => MANY_RANKS,
+        Phase::Nested(_) => 8,
+        Phase::Subgroup | Phase::Shrink => rng.usize(3..=8),
+        _ => rng.usize(2..=8),
+    };
     let kinds: [(u32, &[&str]); 4] =
         [(15, &["host"]), (2, &["cuda"]), (1, &["xpu"]), (2, &["cuda", "xpu", "host"])];
     let kinds = weighted(rng, &kinds);
+    let gpus = gpus && !is_loaded;
     let backend = |rank: usize| if gpus { kinds[rank % kinds.len()] } else { "host" }.to_owned();
 
     let mut arena: Vec<_> = (0..size).collect();
@@ -37,9 +58,18 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
         arena.truncate(rng.usize(2..size));
     }
     let place = if rng.u8(..4) == 0 { 0 } else { rng.usize(..arena.len()) };
-    let (victim, fault) = (arena[place], fault(rng, phase));
+    let (victim, fault) = match is_loaded {
+        true => (arena[place], [Fault::Absent, Fault::Stop, Fault::Kill][seed as usize / 200 % 3]),
+        false => (arena[place], fault(rng, phase)),
+    };
     let maker = if rng.bool() { victim } else { rng.usize(..size) };
-    let steps: Vec<_> = (0..rng.usize(2..8)).map(|_| Step::draw(rng, arena.len())).collect();
+    let count = rng.usize(2..8);
+    let step = |_| match phase {
+        _ if is_loaded => Step::all_reduce(rng.usize(1..1000), rng.u32(..)),
+        Phase::Nested(_) => Step::draw(rng, 2),
+        _ => Step::draw(rng, arena.len()),
+    };
+    let steps: Vec<_> = (0..count).map(step).collect();
     let mut scenario = Scenario {
         seed,
         backends: (0..size).map(backend).collect(),
@@ -55,7 +85,16 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
         steps,
         lie: None,
         partner: None,
+        pauses: Vec::new(),
+        far: Vec::new(),
+        is_loaded,
     };
+    if fault == Fault::Cut {
+        let mut ranks = scenario.arena.clone();
+        rng.shuffle(&mut ranks);
+        scenario.far = ranks.split_off(rng.usize(1..size));
+        (scenario.venue, scenario.wire) = (Venue::File, pick(rng, &[Wire::Tcp, Wire::Both]));
+    }
 
     match fault {
         Fault::Call(lie) => mislead(rng, &mut scenario, lie, place),
@@ -64,13 +103,13 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
             let step = |_| Step { mode, ..Step::all_reduce(rng.usize(1..1000), rng.u32(..)) };
             (scenario.steps, scenario.at) = ((0..SLOW_STEPS).map(step).collect(), 0);
         }
-        Fault::LastSend => {
+        Fault::LastSend | Fault::LastSendAndQuit => {
             let operation = Operation::Message { to: other_than(rng, victim, size) };
             scenario.steps.push(Step { operation, root: victim, ..Step::draw(rng, size) });
         }
         _ => {}
     }
-    if phase == Phase::Shrink && rng.u8(..4) > 0 {
+    if phase == Phase::Shrink && !is_loaded && rng.u8(..4) > 0 {
         let faults = [(8, Fault::Kill), (2, Fault::Exit), (1, Fault::Stop), (1, Fault::Absent)];
         // The lowest survivor is the likeliest to have a part of its own in shrinking.
         let lowest = usize::from(victim == 0);
@@ -78,19 +117,39 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
         scenario.second = Some(Strike { victim, fault: weighted(rng, &faults), delay: delay(rng) });
     }
     let needs_timeout = |strike: Strike| match strike.fault {
-        Fault::Stop | Fault::Absent | Fault::Slow | Fault::Call(Lie::BothReceive) => true,
+        Fault::Stop | Fault::Absent | Fault::Slow | Fault::Cut => true,
+        Fault::Call(Lie::BothReceive) => true,
         // A rank that leaves during start-up may come back.
         Fault::Kill | Fault::Exit => phase == Phase::Startup,
         _ => false,
     };
     if scenario.strikes().any(needs_timeout) {
-        scenario.timeout = short;
+        scenario.timeout = if is_loaded { short * MANY_RANKS_TIMEOUTS } else { short };
+    }
+    if phase != Phase::Startup && (is_loaded || rng.u8(..4) == 0) {
+        scenario.pauses = pauses(rng, &scenario, short);
     }
     scenario
 }
 
+/// They fall on the time at which the fault is found, which is at once or at the timeout.
+fn pauses(rng: &mut Rng, scenario: &Scenario, short: Duration) -> Vec<Pause> {
+    let is_healthy = |&rank: &usize| scenario.strikes().all(|strike| strike.victim != rank);
+    let mut healthy: Vec<_> = (0..scenario.size()).filter(is_healthy).collect();
+    // The lowest leads, so it stays first half of the time.
+    let first = usize::from(rng.bool());
+    rng.shuffle(&mut healthy[first..]);
+    healthy.truncate(rng.usize(1..=1 + scenario.size() / 4));
+    let pause = |rank| {
+        let length = short.mul_f64(0.1 + 0.4 * rng.f64());
+        let found = if scenario.timeout == NO_TIMEOUT { Duration::ZERO } else { scenario.timeout };
+        Pause { rank, after: found.saturating_sub(length.mul_f64(rng.f64())), length }
+    };
+    healthy.into_iter().map(pause).collect()
+}
+
 fn fault(rng: &mut Rng, phase: Phase) -> Fault {
-    use Fault::{Abort, Absent, Call, Destroy, Exit, Kill, LastSend, Slow, Stop};
+    use Fault::{Abort, Absent, Call, Destroy, Exit, Kill, LastSend, LastSendAndQuit, Slow, Stop};
     let lies = [
         Lie::Operation,
         Lie::Count,
@@ -122,7 +181,9 @@ fn fault(rng: &mut Rng, phase: Phase) -> Fault {
         Phase::Split => &[(1, Destroy), (2, Abort), (1, Absent)],
         Phase::Subgroup => &[(1, Destroy), (2, Abort), (1, Absent), (5, lie)],
         Phase::Shrink => &[(6, Kill), (1, Destroy), (1, Absent)],
-        Phase::Teardown => &[(2, Abort), (6, LastSend)],
+        Phase::Nested(_) => &[(2, Absent), (1, Stop)],
+        Phase::Cut(_) => return Fault::Cut,
+        Phase::Teardown => &[(2, Abort), (4, LastSend), (4, LastSendAndQuit)],
     };
     weighted(rng, &[&anywhere, here].concat())
 }

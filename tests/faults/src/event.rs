@@ -15,6 +15,8 @@ pub struct Orders {
     pub rank: usize,
     /// The rendezvous, unless that is a unique id.
     pub url: String,
+    /// A process whose namespaces it is to enter.
+    pub host: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +40,16 @@ pub struct Failure {
     pub kind: Kind,
     pub message: String,
     pub stage: Stage,
-    /// What `guilty_ranks` gave, if there was a communicator to ask.
-    pub listed: Option<Vec<usize>>,
+    /// If there was a communicator to ask.
+    pub listed: Option<Listed>,
+}
+
+/// What `guilty_ranks` gave.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listed {
+    pub guilty: Vec<usize>,
+    /// The first ranks of that communicator's.
+    pub members: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +71,7 @@ pub enum Stage {
 }
 
 impl Failure {
-    pub fn new(error: &Error, stage: Stage, listed: Option<Vec<usize>>) -> Self {
+    pub fn new(error: &Error, stage: Stage, listed: Option<Listed>) -> Self {
         let kind = match error {
             Error::Mismatch(_) => Kind::Mismatch,
             Error::Remote(_) => Kind::Remote,
@@ -71,6 +81,12 @@ impl Failure {
         };
         Self { kind, message: error.to_string(), stage, listed }
     }
+}
+
+/// Each N of a `rank N`.
+pub fn named_ranks(message: &str) -> impl Iterator<Item = usize> {
+    let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    message.split("rank ").skip(1).filter_map(number)
 }
 
 /// The time on a clock that all processes share.

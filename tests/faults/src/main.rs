@@ -6,6 +6,7 @@ mod calls;
 mod draw;
 mod event;
 mod judge;
+mod network;
 mod rank;
 mod scenario;
 mod soak;

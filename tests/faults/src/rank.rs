@@ -11,25 +11,34 @@ use fastrand::Rng;
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
 use crate::calls::make;
-use crate::event::{Event, Failure, Orders, Stage, emit};
-use crate::scenario::{Fault, Phase, Scenario, Setting, Strike, Venue, Wire};
+use crate::event::{Event, Failure, Listed, Orders, Stage, emit, named_ranks};
+use crate::network;
+use crate::scenario::{Afterwards, Fault, Phase, Scenario, Setting, Strike, Venue, Wire};
 use crate::step::{SLICE, Step};
 
 /// Long enough for the victim to have gone, as a rule. No verdict depends on it.
 const HEAD_START: Duration = Duration::from_millis(50);
+/// Long enough for its end to have been noticed too.
+const LONG_HEAD_START: Duration = Duration::from_millis(700);
 
 pub fn main() {
+    let Orders { scenario, rank, url, host } =
+        serde_json::from_str(&read_line()).expect("the supervisor sends orders");
+    host.map(network::enter).transpose().expect("the supervisor has made the host");
     // A stopped rank would not see its input end.
     set_parent_process_death_signal(Some(Signal::KILL)).expect("the signal is valid");
-    let Orders { scenario, rank, url } =
-        serde_json::from_str(&read_line()).expect("the supervisor sends orders");
-    let mut this =
-        Rank { scenario: &scenario, rank, stage: Stage::Joining, held: vec![], fuse: None };
+    let (stage, members) = (Stage::Joining, (0..scenario.size()).collect());
+    let mut this = Rank { scenario: &scenario, rank, stage, held: vec![], members, fuse: None };
     if let Err(error) = this.play(&url) {
         this.report(&error);
     }
     this.await_strike();
     emit(Event::Ended);
+    match scenario.phase {
+        Phase::Nested(Afterwards::Exit) => return,
+        Phase::Nested(Afterwards::Quit) => quit(),
+        _ => {}
+    }
     // To leave before all have been heard would be a second fault.
     stdin().lines().for_each(drop);
 }
@@ -40,6 +49,8 @@ struct Rank<'a> {
     stage: Stage,
     /// Its communicators. The last is the one in use.
     held: Vec<Arc<Communicator>>,
+    /// The first ranks of the one in use.
+    members: Vec<usize>,
     /// The thread that is about to strike this rank.
     fuse: Option<JoinHandle<()>>,
 }
@@ -65,9 +76,11 @@ impl Rank<'_> {
             Phase::Shrink => {
                 let Err(error) = self.transfer(stream) else { return Ok(()) };
                 self.report(&error);
-                self.recover(stream);
+                self.recover(stream, Vec::new());
                 Ok(())
             }
+            Phase::Nested(afterwards) => self.nest(stream, *afterwards),
+            Phase::Cut(_) => self.outlast_cut(stream),
             Phase::Startup => self.work(stream, steps).and_then(|()| self.close(stream)),
             Phase::Split => {
                 self.work(stream, steps)?;
@@ -81,8 +94,11 @@ impl Rank<'_> {
             Phase::Teardown => {
                 let (most, last) = steps.split_at(steps.len() - 1);
                 self.work(stream, most)?;
-                if strike.fault == Fault::LastSend && self.rank != strike.victim {
-                    sleep(HEAD_START);
+                match strike.fault {
+                    _ if self.rank == strike.victim => {}
+                    Fault::LastSend => sleep(HEAD_START),
+                    Fault::LastSendAndQuit => sleep(LONG_HEAD_START),
+                    _ => {}
                 }
                 self.work(stream, last)?;
                 self.arm(*strike);
@@ -94,9 +110,10 @@ impl Rank<'_> {
     }
 
     fn config(&self) -> Config {
-        let Scenario { backends, wire, timeout, strike, seed, .. } = self.scenario;
+        let Scenario { backends, wire, timeout, strike, seed, far, .. } = self.scenario;
         let (rank, size) = (self.rank, backends.len());
-        let config = (Config::new().rank(rank, size).backend(&backends[rank]).interfaces("lo"))
+        let config = (Config::new().rank(rank, size).backend(&backends[rank]))
+            .interfaces(if far.is_empty() { "lo" } else { network::INTERFACE })
             .secret(seed.to_le_bytes())
             .slice_bytes(SLICE * size_of::<i32>())
             .runner(if seed % 3 == 0 { Runner::Auto } else { Runner::Kernel })
@@ -106,6 +123,7 @@ impl Rank<'_> {
             Wire::Shm => config.transport(Transport::Shm),
             Wire::Tcp => config.transport(Transport::Tcp),
             Wire::Ofi => config.transport(Transport::Ofi),
+            Wire::Both if !far.is_empty() => config,
             Wire::Both => config.host_id(["even", "odd"][rank % 2]),
         };
         match strike.fault {
@@ -152,14 +170,23 @@ impl Rank<'_> {
     }
 
     fn report(&self, error: &anyccl::Error) {
-        let guilty = self.held.last().map(|comm| comm.guilty_ranks());
-        emit(Event::Failed(Failure::new(error, self.stage, guilty)));
+        let list = |comm: &Arc<Communicator>| Listed {
+            guilty: comm.guilty_ranks(),
+            members: self.members.clone(),
+        };
+        emit(Event::Failed(Failure::new(error, self.stage, self.held.last().map(list))));
     }
 
     fn split(&mut self, color: u32, key: usize) -> Result<()> {
         let child = self.comm().split(Some(color), key as i32)?;
-        self.held.extend(child.map(Arc::new));
+        self.move_to(child.expect("it gave a colour"));
         Ok(())
+    }
+
+    /// Takes up a communicator that was made from the one in use.
+    fn move_to(&mut self, child: Communicator) {
+        self.members = child.parent_ranks().iter().map(|&rank| self.members[rank]).collect();
+        self.held.push(Arc::new(child));
     }
 
     fn work(&self, stream: &Stream, steps: &[Step]) -> Result<()> {
@@ -204,25 +231,80 @@ impl Rank<'_> {
         })
     }
 
-    /// Shrinks until a communicator works, as an application would.
-    fn recover(&mut self, stream: &Stream) {
-        if let Some(second) = self.scenario.second {
-            self.arm(second);
+    /// Takes turns on a communicator for each axis, until one fails.
+    fn nest(&mut self, stream: &Stream, afterwards: Afterwards) -> Result<()> {
+        let Scenario { strike, steps, at, seed, .. } = self.scenario;
+        let split = |axis: u32| self.comm().split(Some(self.rank as u32 & !(1 << axis)), 0);
+        let axes: Vec<_> = (0..3).map(split).collect::<Result<_>>()?;
+        let axes: Vec<_> = axes.into_iter().flatten().map(Arc::new).collect();
+        if afterwards != Afterwards::Shrink && seed % 2 == 0 {
+            self.held.clear();
         }
-        let mut silent = None;
-        for _ in self.scenario.strikes() {
+        wait_for_all(Vec::new());
+        // After the last steps, every rank has needed every other.
+        let last = [Step::all_reduce(16, *seed as u32); 6];
+        for (index, &step) in steps.iter().chain(&last).enumerate() {
+            if index == *at {
+                self.arm(*strike);
+            } else if index == steps.len() {
+                self.await_strike();
+            }
+            let axis = &axes[index % axes.len()];
+            if let Err(error) = make(axis, stream, &[step]) {
+                let listed =
+                    Listed { guilty: axis.guilty_ranks(), members: axis.parent_ranks().into() };
+                emit(Event::Failed(Failure::new(&error, self.stage, Some(listed))));
+                self.await_strike();
+                if afterwards == Afterwards::Shrink {
+                    self.recover(stream, named_ranks(&error.to_string()).collect());
+                }
+                break;
+            }
+        }
+        self.held.splice(..0, axes);
+        Ok(())
+    }
+
+    fn outlast_cut(&mut self, stream: &Stream) -> Result<()> {
+        self.work(stream, &self.scenario.steps)?;
+        wait_for_all(Vec::new());
+        self.arm(self.scenario.strike);
+        let error = loop {
+            sleep(Duration::from_millis(5));
+            if let Err(error) = self.close(stream) {
+                break error;
+            }
+        };
+        self.report(&error);
+        self.recover(stream, Vec::new());
+        Ok(())
+    }
+
+    /// Shrinks until a communicator works, as an application would.
+    fn recover(&mut self, stream: &Stream, mut named: Vec<usize>) {
+        let Scenario { second, seed, far, .. } = self.scenario;
+        if let Some(second) = second {
+            self.arm(*second);
+        }
+        let has = |is_it: fn(Fault) -> bool| self.scenario.strikes().any(|it| is_it(it.fault));
+        // The dead need no mention.
+        let lists = seed.is_multiple_of(2) || has(|fault| fault != Fault::Kill);
+        // In so small a job, the stopped ranks may be half of those that live.
+        let is_minority = self.scenario.size() <= 4 && has(|fault| fault == Fault::Stop);
+        let config = Config::new().shrink_minority(is_minority);
+        for _ in 0..self.scenario.strikes().count() + usize::from(!far.is_empty()) {
             self.stage = Stage::Shrinking;
-            // The dead need no mention.
-            let listed = self.scenario.seed.is_multiple_of(2)
-                || self.scenario.strikes().any(|strike| strike.fault != Fault::Kill);
-            let mut exclude = if listed { self.comm().guilty_ranks() } else { Vec::new() };
-            exclude.extend(silent);
-            match self.comm().shrink(&exclude) {
-                Ok(shrunk) => self.held = vec![Arc::new(shrunk)],
-                // A rank that lives is left out only on request. The judge sees that it was named.
+            let mut exclude = self.comm().guilty_ranks();
+            exclude.extend((0..self.members.len()).filter(|&it| named.contains(&self.members[it])));
+            match self.comm().shrink_with(if lists { &exclude } else { &[] }, &config) {
+                Ok(shrunk) => {
+                    self.move_to(shrunk);
+                    self.held.drain(..self.held.len() - 1);
+                }
+                // A rank that lives is left out only on request.
                 Err(error) => {
                     emit(Event::Failed(Failure::new(&error, self.stage, None)));
-                    silent = self.scenario.second.map(|second| second.victim);
+                    named.extend(named_ranks(&error.to_string()));
                     continue;
                 }
             }
@@ -255,6 +337,7 @@ impl Rank<'_> {
                 Fault::Kill => signal(Signal::KILL),
                 Fault::Stop => signal(Signal::STOP),
                 Fault::Exit | Fault::LastSend => std::process::exit(0),
+                Fault::LastSendAndQuit => quit(),
                 _ => comm.iter().for_each(|comm| comm.abort()),
             }
         };
@@ -282,6 +365,11 @@ impl Rank<'_> {
             fuse.join().expect("the strike does not panic");
         }
     }
+}
+
+fn quit() -> ! {
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(0) }
 }
 
 fn read_line() -> String {

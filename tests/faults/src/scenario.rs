@@ -17,8 +17,41 @@ pub enum Phase {
     Subgroup,
     /// In a transfer, after which the survivors shrink.
     Shrink,
+    /// In a job of 2x2x2 ranks, of which each takes turns on three communicators of two.
+    Nested(Afterwards),
+    /// The network between two hosts breaks, after which both sides shrink.
+    Cut(Cut),
     /// After the victim's last call.
     Teardown,
+}
+
+/// What a rank does once it has had an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Afterwards {
+    Stay,
+    Exit,
+    /// By `_exit`.
+    Quit,
+    /// It shrinks the first communicator.
+    Shrink,
+}
+
+/// What becomes of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cut {
+    Drop,
+    Reset,
+    /// By ICMP.
+    Reject,
+}
+
+/// A healthy rank is stopped for less than the timeout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub rank: usize,
+    /// From the first strike.
+    pub after: Duration,
+    pub length: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +70,10 @@ pub enum Fault {
     Slow,
     /// Harmless: it destroys its end and exits, before its last message has been received.
     LastSend,
+    /// Harmless: the same, but it destroys nothing and ends by `_exit`.
+    LastSendAndQuit,
+    /// It only says when the network is to break.
+    Cut,
 }
 
 /// How the victim's call differs.
@@ -116,12 +153,17 @@ pub struct Scenario {
     pub partner: Option<usize>,
     /// The others make no further call, and must learn of the fault from `status`.
     pub idle: bool,
+    pub pauses: Vec<Pause>,
+    /// The ranks of the second host, where there is a network to cut.
+    pub far: Vec<usize>,
+    /// Whether the machine is kept busy with other work.
+    pub is_loaded: bool,
 }
 
 impl Fault {
     /// Whether the victim still says how its run ended.
     pub fn victim_reports(self) -> bool {
-        matches!(self, Self::Abort | Self::Call(_) | Self::Setting(_) | Self::Slow)
+        matches!(self, Self::Abort | Self::Call(_) | Self::Setting(_) | Self::Slow | Self::Cut)
     }
 }
 
@@ -139,6 +181,14 @@ impl Scenario {
         self.strikes().all(|strike| strike.victim != rank || strike.fault.victim_reports())
     }
 
+    /// The ranks that are on the same side of the cut as `rank`, and whether they are to go on.
+    pub fn side_of(&self, rank: usize) -> (Vec<usize>, bool) {
+        let is_near = |other: &usize| self.far.contains(other) == self.far.contains(&rank);
+        let side: Vec<_> = (0..self.size()).filter(is_near).collect();
+        let wins = 2 * side.len() + usize::from(side.contains(&0)) > self.size();
+        (side, wins)
+    }
+
     pub fn devices(&self) -> &str {
         let first = &self.backends[0];
         if self.backends.iter().all(|backend| backend == first) { first } else { "mixed" }
@@ -148,13 +198,22 @@ impl Scenario {
 impl fmt::Display for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { seed, phase, wire, venue, timeout, arena, at, .. } = self;
-        let backends = self.backends.join(",");
+        let backends = match self.is_loaded {
+            true => format!("{} ranks under load", self.size()),
+            false => self.backends.join(","),
+        };
         write!(
             f,
             "seed {seed}: {phase:?} on {backends}, {wire:?}, {venue:?}, timeout {timeout:?}"
         )?;
         for Strike { victim, fault, delay } in self.strikes() {
             write!(f, "\n  victim {victim}: {fault:?} after {delay:?}")?;
+        }
+        for Pause { rank, after, length } in &self.pauses {
+            write!(f, "\n  {rank} is paused after {after:?} for {length:?}")?;
+        }
+        if !self.far.is_empty() {
+            write!(f, "\n  with {:?} on the second host", self.far)?;
         }
         let is_replayed = |step: &Step| step.mode == Mode::Replayed;
         if self.backends.iter().any(|it| it == "cuda") && self.steps[*at..].iter().any(is_replayed)

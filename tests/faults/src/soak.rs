@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::draw::draw;
 use crate::event::Event;
 use crate::judge::judge;
-use crate::scenario::{Scenario, Wire};
+use crate::network::Network;
+use crate::scenario::{Phase, Scenario, Wire};
 use crate::supervisor::{self, Record};
 
 /// Runs and judges the faults of consecutive seeds.
@@ -48,16 +49,26 @@ impl Soak {
     /// Says whether all passed.
     pub fn run(&self) -> io::Result<bool> {
         let start = Instant::now();
+        let refusal = Network::new().err();
+        if let Some(refusal) = &refusal {
+            println!("SKIPPED: cuts need the right to make network namespaces: {refusal}");
+        }
         let scenarios = (0..u64::from(self.count))
             .map(|index| index + u64::from(self.first_seed))
             .map(|seed| draw(seed, self.gpus, Duration::from_secs(self.timeout.into())))
             .map(|drawn| if self.ofi { Scenario { wire: Wire::Ofi, ..drawn } } else { drawn })
+            .filter(|scenario| refusal.is_none() || !matches!(scenario.phase, Phase::Cut(_)))
             .filter(|scenario| scenario.to_string().contains(&self.only));
         let queue = Mutex::new(scenarios);
         let next = || queue.lock().expect("drawing does not panic").next();
-        let work = || -> io::Result<Vec<_>> {
-            std::iter::from_fn(next).map(|one| self.try_one(&one).map(|ok| (one, ok))).collect()
+        // A run that loads the machine has it to itself.
+        let machine = RwLock::new(());
+        let try_one = |one: Scenario| {
+            let _alone = one.is_loaded.then(|| machine.write());
+            let _shared = (!one.is_loaded).then(|| machine.read());
+            self.try_one(&one).map(|ok| (one, ok))
         };
+        let work = || -> io::Result<Vec<_>> { std::iter::from_fn(next).map(try_one).collect() };
         let results: io::Result<Vec<_>> = thread::scope(|threads| {
             let workers: Vec<_> = (0..self.jobs).map(|_| threads.spawn(work)).collect();
             workers.into_iter().map(|worker| worker.join().expect("no worker panics")).collect()
@@ -68,6 +79,11 @@ impl Soak {
         }
 
         tabulate("phase", &results, |one| format!("{:?}", one.phase));
+        tabulate("healthy ranks", &results, |one| match (one.is_loaded, one.pauses.len()) {
+            (true, _) => format!("{}, under load", one.size()),
+            (_, 0) => "running".into(),
+            _ => "paused".into(),
+        });
         tabulate("kind", &results, |one| format!("{:?}", one.strike.fault));
         tabulate("transport", &results, |one| format!("{} {:?}", one.devices(), one.wire));
         let mut failed: Vec<_> =

@@ -119,7 +119,7 @@ impl Step {
 
     /// Element `index` of what `from` has for `to`. Data that is the same for all is for rank 0.
     fn value(&self, from: usize, to: usize, index: usize) -> i32 {
-        let place = ((from * 8 + to) << 24 | index) as u32;
+        let place = ((from * 64 + to) << 20 | index) as u32;
         let mixed = (place ^ self.salt).wrapping_mul(0x9e37_79b1);
         (mixed ^ mixed >> 15) as i32
     }

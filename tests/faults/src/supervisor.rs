@@ -5,12 +5,16 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
 use crate::event::{Event, Failure, Orders};
-use crate::scenario::{Scenario, Venue};
+use crate::network::Network;
+use crate::scenario::{Pause, Phase, Scenario, Venue};
 
 /// What one rank did.
 #[derive(Clone, Debug, Default)]
@@ -84,13 +88,43 @@ impl Process {
         let _ = self.child.stdin.as_mut().map(|input| writeln!(input, "{line}"));
     }
 
+    fn pause(&self, Pause { after, length, .. }: Pause) {
+        // Unlike its id, this cannot come to mean another process.
+        let process = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty());
+        let Some(process) = process.ok().filter(|_| self.record.exit.is_none()) else { return };
+        thread::spawn(move || {
+            for (wait, signal) in [(after, Signal::STOP), (length, Signal::CONT)] {
+                thread::sleep(wait);
+                let _ = pidfd_send_signal(&process, signal);
+            }
+        });
+    }
+
     fn is_over(&self) -> bool {
         self.record.exit.is_some() || self.record.has(&Event::Ended)
     }
 }
 
-/// The ranks have `limit` to play their parts, and as long again to exit.
+/// The ranks have `limit` to reach the strike, as long to play their parts, and as long again to exit.
 pub fn run(scenario: &Scenario, limit: Duration) -> io::Result<Vec<Record>> {
+    let is_loaded = AtomicBool::new(scenario.is_loaded);
+    let spinners = 2 * thread::available_parallelism()?.get() * usize::from(scenario.is_loaded);
+    thread::scope(|threads| {
+        for _ in 0..spinners {
+            threads.spawn(|| {
+                while is_loaded.load(Ordering::Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let records = play(scenario, limit);
+        is_loaded.store(false, Ordering::Relaxed);
+        records
+    })
+}
+
+fn play(scenario: &Scenario, limit: Duration) -> io::Result<Vec<Record>> {
+    let network = matches!(scenario.phase, Phase::Cut(_)).then(Network::new).transpose()?;
     let folder = tempfile::tempdir()?;
     let url = match scenario.venue {
         Venue::Address => {
@@ -103,17 +137,24 @@ pub fn run(scenario: &Scenario, limit: Duration) -> io::Result<Vec<Record>> {
     let log = |rank: usize| folder.path().join(rank.to_string());
     let (sender, news) = mpsc::channel();
     let start = |rank| {
-        let orders = Orders { scenario: scenario.clone(), rank, url: url.clone() };
+        let host = network.as_ref().map(|network| network.host(scenario.far.contains(&rank)));
+        let orders = Orders { scenario: scenario.clone(), rank, url: url.clone(), host };
         Process::start(&orders, &log(rank), sender.clone())
     };
     let mut ranks = (0..scenario.size()).map(start).collect::<io::Result<Vec<_>>>()?;
 
     let reporters = || (0..scenario.size()).filter(|&rank| scenario.reports(rank));
-    let played = follow(&mut ranks, &news, limit, |ranks| {
-        let is_struck = |rank: &Process| rank.record.has(&Event::Struck) || rank.is_over();
-        reporters().all(|rank| ranks[rank].is_over())
-            && scenario.strikes().all(|strike| is_struck(&ranks[strike.victim]))
-    })?;
+    let is_struck = |rank: &Process| rank.record.has(&Event::Struck) || rank.is_over();
+    let has_begun = follow(&mut ranks, &news, limit, |it| is_struck(&it[scenario.strike.victim]))?;
+    if let (Phase::Cut(cut), Some(network)) = (scenario.phase, &network) {
+        network.cut(cut)?;
+    }
+    scenario.pauses.iter().for_each(|&pause| ranks[pause.rank].pause(pause));
+    let played = has_begun
+        && follow(&mut ranks, &news, limit, |ranks| {
+            reporters().all(|rank| ranks[rank].is_over())
+                && scenario.strikes().all(|strike| is_struck(&ranks[strike.victim]))
+        })?;
     if played {
         reporters().for_each(|rank| ranks[rank].child.stdin = None);
         follow(&mut ranks, &news, limit, |ranks| {

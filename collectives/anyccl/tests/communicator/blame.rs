@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyccl::{Algorithm, Call, Communicator, Config, Error, ReduceOp, Result};
 
-use crate::{assert_works, config, on_ranks, transports};
+use crate::{about, assert_works, config, on_ranks, transports};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -60,7 +60,7 @@ fn the_odd_rank_is_named_whichever_it_is() {
         let values =
             format!("in call 2 (all_reduce): the count is 4 on rank {odd}, but 8 on the others");
         assert!(
-            matches!(&error, Error::Mismatch(message) if message.ends_with(&values)),
+            matches!(&error, Error::Mismatch(message) if message.ends_with(&about(&[odd], &values))),
             "{error}"
         );
         assert!(
@@ -113,7 +113,10 @@ fn the_absent_rank_is_named_and_not_those_that_wait_for_it() {
         2 => Ok(()),
         _ => comm.all_gather(&mut [0u8; 5]),
     });
-    assert_eq!(error, Error::Timeout("rank 2 has not begun call 2 (all_gather) after 1s".into()));
+    assert_eq!(
+        error,
+        Error::Timeout(about(&[2], "rank 2 has not begun call 2 (all_gather) after 1s"))
+    );
     let table = "ranks    where\n\
                  2        after call 1 (all_gather) of 1 u32\n\
                  0-1,3-4  in call 2 (all_gather) of 1 u8\n";

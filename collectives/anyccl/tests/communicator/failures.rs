@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyccl::{Algorithm, Call, Communicator, Error, ReduceOp, Stream};
 
-use crate::{HUGE, assert_works, config, on_ranks, transports};
+use crate::{HUGE, about, assert_works, config, on_ranks, transports};
 
 #[test]
 fn a_disagreement_names_the_field_and_both_values() {
@@ -84,8 +84,11 @@ fn a_private_size_is_checked_even_when_the_first_slices_agree() {
         let error = comm.gather_v((&part, &mut all), &counts, 0).unwrap_err().to_string();
         assert_eq!(
             error,
-            "rank 1 disagrees with rank 0 in call 1 (gather_v): \
+            about(
+                &[0, 1],
+                "rank 1 disagrees with rank 0 in call 1 (gather_v): \
              the count is 16777216 on rank 1, but 8388608 on rank 0"
+            )
         );
         assert!(all.iter().all(|&byte| byte == 0), "data of the wrong call was used");
     });
@@ -128,8 +131,11 @@ fn an_absent_peer_is_named_when_the_timeout_passes() {
                 if sends { comms[0].send(&buffer, 1) } else { comms[0].recv(&mut buffer, 1) };
             assert_eq!(
                 outcome,
-                Err(Error::Timeout(format!(
-                    "rank 1 has begun no {missing} after 1s to match call 1 ({call}) on peer 0"
+                Err(Error::Timeout(about(
+                    &[1],
+                    &format!(
+                        "rank 1 has begun no {missing} after 1s to match call 1 ({call}) on peer 0"
+                    )
                 )))
             );
         }
@@ -183,5 +189,5 @@ fn a_call_that_dials_an_aborted_rank_names_it() {
     let comms = config().connect_all(2).unwrap();
     comms[0].abort();
     let expected = "rank 0 aborted the communicator; call 1 (barrier) needed it";
-    assert_eq!(comms[1].barrier(), Err(Error::Remote(expected.into())));
+    assert_eq!(comms[1].barrier(), Err(Error::Remote(about(&[0], expected))));
 }

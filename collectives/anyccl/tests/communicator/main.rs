@@ -8,6 +8,7 @@ mod common;
 mod failures;
 mod joining;
 mod lending;
+mod nesting;
 mod operations;
 mod plans;
 mod recording;
@@ -23,6 +24,13 @@ use common::transports;
 
 /// More elements than a link's rings and sockets hold, so that a send has to wait.
 const HUGE: usize = 8 << 20;
+
+/// A message about these ranks of this process, as the program gets it.
+fn about(ranks: &[usize], message: &str) -> String {
+    let (pid, host) = (std::process::id(), rustix::system::uname());
+    let place = |rank| format!("rank {rank} is pid {pid} on {}", host.nodename().to_string_lossy());
+    format!("{message} ({})", ranks.iter().map(place).collect::<Vec<_>>().join("; "))
+}
 
 /// Stays on loopback, and turns a hang into an error.
 fn config() -> Config {

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyccl::{Communicator, Config, Error, Result};
 
-use crate::{assert_works, config, in_parallel, on_ranks, transports};
+use crate::{about, assert_works, config, in_parallel, on_ranks, transports};
 
 /// The members of a new communicator, once it has been seen to work.
 fn members(shrunk: Result<Communicator>) -> Result<Vec<usize>> {
@@ -130,7 +130,7 @@ fn a_live_rank_that_never_calls_is_named_and_can_then_be_excluded() {
         let ready = Barrier::new(3);
         in_parallel(comms, |comm| {
             ready.wait();
-            let problem = format!("rank {idle} did not join the shrink for 1s");
+            let problem = about(&[idle], &format!("rank {idle} did not join the shrink for 1s"));
             assert_eq!(comm.shrink_with(&[], &hasty).unwrap_err(), Error::Timeout(problem));
             assert_eq!(members(comm.shrink(&[idle])).unwrap().len(), 3);
         });

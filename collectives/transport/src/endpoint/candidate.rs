@@ -107,6 +107,8 @@ impl Candidate {
             watchers: lifeline::Watchers::new(),
             departures: Default::default(),
             jobs,
+            #[cfg(test)]
+            requests: 0.into(),
         });
         switchboard.owner.add(&switchboard);
         switchboard.say_goodbye_at_exit();

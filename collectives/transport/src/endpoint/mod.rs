@@ -19,6 +19,8 @@ mod survey;
 pub(crate) mod switchboard;
 mod table;
 mod tenant;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod wait_graph;
 mod watchdog;

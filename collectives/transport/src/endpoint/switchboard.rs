@@ -109,6 +109,8 @@ pub struct Switchboard {
     pub watchers: Watchers,
     pub departures: Departures,
     pub jobs: UnboundedSender<Job>,
+    #[cfg(test)]
+    pub requests: std::sync::atomic::AtomicUsize,
 }
 
 impl Switchboard {
@@ -307,6 +309,8 @@ impl Switchboard {
     }
 
     async fn answer(self: Arc<Self>, mut socket: Socket) -> Result<(), HandshakeError> {
+        #[cfg(test)]
+        self.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         let link = match socket.receive(MESSAGE_LIMIT).await? {
             Request::Link(link) | Request::Loan(link)
                 if link.peer as usize >= self.roster.cards.len() =>

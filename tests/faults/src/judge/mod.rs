@@ -5,8 +5,8 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use crate::event::{Event, Failure, Kind, Stage};
-use crate::scenario::{Fault, Lie, Phase, Scenario, Strike, Venue};
+use crate::event::{Event, Failure, Kind, Listed, Stage, named_ranks};
+use crate::scenario::{Afterwards, Fault, Lie, Phase, Scenario, Strike, Venue};
 use crate::supervisor::Record;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +27,8 @@ pub enum Offence {
     Vague,
     /// The survivors did not all end with one working communicator of just themselves.
     NotRecovered,
+    /// A side of a cut that has no majority went on.
+    TwoJobs,
     /// The victim never came to its fault, so the run shows nothing.
     NotStruck,
 }
@@ -52,6 +54,8 @@ pub fn judge(scenario: &Scenario, records: &[Record]) -> BTreeSet<(Offence, usiz
                 found.push(Offence::Crash);
             } else if !ended || (released && record.exit.is_none()) {
                 found.push(Offence::Hang);
+            } else if scenario.strike.fault == Fault::Cut {
+                found.extend(cut(scenario, rank, record));
             } else {
                 found.extend(outcome(scenario, rank, record));
                 found.extend(recovery(scenario, records, record));
@@ -66,7 +70,7 @@ pub fn judge(scenario: &Scenario, records: &[Record]) -> BTreeSet<(Offence, usiz
 fn outcome(scenario: &Scenario, rank: usize, record: &Record) -> Vec<Offence> {
     let Scenario { phase, strike, arena, .. } = scenario;
     let harmless = !arena.contains(&rank)
-        || matches!(strike.fault, Fault::Slow | Fault::LastSend)
+        || matches!(strike.fault, Fault::Slow | Fault::LastSend | Fault::LastSendAndQuit)
         || (*phase, strike.fault) == (Phase::Teardown, Fault::Exit);
     match record.failures().next() {
         // The victim had made all its calls.
@@ -76,17 +80,11 @@ fn outcome(scenario: &Scenario, rank: usize, record: &Record) -> Vec<Offence> {
         Some(failure) if strike.fault == Fault::Abort && rank == strike.victim => {
             Vec::from_iter((failure.kind != Kind::Aborted).then_some(Offence::WrongKind))
         }
-        Some(failure) => blame(scenario, *strike, arena, failure),
+        Some(failure) => blame(scenario, *strike, failure),
     }
 }
 
-/// `members` are the first ranks of the communicator that failed.
-fn blame(
-    scenario: &Scenario,
-    strike: Strike,
-    members: &[usize],
-    failure: &Failure,
-) -> Vec<Offence> {
+fn blame(scenario: &Scenario, strike: Strike, failure: &Failure) -> Vec<Offence> {
     let Failure { kind, message, stage, listed } = failure;
     let joining = *stage == Stage::Joining;
     let right_kind = match strike.fault {
@@ -98,12 +96,10 @@ fn blame(
     };
 
     let mut guilty = BTreeSet::from_iter([strike.victim].into_iter().chain(scenario.partner));
-    if matches!(strike.fault, Fault::Setting(_)) && members.len() == 2 {
-        guilty.extend(members);
+    if matches!(strike.fault, Fault::Setting(_)) && scenario.size() == 2 {
+        guilty.extend([0, 1]);
     }
-    let first_rank = |rank: usize| members.get(rank).copied().unwrap_or(usize::MAX);
-    let named: BTreeSet<_> = named_ranks(message).map(first_rank).collect();
-    let listed = listed.as_ref().map(|ranks| ranks.iter().copied().map(first_rank).collect());
+    let named: BTreeSet<_> = named_ranks(message).collect();
     // An id does not say which rank made it, if any did.
     let named_as_maker = joining
         && scenario.venue == Venue::Id { maker: strike.victim }
@@ -124,19 +120,41 @@ fn blame(
         (!right_kind, Offence::WrongKind),
         (!guilty.is_subset(&named) && !named_as_maker, Offence::VictimUnnamed),
         (!named.is_subset(&guilty), Offence::InnocentBlamed),
-        (listed.is_some_and(|listed: BTreeSet<_>| listed != named), Offence::WrongList),
+        (listed.as_ref().is_some_and(|listed| !lists(listed, &named)), Offence::WrongList),
         (vague, Offence::Vague),
+    ];
+    checks.into_iter().filter_map(|(failed, offence)| failed.then_some(offence)).collect()
+}
+
+/// Whether the list has just those of the named ranks that are in its communicator.
+fn lists(Listed { guilty, members }: &Listed, named: &BTreeSet<usize>) -> bool {
+    guilty.iter().copied().eq((0..members.len()).filter(|&rank| named.contains(&members[rank])))
+}
+
+/// Each side may blame only the other, and only the larger may go on.
+fn cut(scenario: &Scenario, rank: usize, record: &Record) -> Vec<Offence> {
+    let (side, wins) = scenario.side_of(rank);
+    let any = |is_it: &dyn Fn(Vec<usize>) -> bool| {
+        record.failures().any(|failure| is_it(named_ranks(&failure.message).collect()))
+    };
+    let has_shrunk = record.time_of(|event| matches!(event, Event::Shrunk(_))).is_some();
+    let was_refused = record.failures().last().is_some_and(|it| it.message.contains("no majority"));
+    let checks = [
+        (any(&|named| named.is_empty()), Offence::VictimUnnamed),
+        (any(&|named| named.iter().any(|it| side.contains(it))), Offence::InnocentBlamed),
+        (wins && !record.has(&Event::Members(side.clone())), Offence::NotRecovered),
+        (!wins && has_shrunk, Offence::TwoJobs),
+        (!wins && !has_shrunk && !was_refused, Offence::Vague),
     ];
     checks.into_iter().filter_map(|(failed, offence)| failed.then_some(offence)).collect()
 }
 
 /// Judges what a survivor did after its first error.
 fn recovery(scenario: &Scenario, records: &[Record], record: &Record) -> Vec<Offence> {
-    if scenario.phase != Phase::Shrink {
+    if !matches!(scenario.phase, Phase::Shrink | Phase::Nested(Afterwards::Shrink)) {
         return Vec::new();
     }
-    let everyone = || 0..scenario.size();
-    let survivors: Vec<_> = everyone().filter(|&rank| scenario.reports(rank)).collect();
+    let survivors: Vec<_> = (0..scenario.size()).filter(|&rank| scenario.reports(rank)).collect();
     let sizes = |record: &Record| -> Vec<Event> {
         let events = record.events.iter().map(|(_, event)| event.clone());
         events.filter(|event| matches!(event, Event::Shrunk(_))).collect()
@@ -144,23 +162,14 @@ fn recovery(scenario: &Scenario, records: &[Record], record: &Record) -> Vec<Off
     if sizes(record) != sizes(&records[survivors[0]]) || !record.has(&Event::Members(survivors)) {
         return vec![Offence::NotRecovered];
     }
-    let all_but = |gone| everyone().filter(|&rank| Some(rank) != gone).collect::<Vec<_>>();
     let later = |failure: &Failure| match (scenario.second, failure.stage) {
         // It was still taken along, and failed the new communicator.
-        (Some(second), Stage::Recovered) => {
-            blame(scenario, second, &all_but(Some(scenario.strike.victim)), failure)
-        }
+        (Some(second), Stage::Recovered) => blame(scenario, second, failure),
         // No death may fail the shrink itself.
         (Some(second @ Strike { fault: Fault::Stop | Fault::Absent, .. }), _) => {
-            blame(scenario, second, &all_but(None), failure)
+            blame(scenario, second, failure)
         }
         _ => vec![Offence::FalseAlarm],
     };
     record.failures().skip(1).flat_map(later).collect()
-}
-
-/// Each N of a `rank N`.
-fn named_ranks(message: &str) -> impl Iterator<Item = usize> {
-    let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    message.split("rank ").skip(1).filter_map(number)
 }

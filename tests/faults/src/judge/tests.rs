@@ -51,8 +51,16 @@ fn an_error_must_be_of_the_right_kind_and_name_just_the_victim() {
     assert_eq!(offences(&kill, &records(&[])), [Unnoticed]);
     let listing =
         |listed| Failure::new(&anyccl::Error::Remote(GONE.into()), Stage::Working, listed);
-    let of = |rank| offences(&kill, &records(&[Event::Failed(listing(Some(vec![rank])))]));
-    assert_eq!((of(1), of(2)), (vec![], vec![WrongList]));
+    let of = |rank| {
+        offences(
+            &kill,
+            &records(&[Event::Failed(listing(Some(Listed {
+                guilty: vec![rank],
+                members: vec![0, 2, 1],
+            })))]),
+        )
+    };
+    assert_eq!((of(2), of(1)), (vec![], vec![WrongList]));
 }
 
 #[test]
@@ -110,4 +118,18 @@ fn survivors_must_shrink_alike_to_just_themselves() {
         let second = Some(Strike { victim: 2, fault, delay: Duration::ZERO });
         assert_eq!(offences(&Scenario { second, ..shrink.clone() }, &retried), expected);
     }
+}
+
+#[test]
+fn only_the_larger_side_of_a_cut_may_go_on() {
+    let phase = Phase::Cut(crate::scenario::Cut::Drop);
+    let scenario = Scenario { far: vec![0], ..scenario(phase, Fault::Cut) };
+    let with = |lesser: &[Event]| {
+        let mut ranks = records(&[failed(Kind::Remote, "rank 0"), Event::Members(vec![1, 2])]);
+        ranks[0] = records(lesser).remove(0);
+        offences(&scenario, &ranks)
+    };
+    assert_eq!(with(&[failed(Kind::Remote, "no majority: rank 1")]), []);
+    assert_eq!(with(&[failed(Kind::Remote, "no majority: rank 0")]), [InnocentBlamed]);
+    assert_eq!(with(&[failed(Kind::Remote, "rank 1"), Event::Shrunk(1)]), [TwoJobs]);
 }

@@ -1,93 +1,16 @@
-//! Shrinking among processes that really are killed or stopped. Each test starts copies of itself
-//! as its ranks.
-
-#[allow(dead_code)]
-#[path = "../examples/survive.rs"]
-mod survive;
-
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyccl::{Communicator, Config};
 use fastrand::Rng;
 use rustix::process::{Pid, Signal, getpid, kill_process};
-use tempfile::TempDir;
 
-const SEED: &str = "RECOVERY_TEST_SEED";
-const ANSWER: &str = "RECOVERY_TEST_ANSWER";
+use crate::job::{kill_after, run_jobs, stop, wait_to_be_killed};
+use crate::survive;
 
-/// Ends the process when dropped.
-struct Rank(Child);
-
-impl Drop for Rank {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// Runs a job for each seed, on shared memory and TCP in turn. All ranks but those that `victims`
-/// draws must give an answer, and the same one, which goes to `check` with the victims.
-fn run_jobs(
-    (seeds, size): (u64, usize),
-    victims: fn(&mut Rng) -> Vec<usize>,
-    body: fn(Communicator, &[usize], &mut Rng) -> String,
-    check: impl Fn(&str, &[usize]),
-) {
-    if let Ok(seed) = env::var(SEED) {
-        let mut rng = Rng::with_seed(seed.parse().unwrap());
-        let answer = body(Communicator::from_env().unwrap(), &victims(&mut rng), &mut rng);
-        return fs::write(env::var(ANSWER).unwrap(), answer).unwrap();
-    }
-    for seed in 0..seeds {
-        let folder = TempDir::new().unwrap();
-        let answer_of = |rank: usize| folder.path().join(rank.to_string());
-        let start = |rank: usize| {
-            let mut command = Command::new(env::current_exe().unwrap());
-            command
-                .args(["--exact", "--nocapture", thread::current().name().unwrap()])
-                .envs([(SEED, seed.to_string()), ("RANK", rank.to_string())])
-                .env(ANSWER, answer_of(rank))
-                .env("WORLD_SIZE", size.to_string())
-                .env("ANYCCL_RENDEZVOUS", format!("file://{}/meet", folder.path().display()))
-                .env("ANYCCL_TRANSPORT", ["shm", "tcp"][seed as usize % 2])
-                .envs([("ANYCCL_IFNAME", "lo"), ("ANYCCL_BACKEND", "host")])
-                .envs([("ANYCCL_TIMEOUT", "60"), ("ANYCCL_LOG", "off")]);
-            Rank(command.stdout(Stdio::null()).spawn().unwrap())
-        };
-        let mut ranks: Vec<_> = (0..size).map(start).collect();
-        let victims = victims(&mut Rng::with_seed(seed));
-        let deadline = Instant::now() + Duration::from_secs(120);
-        let mut answers = Vec::new();
-        for rank in (0..size).filter(|rank| !victims.contains(rank)) {
-            while ranks[rank].0.try_wait().unwrap().is_none() {
-                assert!(Instant::now() < deadline, "seed {seed}: rank {rank} hangs");
-                thread::sleep(Duration::from_millis(5));
-            }
-            answers.push(fs::read_to_string(answer_of(rank)).ok());
-        }
-        assert!(answers.iter().all(|it| *it == answers[0]), "seed {seed}: {answers:?}");
-        check(answers[0].as_ref().unwrap_or_else(|| panic!("seed {seed}: all failed")), &victims);
-    }
-}
-
-fn kill_after(microseconds: u64) {
-    thread::spawn(move || {
-        thread::sleep(Duration::from_micros(microseconds));
-        kill_process(getpid(), Signal::KILL).unwrap();
-    });
-}
-
-/// A signal to the process would let this thread run on for a moment.
-fn stop() {
-    // SAFETY: the signal has no handler.
-    unsafe { libc::raise(libc::SIGSTOP) };
-}
-
-fn wait_to_be_killed() -> ! {
-    loop {
-        thread::park();
+fn wait_until_stopped(pid: i32) {
+    while !fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT") {
+        thread::sleep(Duration::from_millis(5));
     }
 }
 
@@ -145,7 +68,8 @@ fn a_stopped_rank_is_named_unless_some_list_has_it() {
         let error = comm.shrink_with(&[], &hasty).unwrap_err();
         let child = comm.shrink(if comm.rank() == 3 { victims } else { &[] }).unwrap();
         child.barrier().unwrap();
-        format!("{error}; {} are left", child.size())
+        let error = error.to_string();
+        format!("{}; {} are left", error.split(" (rank 0 is pid").next().unwrap(), child.size())
     };
     run_jobs(
         (2, 4),
@@ -171,10 +95,7 @@ fn an_excluded_rank_that_wakes_after_the_rest_have_left_does_not_go_on_alone() {
             assert!(errors.iter().all(|error| *error == errors[0]), "{errors:?}");
             return errors[0].clone();
         }
-        let status = format!("/proc/{}/status", sleeper[0]);
-        while !fs::read_to_string(&status).unwrap().contains("State:\tT") {
-            thread::sleep(Duration::from_millis(5));
-        }
+        wait_until_stopped(sleeper[0]);
         if rng.bool() {
             comm.shrink_with(&[], &Config::new().timeout(Duration::from_secs(1))).unwrap_err();
         }
@@ -215,4 +136,58 @@ fn the_example_trains_on_through_killed_ranks() {
         assert_eq!(numbers[0], 3.0);
         assert!(numbers[1..].iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-9), "{answer}");
     });
+}
+
+#[test]
+fn half_of_the_ranks_go_on_only_with_the_lowest_or_on_request() {
+    let body = |comm: Communicator, victims: &[usize], _: &mut Rng| {
+        let mut pids = [0; 2];
+        comm.all_gather((&[getpid().as_raw_pid()], &mut pids)).unwrap();
+        if comm.rank() == victims[0] {
+            stop();
+            wait_to_be_killed();
+        }
+        wait_until_stopped(pids[victims[0]]);
+        let refusal = comm.shrink(victims).err().map(|error| error.to_string());
+        let alone = comm.shrink_with(victims, &Config::new().shrink_minority(true)).unwrap();
+        assert_eq!(alone.parent_ranks(), [comm.rank()]);
+        refusal.unwrap_or_default()
+    };
+    run_jobs(
+        (4, 2),
+        |rng| vec![rng.usize(..2)],
+        body,
+        |refusal, victims| {
+            let is_refused =
+                refusal.starts_with("the shrink has no majority: rank 0 cannot be reached");
+            assert_eq!(is_refused, victims == [0], "{refusal}");
+        },
+    );
+}
+
+/// Rank 3 watches rank 4, so no lifeline brings it a note.
+#[test]
+fn stopped_ranks_that_wake_to_find_the_others_gone_on_are_no_majority() {
+    let body = |comm: Communicator, _: &[usize], _: &mut Rng| {
+        let mut pids = [0; 5];
+        comm.all_gather((&[getpid().as_raw_pid()], &mut pids)).unwrap();
+        let signal = |rank: usize, signal| kill_process(Pid::from_raw(pids[rank]).unwrap(), signal);
+        if comm.rank() >= 3 {
+            stop();
+            let refusal = comm.shrink(&[4]).unwrap_err().to_string();
+            assert!(refusal.starts_with("the shrink has no majority"), "{refusal}");
+            (0..3).for_each(|rank| signal(rank, Signal::KILL).unwrap());
+            return refusal;
+        }
+        pids[3..].iter().copied().for_each(wait_until_stopped);
+        let child = comm.shrink(&[3, 4]).unwrap();
+        drop(comm);
+        child.barrier().unwrap();
+        if child.rank() == 0 {
+            signal(3, Signal::CONT).unwrap();
+        }
+        wait_to_be_killed();
+    };
+    let check = |refusal: &str, _: &[usize]| assert!(refusal.contains("rank 0, rank 1, rank 2"));
+    run_jobs((2, 5), |_| vec![0, 1, 2, 4], body, check);
 }
