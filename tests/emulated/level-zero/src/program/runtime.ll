@@ -45,6 +45,18 @@ define internal i32 @_Z3clzi(i32 %value) {
   ret i32 %zeros
 }
 
+define internal float @_Z4fabsf(float %value) {
+  %magnitude = call float @llvm.fabs.f32(float %value)
+  ret float %magnitude
+}
+
+define internal double @_Z4fabsd(double %value) {
+  %magnitude = call double @llvm.fabs.f64(double %value)
+  ret double %magnitude
+}
+
 declare i32 @llvm.ctlz.i32(i32, i1)
+declare float @llvm.fabs.f32(float)
+declare double @llvm.fabs.f64(double)
 
 attributes #1000 = { nounwind }
