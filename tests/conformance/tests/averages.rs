@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use anyccl::Collective::AllReduce;
+use anyccl::Collective::{AllReduce, Reduce, ReduceScatter};
 use anyccl::plan::{Draft, Placement, Schedule, input, output, scratch};
 use anyccl::{Algorithm, Communicator, Config, DataType, Keyword, ReduceOp, raw};
 use anyccl_conformance::{Options, Outcome, float};
@@ -129,6 +129,41 @@ fn every_algorithm_keeps_to_the_bound() {
         on_hosts(&Config::new(), hosts, |comm| {
             let algorithms = Algorithm::ALL.iter().filter(|it| it.serves(AllReduce));
             algorithms.for_each(|&algorithm| check(comm, Some(algorithm)));
+        });
+    }
+}
+
+/// Sums of these overflow, and so large a call takes several folds by default.
+#[test]
+fn large_calls_give_back_a_value_that_all_ranks_hold() {
+    const BYTES: usize = 1 << 20;
+    let floats = [(DataType::F16, 30_000.0), (DataType::F8E4M3, 192.0)];
+    let floats = floats.map(|(data_type, value)| (data_type, float::encode(data_type, value)));
+    let run = |comm: &Communicator, collective, algorithm, (data_type, bits): (DataType, u64)| {
+        let size = data_type.size();
+        let word = (0..8 / size).fold(0, |word, nth| word | bits << (8 * size * nth));
+        let bytes = if collective == ReduceScatter { BYTES / comm.size() } else { BYTES };
+        let (input, mut output) = (vec![word; BYTES / 8], vec![0u64; bytes / 8]);
+        let mut call = raw::Call::new(collective, data_type, bytes / size);
+        (call.send, call.recv) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
+        (call.op, call.algorithm) = (ReduceOp::Avg, algorithm);
+        // SAFETY: the call blocks, and the vectors hold its elements.
+        unsafe { comm.submit(&call, None) }.unwrap();
+        if collective != Reduce || comm.rank() == 0 {
+            let wrong = output.into_iter().find(|&it| it != word);
+            assert_eq!(wrong, None, "{collective} of {data_type} by {algorithm:?}");
+        }
+    };
+    for hosts in ["aa", "aaaa", "aabb"] {
+        on_hosts(&Config::new(), hosts, |comm| {
+            for collective in [AllReduce, Reduce, ReduceScatter] {
+                let algorithms = Algorithm::ALL.iter().filter(|it| it.serves(collective));
+                for algorithm in algorithms.copied().map(Some).chain([None]) {
+                    for value in floats.into_iter().chain([(DataType::I8, 100)]) {
+                        run(comm, collective, algorithm, value);
+                    }
+                }
+            }
         });
     }
 }
