@@ -1,5 +1,5 @@
 /* An all-reduce fails. The first argument says what the program does next, and the second whether
- * the peer is killed or the driver refuses a launch. */
+ * the peer is killed during the call, is dead before it, or the driver refuses a launch. */
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -17,8 +17,8 @@ enum { COUNT = 1000 };
 static CUstream stream;
 static CUdeviceptr buffer;
 
-static void sum(ncclComm_t comm) {
-  OK(ncclAllReduce((void *)buffer, (void *)buffer, COUNT, ncclInt, ncclSum, comm, stream));
+static ncclResult_t sum(ncclComm_t comm) {
+  return ncclAllReduce((void *)buffer, (void *)buffer, COUNT, ncclInt, ncclSum, comm, stream);
 }
 
 /* The first call opens the links, so the second does not need the peer in order to return. */
@@ -28,8 +28,7 @@ static ncclComm_t join(ncclUniqueId id, int rank) {
   OK(cuInit(0) || cuDevicePrimaryCtxRetain(&context, rank) || cuCtxSetCurrent(context));
   OK(ncclCommInitRank(&comm, 2, id, rank));
   OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) || cuMemAlloc(&buffer, 4 * COUNT));
-  sum(comm);
-  OK(cuStreamSynchronize(stream));
+  OK(sum(comm) || cuStreamSynchronize(stream));
   return comm;
 }
 
@@ -37,8 +36,7 @@ static void go_on_alone(ncclComm_t comm) {
   ncclComm_t alone;
   int peer = 1;
   OK(ncclCommShrink(comm, &peer, 1, &alone, NULL, NCCL_SHRINK_DEFAULT) || ncclCommDestroy(comm));
-  sum(alone);
-  OK(cuStreamSynchronize(stream) || ncclCommDestroy(alone));
+  OK(sum(alone) || cuStreamSynchronize(stream) || ncclCommDestroy(alone));
 }
 
 int main(int argc, char **argv) {
@@ -57,14 +55,15 @@ int main(int argc, char **argv) {
   OK(ncclGetUniqueId(&id));
   EXPECT(write(ends[1], &id, sizeof id) == sizeof id);
   ncclComm_t comm = join(id, 0);
-  sum(comm);
   const char *how = argv[1];
-  int is_killed = !strcmp(argv[2], "killed");
+  int is_killed = strcmp(argv[2], "refused"), is_dead_first = !strcmp(argv[2], "dead");
   ncclResult_t expected = is_killed ? ncclRemoteError : ncclSystemError;
+  if (!is_dead_first) OK(sum(comm));
   if (is_killed) EXPECT(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
 
-  ncclResult_t state = ncclSuccess;
-  if (!strcmp(how, "waits")) {
+  /* The call itself gives the error if the death is known by then. */
+  ncclResult_t state = is_dead_first ? sum(comm) : ncclSuccess;
+  if (!strcmp(how, "waits") && state == ncclSuccess) {
     EXPECT(cuStreamSynchronize(stream) == CUDA_ERROR_LAUNCH_FAILED);
     EXPECT(ncclCommDestroy(comm) == expected);
   } else if (!strcmp(how, "destroys")) {

@@ -47,30 +47,34 @@ struct State {
 
 #[pyclass(frozen, module = "anyccl._native")]
 #[derive(Clone)]
-pub struct Work(Arc<Watched<State>>, Origin, Observer);
+pub struct Work {
+    state: Arc<Watched<State>>,
+    origin: Origin,
+    observer: Observer,
+}
 
 impl Default for Work {
     fn default() -> Self {
-        Self(Arc::default(), Origin::here(), Observer::default())
+        Self { state: Arc::default(), origin: Origin::here(), observer: Observer::default() }
     }
 }
 
 impl Work {
     pub fn observed_by(self, observer: Observer) -> Self {
-        Self(self.0, self.1, observer)
+        Self { observer, ..self }
     }
 
     pub fn end(&self, outcome: anyccl::Result<()>) {
-        self.0.change(|state| {
+        self.state.change(|state| {
             state.outcome = Some(outcome);
             state.listeners.drain(..).for_each(|(queue, token)| queue.put(token));
         });
     }
 
     fn state(&self) -> PyResult<&Watched<State>> {
-        match self.1.is_inherited() {
+        match self.origin.is_inherited() {
             true => Err(PyValueError::new_err("this work belongs to the parent process")),
-            false => Ok(&self.0),
+            false => Ok(&self.state),
         }
     }
 }
@@ -78,20 +82,29 @@ impl Work {
 #[pymethods]
 impl Work {
     fn is_done(&self) -> PyResult<bool> {
-        Ok(lock(&self.state()?.value).outcome.is_some() || self.2.poll().is_err())
+        Ok(lock(&self.state()?.value).outcome.is_some() || self.observer.is_blocked())
+    }
+
+    /// Whether a work that is done has an error to raise. Unlike a wait, it lets no held stream go on.
+    fn has_failed(&self) -> PyResult<bool> {
+        let has_failed = matches!(lock(&self.state()?.value).outcome, Some(Err(_)));
+        Ok(has_failed || self.observer.error().is_err())
     }
 
     /// Says whether the calls have ended within `seconds`, and raises their error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let limit = seconds.and_then(|it| Duration::try_from_secs_f64(it.max(0.0)).ok());
         let (state, start) = (self.state()?, Instant::now());
-        let _listening = lock(&state.value).outcome.is_none().then(|| self.2.listen());
+        let listening = lock(&state.value).outcome.is_none().then(|| self.observer.listen());
         loop {
             let left = limit.unwrap_or(Duration::MAX).saturating_sub(start.elapsed());
             match py.detach(|| state.wait(left.min(BETWEEN_SIGNALS), |it| it.outcome.clone())) {
-                Some(outcome) => return self.2.conclude(outcome).map(|()| true).map_err(raise),
+                Some(outcome) => {
+                    return self.observer.conclude(outcome).map(|()| true).map_err(raise);
+                }
                 None if left <= BETWEEN_SIGNALS => {
-                    return self.2.poll().map(|()| false).map_err(raise);
+                    drop(listening);
+                    return self.observer.error().map(|()| false).map_err(raise);
                 }
                 None => py.check_signals()?,
             }

@@ -141,7 +141,10 @@ class Devices(unittest.TestCase):
         if RANK == 3:
             checked(DRIVER.driver.cuStreamSynchronize(handle))
         else:
-            time.sleep(3)
+            while not work.is_completed():
+                time.sleep(0.01)
+            # That told the program of no failure.
+            time.sleep(1)
             self.assertEqual(DRIVER.driver.cuStreamQuery(handle), Cuda.NOT_READY)
         self.assertRaises(RemoteError, work.wait)
         checked(DRIVER.driver.cuStreamSynchronize(handle))

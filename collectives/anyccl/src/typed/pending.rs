@@ -60,7 +60,7 @@ impl Communicator {
         if launched.is_err() {
             end(&state, launched);
         }
-        Pending(state, Origin::here(), observer, None)
+        Pending { state, origin: Origin::here(), observer, listening: None }
     }
 }
 
@@ -82,12 +82,20 @@ fn end<B>(state: &Mutex<State<B>>, outcome: Result<()>) {
 
 /// A call in progress. Await it on any executor, or [`wait`](Self::wait), to get its buffers back.
 #[must_use = "the call runs anyway, but its buffers and its error are lost"]
-pub struct Pending<B>(Arc<Mutex<State<B>>>, Origin, Observer, Option<Listening>);
+pub struct Pending<B> {
+    state: Arc<Mutex<State<B>>>,
+    origin: Origin,
+    observer: Observer,
+    /// While it is awaited.
+    listening: Option<Listening>,
+}
 
 impl<B> Pending<B> {
     /// Whether the call has ended, well or badly. That can be a moment after its stream has gone on.
     pub fn is_done(&self) -> bool {
-        self.1.is_inherited() || lock(&self.0).outcome.is_some() || self.2.poll().is_err()
+        self.origin.is_inherited()
+            || lock(&self.state).outcome.is_some()
+            || self.observer.is_blocked()
     }
 
     /// Blocks until the call has ended.
@@ -100,7 +108,7 @@ impl<B> Future for Pending<B> {
     type Output = std::result::Result<B, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self(state, origin, observer, listening) = self.get_mut();
+        let Self { state, origin, observer, listening } = self.get_mut();
         let mut state = lock(state);
         if let Some(outcome) =
             state.outcome.clone().or(Error::unless_at_home(*origin).err().map(Err))
@@ -120,7 +128,7 @@ impl<B> Future for Pending<B> {
 
 impl<B> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("done", &lock(&self.0).outcome.is_some()).finish()
+        f.debug_struct("Pending").field("done", &lock(&self.state).outcome.is_some()).finish()
     }
 }
 

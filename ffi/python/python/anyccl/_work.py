@@ -30,7 +30,7 @@ class Work:
 
     def is_completed(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
-        return self._native.is_done() and (self.exception() is not None or self.wait())
+        return self._native.is_done() and (self._native.has_failed() or self.wait())
 
     def exception(self) -> Exception | None:
         """What `wait` raises, if the calls have ended badly."""

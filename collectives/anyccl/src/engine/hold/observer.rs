@@ -53,8 +53,13 @@ impl Wait {
 }
 
 impl Registry {
+    fn unacknowledged(&self) -> impl Iterator<Item = &Arc<Held>> {
+        self.holds.iter().filter(|held| !held.acknowledgement.is_given())
+    }
+
+    /// Ends each hold that blocks a wait, which gets its error.
     pub(super) fn deliver(&self) {
-        for held in self.holds.iter().filter(|held| !held.acknowledgement.is_given()) {
+        for held in self.unacknowledged() {
             for mut wait in self.waits.iter().map(|wait| lock(wait)) {
                 if wait.is_behind(held) {
                     wait.error.get_or_insert_with(|| held.error.clone());
@@ -117,13 +122,20 @@ impl Observer {
         Listening(self.clone())
     }
 
-    /// Says that the program has asked without waiting. Gives the error of a hold that it has ended.
-    pub fn poll(&self) -> Result<()> {
-        drop(self.listen());
-        self.error()
+    /// Whether a hold blocks it, so that a wait would give an error. The hold stays, since this
+    /// answer tells the program of no failure.
+    pub fn is_blocked(&self) -> bool {
+        let Some(wait) = &self.0 else { return false };
+        let (registry, mut wait) = (lock_global(&REGISTRY), lock(wait));
+        wait.since.get_or_insert_with(Instant::now);
+        if let Some(held) = registry.unacknowledged().find(|held| wait.is_behind(held)) {
+            wait.error.get_or_insert_with(|| held.error.clone());
+        }
+        wait.error.is_some()
     }
 
-    fn error(&self) -> Result<()> {
+    /// The error of the first hold that has blocked it.
+    pub fn error(&self) -> Result<()> {
         self.0.as_ref().and_then(|wait| lock(wait).error.clone()).map_or(Ok(()), Err)
     }
 

@@ -114,6 +114,7 @@ class StreamWork(HostWork):
     def __init__(self, results: list[Tensor], work: _work.Work, stream: torch.cuda.Stream) -> None:
         super().__init__(results, work)
         self._stream, self._event = stream, stream.record_event()
+        self._has_failed = work._native.has_failed
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         self._report_wait()
@@ -124,7 +125,8 @@ class StreamWork(HostWork):
         return True
 
     def is_completed(self) -> bool:
-        return super().is_completed() and bool(self._event.query())
+        # A failed call holds the stream ahead of the event.
+        return super().is_completed() and (self._has_failed() or bool(self._event.query()))
 
     def get_future(self) -> Future[Any]:
         if self._future is None and not self.exception():

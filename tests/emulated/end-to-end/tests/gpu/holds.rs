@@ -130,7 +130,8 @@ fn is_idle_with_a_graph(then_replays: bool) {
             rank.meet();
             let Some(graph) = graph else { return };
             if then_replays {
-                graph.launch(&rank.stream);
+                // The first has the peer's message, and so ends well.
+                (0..2).for_each(|_| graph.launch(&rank.stream));
                 return assert_trapped(&rank.stream);
             }
             std::thread::sleep(Duration::from_secs(11));
@@ -165,6 +166,18 @@ fn uses_only_another_communicator() {
     });
 }
 
+/// To hear that a call is done is not to hear that it has failed.
+fn only_asks_whether_a_call_is_done() {
+    loses_its_context(&[], "failing cuda device 0", || {
+        let [comm, peer] = connect(&config(), &["cuda", "host"]).try_into().unwrap();
+        let stream = Stream::new(comm.device()).unwrap();
+        let pending = comm.enqueue(Call::barrier(), &stream);
+        peer.abort();
+        assert!(eventually(|| pending.is_done()));
+        assert_trapped(&stream);
+    });
+}
+
 /// These take ten seconds each.
 #[test]
 fn a_program_that_does_not_ask_gets_no_success() {
@@ -188,6 +201,7 @@ fn a_program_that_does_not_ask_gets_no_success() {
         || is_idle_with_a_graph(false),
         waits_for_a_follower,
         uses_only_another_communicator,
+        only_asks_whether_a_call_is_done,
     ];
     side_by_side(cases, |case| case());
 }
