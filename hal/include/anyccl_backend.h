@@ -284,6 +284,11 @@ typedef struct {
    * Since 1.1.
    */
   uint32_t (*can_average)(void *device, uint32_t *can);
+  /**
+   * Fails the device for the whole process, even while streams are held, so that no wait through
+   * the vendor's API succeeds any more. Without it, the library ends the process instead. Since 1.1.
+   */
+  uint32_t (*trap)(void *device);
 } anycclBackend_t;
 
 /** What a plug-in exports. It may be called many times. The table lasts, and never changes. */

@@ -51,7 +51,8 @@
     ANYCCL_CONFIG_UNDEF_PTR, /* algorithmPath */                           \
     ANYCCL_CONFIG_UNDEF_PTR, /* trace */                                   \
     ANYCCL_CONFIG_UNDEF_PTR, /* runner */                                  \
-    ANYCCL_CONFIG_UNDEF_PTR  /* tuning */                                  \
+    ANYCCL_CONFIG_UNDEF_PTR, /* tuning */                                  \
+    ANYCCL_CONFIG_UNDEF_INT  /* releaseOnFailure */                        \
   }
 
 /** Marks a config that came from ANYCCL_CONFIG_INITIALIZER. */
@@ -210,6 +211,11 @@ typedef struct {
   const char *runner;
   /** ANYCCL_TUNING: tables from `anyccl tune`, separated by colons. */
   const char *tuning;
+  /**
+   * ANYCCL_RELEASE_ON_FAILURE: 1 if the program calls anycclCommGetAsyncError after each wait
+   * through its GPU vendor's API, so that a stream may go on at once behind a failed call; or 0.
+   */
+  int releaseOnFailure;
 } anycclConfig_t;
 
 /**
@@ -361,6 +367,12 @@ anycclResult_t anycclCommGetAsyncError(anycclComm_t comm, anycclResult_t *asyncE
  * communicator has failed. It does not wait for the replays of a graph.
  */
 anycclResult_t anycclCommSynchronize(anycclComm_t comm);
+
+/**
+ * Waits as anycclCommSynchronize does, for a program that is about to destroy the communicator. It
+ * returns a failure only if a call has failed and the program has yet to be told.
+ */
+anycclResult_t anycclCommDrain(anycclComm_t comm);
 
 /**
  * Gives up the communicator, without waiting. Calls that are already running, on a stream or
@@ -707,7 +719,10 @@ anycclResult_t anycclEventCreate(anycclEvent_t *event, anycclComm_t comm);
  */
 anycclResult_t anycclEventRecord(anycclEvent_t event, anycclStream_t stream);
 
-/** Waits until the work that the event stands for has ended, well or badly. */
+/**
+ * Waits until the work that the event stands for has ended, well or badly. On a GPU, it returns the
+ * error of a failed call that holds the stream because the program has yet to be told.
+ */
 anycclResult_t anycclEventSynchronize(anycclEvent_t event);
 
 /** As anycclEventSynchronize, but returns anycclInProgress where that would wait. */
