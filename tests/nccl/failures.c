@@ -7,6 +7,7 @@
 #include <nccl.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,19 +43,23 @@ static void go_on_alone(ncclComm_t comm) {
 int main(int argc, char **argv) {
   ncclUniqueId id;
   int ends[2];
-  EXPECT(argc == 3 && pipe(ends) == 0);
+  EXPECT(argc == 3 && socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
   pid_t peer = fork();
   EXPECT(peer >= 0);
   if (peer == 0) {
     close(ends[1]);
     EXPECT(read(ends[0], &id, sizeof id) == sizeof id);
     join(id, 1);
+    EXPECT(write(ends[0], "", 1) == 1);
     /* It stays until it is killed, or its parent ends. */
     _exit((int)read(ends[0], &id, 1));
   }
+  close(ends[0]);
   OK(ncclGetUniqueId(&id));
   EXPECT(write(ends[1], &id, sizeof id) == sizeof id);
   ncclComm_t comm = join(id, 0);
+  /* Otherwise the failure could catch the peer in its first call. */
+  EXPECT(read(ends[1], &id, 1) == 1);
   const char *how = argv[1];
   int is_killed = strcmp(argv[2], "refused"), is_dead_first = !strcmp(argv[2], "dead");
   ncclResult_t expected = is_killed ? ncclRemoteError : ncclSystemError;

@@ -67,9 +67,9 @@ static void draining_reports_a_failed_call_that_nothing_else_has(void) {
   OK(anycclCommAbort(comms[2]));
   OK(anycclCommDrain(comms[1]));
   OK(anycclCommAbort(comms[1]));
-  FAILS(anycclCommDrain(comms[0]), anycclRemoteError, "aborted");
+  FAILS(anycclCommDrain(comms[0]), anycclRemoteError, "call 1 (barrier)");
   OK(anycclCommDrain(comms[0]));
-  FAILS(anycclCommSynchronize(comms[0]), anycclRemoteError, "aborted");
+  FAILS(anycclCommSynchronize(comms[0]), anycclRemoteError, "call 1 (barrier)");
   OK(anycclStreamDestroy(stream));
   OK(anycclCommDestroy(comms[0]));
 }
