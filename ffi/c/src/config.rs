@@ -65,6 +65,7 @@ pub struct anycclConfig_t {
     /// ANYCCL_RELEASE_ON_FAILURE: 1 if the program calls anycclCommGetAsyncError after each wait
     /// through its GPU vendor's API, so that a stream may go on at once behind a failed call; or 0.
     pub releaseOnFailure: c_int,
+    // A later field must not lie in the padding here, where the size could not show that it is set.
 }
 
 impl anycclConfig_t {
