@@ -16,6 +16,8 @@ use super::path::{Path, entry_points, lanes};
 pub struct Portable;
 
 impl Path for Portable {
+    const HAS_FMA: bool = true;
+
     entry_points!();
 
     #[inline(always)]

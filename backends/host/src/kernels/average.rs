@@ -1,7 +1,8 @@
 //! The folds of an [`Average`], whose bits are their operand.
 
+use std::hint::select_unpredictable;
 use std::mem::transmute_copy;
-use std::ops::{Add, Neg};
+use std::ops::{Add, Div, Neg};
 
 use anyccl_hal::Average;
 
@@ -59,19 +60,25 @@ pub trait Float:
 {
     /// The bits of its largest finite value.
     const LARGEST: Self::Stored;
+    /// Whether its values are all far from the ends of the wide type's range.
+    const HAS_SMALL_RANGE: bool;
 }
 
 macro_rules! floats {
-    ($($name:ty: $largest:expr),+) => {$(
+    ($has_small_range:expr => $($name:ty: $largest:expr),+) => {$(
         impl Float for $name {
             const LARGEST: Self::Stored = $largest;
+            const HAS_SMALL_RANGE: bool = $has_small_range;
         }
     )+};
 }
-floats!(F8E4M3: 0x7e, F8E5M2: 0x7b, F16: 0x7bff, Bf16: 0x7f7f, F32: f32::MAX.to_bits(), F64: f64::MAX.to_bits());
+floats!(true => F8E4M3: 0x7e, F8E5M2: 0x7b, F16: 0x7bff);
+floats!(false => Bf16: 0x7f7f, F32: f32::MAX.to_bits(), F64: f64::MAX.to_bits());
 
 /// A type that floats are folded in.
-pub trait Real: Number + Neg<Output = Self> + PartialOrd {
+pub trait Real: Number + Neg<Output = Self> + Div<Output = Self> + PartialOrd {
+    fn nearest(value: f64) -> Self;
+    fn mul_add(self, factor: Self, term: Self) -> Self;
     fn power_of_two(exponent: i32) -> Self;
     fn is_finite(self) -> bool;
 }
@@ -79,6 +86,14 @@ pub trait Real: Number + Neg<Output = Self> + PartialOrd {
 macro_rules! reals {
     ($($name:ty),+) => {$(
         impl Real for $name {
+            #[inline(always)]
+            fn nearest(value: f64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn mul_add(self, factor: Self, term: Self) -> Self {
+                self.mul_add(factor, term)
+            }
             #[inline(always)]
             fn power_of_two(exponent: i32) -> Self {
                 let field = (exponent + Self::MAX_EXP - 1) as u64;
@@ -93,13 +108,46 @@ macro_rules! reals {
 }
 reals!(f32, f64);
 
-/// Floats, at little more than the cost of a sum while the results are in range. Without `SCALES`
-/// no source has an exponent, and without `DIVIDES` the divisor is a power of two. Branching on
-/// those within a loop would spoil how it is vectorised.
-pub struct Quick<const SCALES: bool, const DIVIDES: bool>;
+/// Two sources of floats, at about the cost of a sum while the results are in range. Without `DIVIDES`
+/// the divisor is a power of two. Branching on that within a loop would spoil how it is vectorised.
+pub struct Pair<const DIVIDES: bool>;
 
-impl<E: Float, const SCALES: bool, const DIVIDES: bool> Fold<E> for Quick<SCALES, DIVIDES> {
+impl<E: Float, const DIVIDES: bool> Fold<E> for Pair<DIVIDES> {
     const IS_COMMON: bool = true;
+    type Fallback = Careful;
+
+    #[inline(always)]
+    unsafe fn block<P: Path, const N: usize>(
+        sources: &[*const u8],
+        offset: usize,
+        operand: u64,
+    ) -> Option<[E::Stored; N]> {
+        // SAFETY: the caller vouches for the CPU and the operand, and that there are two sources.
+        unsafe {
+            let average = Average::from_bits(operand).unwrap_unchecked();
+            let (a, b) = (*sources.get_unchecked(0), *sources.get_unchecked(1));
+            let (first, second) = (average.exponent(0), average.exponent(1));
+            let (most, least) = (first.max(second), first.min(second));
+            // A branch would keep all of this in the loop.
+            let high = select_unpredictable(first < second, b, a);
+            let low = select_unpredictable(first < second, a, b);
+            let (high, low) = (load::<P, E, N>(high.add(offset)), load::<P, E, N>(low.add(offset)));
+            // The product is exact, so fusing changes no bit.
+            let factor = Real::power_of_two(most - least);
+            let sum = lanes!(N, |lane| match P::HAS_FMA {
+                true => high[lane].mul_add(factor, low[lane]),
+                false => high[lane].product(factor).sum(low[lane]),
+            });
+            finish::<P, E, DIVIDES, N>(sum, least, average.divisor())
+        }
+    }
+}
+
+/// The same for any number of sources. Without `SCALES` none has an exponent.
+pub struct Many<const SCALES: bool, const DIVIDES: bool>;
+
+impl<E: Float, const SCALES: bool, const DIVIDES: bool> Fold<E> for Many<SCALES, DIVIDES> {
+    const IS_COMMON: bool = false;
     type Fallback = Careful;
 
     #[inline(always)]
@@ -111,17 +159,50 @@ impl<E: Float, const SCALES: bool, const DIVIDES: bool> Fold<E> for Quick<SCALES
         // SAFETY: the caller vouches for the CPU, the sources and the operand.
         unsafe {
             let average = Average::from_bits(operand).unwrap_unchecked();
-            let (sum, divisor) =
-                (sum::<P, E, SCALES, N>(sources, offset, average, 0), average.divisor());
-            let results = match DIVIDES {
-                true => lanes!(N, |lane| sum[lane].quotient(divisor)),
-                false => scale(sum, -(divisor.ilog2() as i32)),
-            };
-            // Whatever needs care, a NaN included, narrows to the largest value or above.
-            let stored = E::narrow::<P, N>(results, false);
-            if any_reaches::<P, _, N>(stored, E::LARGEST) { None } else { Some(stored) }
+            let sum = sum::<P, E, SCALES, N>(sources, offset, average, 0);
+            finish::<P, E, DIVIDES, N>(sum, 0, average.divisor())
         }
     }
+}
+
+/// Multiplies by two to `exponent`, divides and narrows, unless some result needs care.
+///
+/// # Safety
+///
+/// The CPU has `P`.
+#[inline(always)]
+unsafe fn finish<P: Path, E: Float, const DIVIDES: bool, const N: usize>(
+    sum: [E::Wide; N],
+    exponent: i32,
+    divisor: u32,
+) -> Option<[E::Stored; N]> {
+    let results = if DIVIDES {
+        let divisor = f64::from(divisor) * f64::power_of_two(-exponent);
+        match P::HAS_FMA && E::HAS_SMALL_RANGE {
+            true => divide_by_multiplying(sum, divisor),
+            false => lanes!(N, |lane| sum[lane] / Real::nearest(divisor)),
+        }
+    } else {
+        scale(sum, exponent - divisor.ilog2() as i32)
+    };
+    // SAFETY: the caller vouches for the CPU.
+    unsafe {
+        // Whatever needs care, a NaN included, narrows to the largest value or above.
+        let stored = E::narrow::<P, N>(results, false);
+        if any_reaches::<P, _, N>(stored, E::LARGEST) { None } else { Some(stored) }
+    }
+}
+
+/// Gives division's bits, sooner, for an `f32` far from underflow. With the reciprocal in two parts
+/// the error is below 2<sup>-45</sup>, and no quotient by 14 bits comes within 2<sup>-39</sup> of a tie.
+#[inline(always)]
+fn divide_by_multiplying<T: Real, const N: usize>(values: [T; N], divisor: f64) -> [T; N] {
+    const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS;
+    let reciprocal = divisor.recip();
+    // Truncated, since a negative second part would lose the sign of a zero.
+    let first = f64::from_bits(reciprocal.to_bits() >> DROPPED_BITS << DROPPED_BITS);
+    let (first, second) = (T::nearest(first), T::nearest(reciprocal - first));
+    lanes!(N, |lane| values[lane].mul_add(first, values[lane].product(second)))
 }
 
 /// Floats, whatever their values.

@@ -76,18 +76,8 @@ impl Element for Bf16 {
 
     #[inline(always)]
     unsafe fn widen<P: Path, const N: usize>(stored: [u16; N]) -> [f32; N] {
-        const { assert!(N == 1 || N.is_multiple_of(2)) };
-        if N == 1 {
-            return [f32::from_bits(u32::from(stored[0]) << 16); N];
-        }
-        let mut wide = [0.0; N];
-        for index in 0..N / 2 {
-            // SAFETY: the array holds `N / 2` pairs.
-            let pair = unsafe { stored.as_ptr().cast::<u32>().add(index).read_unaligned() };
-            wide[index] = f32::from_bits(pair << 16);
-            wide[N / 2 + index] = f32::from_bits(pair & 0xffff_0000);
-        }
-        wide
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { P::widen_bf16(stored) }
     }
 
     #[inline(always)]

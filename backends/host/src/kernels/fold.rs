@@ -188,7 +188,7 @@ pub trait Fold<E: Element> {
     /// # Safety
     ///
     /// The CPU has `P`, there is at least one source, the block lies within each, and the operand
-    /// is one of this fold's.
+    /// and the number of sources are ones that this fold is for.
     unsafe fn block<P: Path, const N: usize>(
         sources: &[*const u8],
         offset: usize,

@@ -77,6 +77,23 @@ impl Format {
     }
 }
 
+/// The even elements, and then the odd ones.
+#[inline(always)]
+pub fn widen_bf16<const N: usize>(stored: [u16; N]) -> [f32; N] {
+    const { assert!(N == 1 || N.is_multiple_of(2)) };
+    if N == 1 {
+        return [f32::from_bits(u32::from(stored[0]) << 16); N];
+    }
+    let mut wide = [0.0; N];
+    for index in 0..N / 2 {
+        // SAFETY: the array holds `N / 2` pairs.
+        let pair = unsafe { stored.as_ptr().cast::<u32>().add(index).read_unaligned() };
+        wide[index] = f32::from_bits(pair << 16);
+        wide[N / 2 + index] = f32::from_bits(pair & 0xffff_0000);
+    }
+    wide
+}
+
 /// Bits whose upper half is the nearest bfloat16, ties to even, unless `value` is a NaN.
 #[inline(always)]
 pub fn round_to_bf16(value: f32) -> u32 {

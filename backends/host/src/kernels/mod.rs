@@ -38,7 +38,7 @@ anyccl_hal::keywords! {
     pub enum Isa ("instruction set") {
         /// What every CPU of the target has: SSE2 on x86-64, NEON on aarch64.
         Portable = "portable",
-        /// AVX2 and F16C.
+        /// AVX2, F16C and FMA.
         Avx2 = "avx2",
         /// AVX-512 F, BW, DQ and VL.
         Avx512 = "avx512",
@@ -89,7 +89,7 @@ unsafe impl<P: Path> HostKernels for Kernels<P> {
         count: usize,
     ) {
         let _mode = DefaultFloatMode::enter();
-        let (kernel, operand) = table::look_up::<P>(reduction);
+        let (kernel, operand) = table::look_up::<P>(reduction, sources.len());
         // SAFETY: the CPU has `P`, and the caller vouches for the ranges.
         unsafe { kernel.run(sources, sinks, count, reduction.data_type.size(), operand) }
     }

@@ -5,9 +5,13 @@ use anyccl_hal::Sink;
 use super::element::Element;
 use super::fold::Fold;
 use super::lines::Line;
+use super::minifloat;
 
 /// An instruction set. Every method requires that the CPU has it.
 pub trait Path: Sized + Send + Sync + 'static {
+    /// Whether a fused multiply-add is one instruction.
+    const HAS_FMA: bool;
+
     /// [`super::fold::fold_body`], compiled for this instruction set.
     unsafe fn fold_body<E: Element, R: Fold<E>, const LINE: usize>(
         sources: &[*const u8],
@@ -35,6 +39,12 @@ pub trait Path: Sized + Send + Sync + 'static {
     unsafe fn any_carries(line: Line, addend: u64, signs: u64) -> bool {
         let words = line.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
         words.fold(0, |all, word| all | (word & !signs).wrapping_add(addend)) & signs != 0
+    }
+
+    /// As [`minifloat::widen_bf16`]. Left to itself, the compiler may reverse the lanes of that.
+    #[inline(always)]
+    unsafe fn widen_bf16<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        minifloat::widen_bf16(stored)
     }
 
     /// Converts from binary16.

@@ -3,7 +3,7 @@
 use anyccl_hal::{DataType, Finish, Operator, Reduction, Scalar};
 
 use super::Portable;
-use super::average::{Exact, Quick};
+use super::average::{Exact, Many, Pair};
 use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16, F32, F64};
 use super::fold::{Kernel, Lanewise};
 use super::path::Path;
@@ -11,7 +11,7 @@ use super::rule::{And, DividedSum, Max, Min, MultipliedSum, Or, Prod, Sum, Xor};
 
 /// The kernel, and the operand to call it with.
 #[inline(always)]
-pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
+pub fn look_up<P: Path>(reduction: &Reduction, sources: usize) -> (&'static Kernel, u64) {
     macro_rules! kernel {
         ($element:ty, $rule:ty) => {{
             const BYTES: usize = size_of::<<$element as Element>::Stored>();
@@ -71,10 +71,12 @@ pub fn look_up<P: Path>(reduction: &Reduction) -> (&'static Kernel, u64) {
         (Operator::Sum, Finish::Average(average)) => {
             let divides = !average.divisor().is_power_of_two();
             let kernel = by_type!(Exact, floats: match (average.has_exponents(), divides) {
-                (false, false) => by_float!(Quick<false, false>),
-                (false, true) => by_float!(Quick<false, true>),
-                (true, false) => by_float!(Quick<true, false>),
-                (true, true) => by_float!(Quick<true, true>),
+                (_, false) if sources == 2 => by_float!(Pair<false>),
+                (_, true) if sources == 2 => by_float!(Pair<true>),
+                (false, false) => by_float!(Many<false, false>),
+                (false, true) => by_float!(Many<false, true>),
+                (true, false) => by_float!(Many<true, false>),
+                (true, true) => by_float!(Many<true, true>),
             });
             (kernel, average.to_bits())
         }

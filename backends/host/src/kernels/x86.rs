@@ -1,7 +1,7 @@
 //! The paths of x86-64.
 
 use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::mem::{transmute, transmute_copy};
 
 use anyccl_hal::Sink;
 
@@ -15,6 +15,8 @@ use super::path::{Path, entry_points, lanes};
 pub struct Portable;
 
 impl Path for Portable {
+    const HAS_FMA: bool = false;
+
     entry_points!();
 
     #[inline(always)]
@@ -38,17 +40,21 @@ impl Path for Portable {
     }
 }
 
-/// AVX2 and F16C.
+/// AVX2, F16C and FMA.
 pub struct Avx2;
 
 impl Avx2 {
     pub fn detected() -> bool {
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("fma")
     }
 }
 
 impl Path for Avx2 {
-    entry_points!(#[target_feature(enable = "avx2,f16c")]);
+    const HAS_FMA: bool = true;
+
+    entry_points!(#[target_feature(enable = "avx2,f16c,fma")]);
 
     #[inline(always)]
     unsafe fn stream(destination: *mut Line, line: Line) {
@@ -70,6 +76,23 @@ impl Path for Avx2 {
             let low = _mm256_add_epi64(_mm256_andnot_si256(signs, low), addend);
             let high = _mm256_add_epi64(_mm256_andnot_si256(signs, high), addend);
             _mm256_testz_si256(_mm256_or_si256(low, high), signs) == 0
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_bf16<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        if size_of_val(&stored) != size_of::<Line>() {
+            return minifloat::widen_bf16(stored);
+        }
+        // SAFETY: a line is two vectors and widens to four, and the caller vouches for the CPU.
+        unsafe {
+            let ([low, high], odd) = (transmute_copy(&stored), _mm256_set1_epi32(-1 << 16));
+            transmute_copy(&[
+                _mm256_slli_epi32::<16>(low),
+                _mm256_slli_epi32::<16>(high),
+                _mm256_and_si256(low, odd),
+                _mm256_and_si256(high, odd),
+            ])
         }
     }
 
@@ -116,7 +139,6 @@ pub struct Avx512;
 impl Avx512 {
     pub fn detected() -> bool {
         Avx2::detected()
-            && is_x86_feature_detected!("fma") // The compiler takes AVX-512 to imply it.
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -125,7 +147,9 @@ impl Avx512 {
 }
 
 impl Path for Avx512 {
-    entry_points!(#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]);
+    const HAS_FMA: bool = true;
+
+    entry_points!(#[target_feature(enable = "avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl")]);
 
     #[inline(always)]
     unsafe fn stream(destination: *mut Line, line: Line) {
@@ -141,6 +165,18 @@ impl Path for Avx512 {
                 (_mm512_set1_epi64(addend as i64), _mm512_set1_epi64(signs as i64));
             let magnitudes = _mm512_andnot_si512(signs, transmute::<Line, __m512i>(line));
             _mm512_test_epi64_mask(_mm512_add_epi64(magnitudes, addend), signs) != 0
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn widen_bf16<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        if size_of_val(&stored) != size_of::<Line>() {
+            return minifloat::widen_bf16(stored);
+        }
+        // SAFETY: a line is one vector and widens to two, and the caller vouches for the CPU.
+        unsafe {
+            let (pairs, odd) = (transmute_copy(&stored), _mm512_set1_epi32(-1 << 16));
+            transmute_copy(&[_mm512_slli_epi32::<16>(pairs), _mm512_and_si512(pairs, odd)])
         }
     }
 

@@ -28,6 +28,7 @@ fn main() -> ExitCode {
         values::random_factors,
         values::awkward_divisors,
         values::averages_of_few_and_of_many,
+        values::averages_of_partial_results,
         values::signed_zeros_and_nans_in_any_order,
         layout::folds_of_every_length_anywhere,
         layout::sums_of_two_anywhere,

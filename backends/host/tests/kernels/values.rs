@@ -154,6 +154,27 @@ pub fn averages_of_few_and_of_many(kernels: &dyn HostKernels) {
     }
 }
 
+pub fn averages_of_partial_results(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(6);
+    for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {
+        let sign = 1 << (8 * data_type.size() - 1);
+        let one = encode(data_type, 1.0);
+        // Runs that fill whole blocks: zeros, subnormals, values whose means often tie, and large ones.
+        let runs = [0..1, 0..sign / 64, one..one + 8, 0..one, one..sign - sign / 16];
+        for round in 0..300 {
+            let most = [4, 20, 5000][round % 3];
+            let weights: Vec<_> = (0..2 + round % 2).map(|_| rng.u32(1..most)).collect();
+            let mut source = |_| {
+                let elements = runs.iter().flat_map(|run| std::iter::repeat_n(run, 128));
+                elements.map(|run| rng.u64(run.clone()) | (sign * rng.u64(..2))).collect()
+            };
+            let sources: Vec<_> = weights.iter().map(&mut source).collect();
+            let average = Average::new(weights, round % 5 == 0).unwrap();
+            check(kernels, &sum(data_type, Finish::Average(average)), &sources);
+        }
+    }
+}
+
 pub fn signed_zeros_and_nans_in_any_order(kernels: &dyn HostKernels) {
     for &data_type in DataType::ALL.iter().filter(|data_type| data_type.is_float()) {
         let sign = 1 << (8 * data_type.size() - 1);
