@@ -82,20 +82,8 @@ impl Element for Bf16 {
 
     #[inline(always)]
     unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N], has_nans: bool) -> [u16; N] {
-        let nan = nan::canonical(DataType::F32) as u32;
-        let rounded = lanes!(N, |lane| {
-            nan::or(nan, has_nans && wide[lane].is_nan(), minifloat::round_to_bf16(wide[lane]))
-        });
-        if N == 1 {
-            return [(rounded[0] >> 16) as u16; N];
-        }
-        let mut stored = [0; N];
-        for index in 0..N / 2 {
-            let pair = rounded[index] >> 16 | rounded[N / 2 + index] & 0xffff_0000;
-            // SAFETY: the array holds `N / 2` pairs.
-            unsafe { stored.as_mut_ptr().cast::<u32>().add(index).write_unaligned(pair) };
-        }
-        stored
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { P::narrow_bf16(wide, has_nans) }
     }
 }
 

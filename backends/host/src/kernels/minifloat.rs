@@ -94,9 +94,28 @@ pub fn widen_bf16<const N: usize>(stored: [u16; N]) -> [f32; N] {
     wide
 }
 
+/// Rounds lanes in that order, and makes NaNs canonical, if there may be any.
+#[inline(always)]
+pub fn narrow_bf16<const N: usize>(wide: [f32; N], has_nans: bool) -> [u16; N] {
+    let nan = nan::canonical(DataType::F32) as u32;
+    let rounded = lanes!(N, |lane| {
+        nan::or(nan, has_nans && wide[lane].is_nan(), round_to_bf16(wide[lane]))
+    });
+    if N == 1 {
+        return [(rounded[0] >> 16) as u16; N];
+    }
+    let mut stored = [0; N];
+    for index in 0..N / 2 {
+        let pair = rounded[index] >> 16 | rounded[N / 2 + index] & 0xffff_0000;
+        // SAFETY: the array holds `N / 2` pairs.
+        unsafe { stored.as_mut_ptr().cast::<u32>().add(index).write_unaligned(pair) };
+    }
+    stored
+}
+
 /// Bits whose upper half is the nearest bfloat16, ties to even, unless `value` is a NaN.
 #[inline(always)]
-pub fn round_to_bf16(value: f32) -> u32 {
+fn round_to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
     bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
 }

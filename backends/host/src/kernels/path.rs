@@ -47,6 +47,12 @@ pub trait Path: Sized + Send + Sync + 'static {
         minifloat::widen_bf16(stored)
     }
 
+    /// As [`minifloat::narrow_bf16`].
+    #[inline(always)]
+    unsafe fn narrow_bf16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
+        minifloat::narrow_bf16(values, has_nans)
+    }
+
     /// Converts from binary16.
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N];
 

@@ -97,6 +97,27 @@ impl Path for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn narrow_bf16<const N: usize>(values: [f32; N], has_nans: bool) -> [u16; N] {
+        if has_nans || size_of::<[u16; N]>() != size_of::<Line>() {
+            return minifloat::narrow_bf16(values, has_nans);
+        }
+        // SAFETY: four vectors narrow to a line, and the caller vouches for the CPU.
+        unsafe {
+            let wide: [__m256i; 4] = transmute_copy(&values);
+            let mut line = [_mm256_setzero_si256(); 2];
+            // Packing first leaves half as many vectors to round.
+            for (half, even, odd) in [(0, wide[0], wide[2]), (1, wide[1], wide[3])] {
+                let kept = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+                let dropped = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+                let is_even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+                let carry = _mm256_srli_epi16::<15>(_mm256_subs_epu16(dropped, is_even));
+                line[half] = _mm256_add_epi16(kept, carry);
+            }
+            transmute_copy(&line)
+        }
+    }
+
+    #[inline(always)]
     unsafe fn widen_f16<const N: usize>(halves: [u16; N]) -> [f32; N] {
         // SAFETY: whole vectors fill both arrays, and the caller vouches for the CPU.
         unsafe {
