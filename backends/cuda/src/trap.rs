@@ -48,8 +48,7 @@ impl Shared {
             if streams.len() < MOST_STREAMS {
                 let stream = self.streams.create(&self.context)?.0 as CUstream;
                 // SAFETY: the stream is this context's.
-                self.context
-                    .within(|driver| unsafe { self.kernels.launch_trap(driver, stream) })?;
+                self.context.within(|it| unsafe { self.kernels.launch_trap(it, stream) })?;
                 streams.push(stream);
             }
             thread::sleep(NEXT_STREAM_AFTER);
