@@ -1,5 +1,5 @@
 /* An all-reduce fails. The first argument says what the program does next, and the second whether
- * the peer is killed or the driver refuses a launch. */
+ * the peer is killed during the call, is dead before it, or the driver refuses a launch. */
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -7,6 +7,7 @@
 #include <nccl.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -17,8 +18,8 @@ enum { COUNT = 1000 };
 static CUstream stream;
 static CUdeviceptr buffer;
 
-static void sum(ncclComm_t comm) {
-  OK(ncclAllReduce((void *)buffer, (void *)buffer, COUNT, ncclInt, ncclSum, comm, stream));
+static ncclResult_t sum(ncclComm_t comm) {
+  return ncclAllReduce((void *)buffer, (void *)buffer, COUNT, ncclInt, ncclSum, comm, stream);
 }
 
 /* The first call opens the links, so the second does not need the peer in order to return. */
@@ -28,8 +29,7 @@ static ncclComm_t join(ncclUniqueId id, int rank) {
   OK(cuInit(0) || cuDevicePrimaryCtxRetain(&context, rank) || cuCtxSetCurrent(context));
   OK(ncclCommInitRank(&comm, 2, id, rank));
   OK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) || cuMemAlloc(&buffer, 4 * COUNT));
-  sum(comm);
-  OK(cuStreamSynchronize(stream));
+  OK(sum(comm) || cuStreamSynchronize(stream));
   return comm;
 }
 
@@ -37,34 +37,38 @@ static void go_on_alone(ncclComm_t comm) {
   ncclComm_t alone;
   int peer = 1;
   OK(ncclCommShrink(comm, &peer, 1, &alone, NULL, NCCL_SHRINK_DEFAULT) || ncclCommDestroy(comm));
-  sum(alone);
-  OK(cuStreamSynchronize(stream) || ncclCommDestroy(alone));
+  OK(sum(alone) || cuStreamSynchronize(stream) || ncclCommDestroy(alone));
 }
 
 int main(int argc, char **argv) {
   ncclUniqueId id;
   int ends[2];
-  EXPECT(argc == 3 && pipe(ends) == 0);
+  EXPECT(argc == 3 && socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
   pid_t peer = fork();
   EXPECT(peer >= 0);
   if (peer == 0) {
     close(ends[1]);
     EXPECT(read(ends[0], &id, sizeof id) == sizeof id);
     join(id, 1);
+    EXPECT(write(ends[0], "", 1) == 1);
     /* It stays until it is killed, or its parent ends. */
     _exit((int)read(ends[0], &id, 1));
   }
+  close(ends[0]);
   OK(ncclGetUniqueId(&id));
   EXPECT(write(ends[1], &id, sizeof id) == sizeof id);
   ncclComm_t comm = join(id, 0);
-  sum(comm);
+  /* Otherwise the failure could catch the peer in its first call. */
+  EXPECT(read(ends[1], &id, 1) == 1);
   const char *how = argv[1];
-  int is_killed = !strcmp(argv[2], "killed");
+  int is_killed = strcmp(argv[2], "refused"), is_dead_first = !strcmp(argv[2], "dead");
   ncclResult_t expected = is_killed ? ncclRemoteError : ncclSystemError;
+  if (!is_dead_first) OK(sum(comm));
   if (is_killed) EXPECT(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
 
-  ncclResult_t state = ncclSuccess;
-  if (!strcmp(how, "waits")) {
+  /* The call itself gives the error if the death is known by then. */
+  ncclResult_t state = is_dead_first ? sum(comm) : ncclSuccess;
+  if (!strcmp(how, "waits") && state == ncclSuccess) {
     EXPECT(cuStreamSynchronize(stream) == CUDA_ERROR_LAUNCH_FAILED);
     EXPECT(ncclCommDestroy(comm) == expected);
   } else if (!strcmp(how, "destroys")) {

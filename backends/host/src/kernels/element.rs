@@ -76,36 +76,14 @@ impl Element for Bf16 {
 
     #[inline(always)]
     unsafe fn widen<P: Path, const N: usize>(stored: [u16; N]) -> [f32; N] {
-        const { assert!(N == 1 || N.is_multiple_of(2)) };
-        if N == 1 {
-            return [f32::from_bits(u32::from(stored[0]) << 16); N];
-        }
-        let mut wide = [0.0; N];
-        for index in 0..N / 2 {
-            // SAFETY: the array holds `N / 2` pairs.
-            let pair = unsafe { stored.as_ptr().cast::<u32>().add(index).read_unaligned() };
-            wide[index] = f32::from_bits(pair << 16);
-            wide[N / 2 + index] = f32::from_bits(pair & 0xffff_0000);
-        }
-        wide
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { P::widen_bf16(stored) }
     }
 
     #[inline(always)]
     unsafe fn narrow<P: Path, const N: usize>(wide: [f32; N], has_nans: bool) -> [u16; N] {
-        let nan = nan::canonical(DataType::F32) as u32;
-        let rounded = lanes!(N, |lane| {
-            nan::or(nan, has_nans && wide[lane].is_nan(), minifloat::round_to_bf16(wide[lane]))
-        });
-        if N == 1 {
-            return [(rounded[0] >> 16) as u16; N];
-        }
-        let mut stored = [0; N];
-        for index in 0..N / 2 {
-            let pair = rounded[index] >> 16 | rounded[N / 2 + index] & 0xffff_0000;
-            // SAFETY: the array holds `N / 2` pairs.
-            unsafe { stored.as_mut_ptr().cast::<u32>().add(index).write_unaligned(pair) };
-        }
-        stored
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { P::narrow_bf16(wide, has_nans) }
     }
 }
 

@@ -112,6 +112,8 @@ pub struct Testimony {
     pub verdict: Option<Failure>,
     pub has_aborted: bool,
     pub departures: Vec<Departure>,
+    /// The rank whose lifeline it has yet to read to the end.
+    pub watching: Option<u32>,
     /// The ranks that it has asked, and for how long they have not answered.
     pub silences: Vec<(u32, Duration)>,
 }

@@ -139,6 +139,8 @@ fn a_rank_that_left_over_a_failure_elsewhere_is_not_blamed_even_if_its_watcher_i
     assert_eq!((&*failure.message, doubt), ("the root cause", Doubt::None));
     let witnesses = [made(&[1], Some(2)), Witness::Silent(seconds(1)), Witness::Gone];
     assert_eq!(loss(&witnesses, 2).1, Doubt::Silence);
+    let unread = heard(Testimony { watching: Some(1), ..says([]) });
+    assert_eq!(loss(&[unread, Witness::Gone], 1).1, Doubt::Latecomers);
 }
 
 #[test]

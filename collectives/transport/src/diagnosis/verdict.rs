@@ -8,7 +8,7 @@ use crate::{Failure, FailureKind, LinkError};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doubt {
     None,
-    /// Ranks have yet to make the call.
+    /// Ranks have yet to make the call, or one to read how another has ended.
     Latecomers,
     /// A rank that may know better has yet to answer.
     Silence,
@@ -32,6 +32,9 @@ impl Case<'_> {
             _ if lost.is_some_and(|rank| self.is_watcher_silent(rank)) => {
                 (self.with_abort_told(suspicion), Doubt::Silence)
             }
+            _ if lost.is_some_and(|rank| self.is_end_unread(rank)) => {
+                (suspicion.clone(), Doubt::Latecomers)
+            }
             _ => (self.with_abort_told(suspicion), Doubt::None),
         };
         (Failure { table: self.table(), ..failure }, doubt)
@@ -46,6 +49,11 @@ impl Case<'_> {
         };
         let is_loss = matches!(suspicion.kind, FailureKind::Gone | FailureKind::Remote);
         (is_lost && is_loss && suspicion.origin.is_none()).then_some(rank)
+    }
+
+    fn is_end_unread(self, rank: u32) -> bool {
+        self.witnesses[rank as usize] == Witness::Gone
+            && self.heard().any(|(_, said)| said.watching == Some(rank))
     }
 
     /// Whether the rank that would have seen how `rank` ended has yet to say so.

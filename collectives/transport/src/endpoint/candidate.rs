@@ -82,6 +82,7 @@ impl Candidate {
         let (rank, roster) = (rank as u32, Roster::new(cards, self.profile.transport)?);
         let is_on_fabric = |peer| roster.transport_between(rank, peer) == Transport::Ofi;
         let fabric = self.fabric.filter(|_| (0..roster.cards.len() as u32).any(is_on_fabric));
+        let has_parent = self.parent.is_some();
         let owner = self.parent.unwrap_or_else(|| match roster.shares_process(rank) {
             true => Owner::new(true),
             false => Owner::of_process(),
@@ -101,6 +102,7 @@ impl Candidate {
             journal: Journal::default(),
             spokesman: OnceLock::new(),
             owner,
+            has_parent,
             watchdog: Default::default(),
             questions: Default::default(),
             leader: Default::default(),

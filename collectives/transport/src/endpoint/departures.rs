@@ -25,11 +25,21 @@ struct State {
     seen: BTreeMap<u32, Departure>,
     /// The first that all ranks were told of.
     announced: Option<Departure>,
+    watching: Option<u32>,
 }
 
 impl Departures {
     pub fn record(&self, departure: Departure) {
         lock(&self.0).seen.insert(departure.rank, departure);
+    }
+
+    pub fn set_watching(&self, rank: Option<u32>) {
+        lock(&self.0).watching = rank;
+    }
+
+    /// The rank to which a lifeline is open.
+    pub fn watching(&self) -> Option<u32> {
+        lock(&self.0).watching
     }
 
     pub fn announced(&self) -> Option<Departure> {

@@ -84,7 +84,8 @@ impl Switchboard {
         if origin.communicator.is_some_and(|id| id != self.id()) {
             failure.message += "; this communicator needed a peer that was held up by that";
         }
-        let is_whole_job = self.ranks().eq(self.roster.job_ranks.iter().copied());
+        let is_whole_job =
+            !self.has_parent && self.ranks().eq(self.roster.job_ranks.iter().copied());
         let describe = |who: &Identity| {
             who.describe(self.rank_of(who).filter(|&rank| !is_whole_job || rank != who.job_rank))
         };

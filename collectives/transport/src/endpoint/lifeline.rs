@@ -167,7 +167,9 @@ impl Switchboard {
         let later = self.ranks().cycle().skip(self.rank as usize).take(self.ranks().len());
         for peer in later.filter(|&peer| !self.roster.share_a_process(self.rank, peer)) {
             let process = Process::of(&self.roster, self.rank, peer);
-            match self.watch_over(peer).await {
+            let end = self.watch_over(peer).await;
+            self.departures.set_watching(None);
+            match end {
                 Ok(Some((departure, has_windows))) => {
                     let is_orderly = departure.manner != Manner::Died && !has_windows;
                     self.departures.record(departure.clone());
@@ -223,6 +225,7 @@ impl Switchboard {
         let mut socket = self.call(peer).await?;
         socket.send(&Request::Lifeline(self.rank), None).await?;
         socket.receive::<Note>(MESSAGE_LIMIT).await?;
+        self.departures.set_watching(Some(peer));
         // Where that is refused, the calls' deadlines still find a cut.
         let _ = socket.probe_host(self.patience_with_hosts());
         let (mut cause, mut has_windows) = (None, false);

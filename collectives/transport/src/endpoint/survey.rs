@@ -82,6 +82,7 @@ impl Switchboard {
             verdict: verdict.filter(|_| !has_aborted).map(|it| it.seen_by_peers_of(self.rank)),
             has_aborted,
             departures: self.departures.telling(),
+            watching: self.departures.watching(),
             silences,
         }
     }

@@ -103,6 +103,8 @@ pub struct Switchboard {
     pub journal: Journal,
     pub spokesman: OnceLock<Spokesman>,
     pub owner: Arc<Owner>,
+    /// Whether it was split or shrunk from another.
+    pub has_parent: bool,
     pub watchdog: Watchdog,
     pub questions: Questions,
     pub leader: Leader,
