@@ -70,6 +70,12 @@
 /** A shrink that first ends the parent's calls with anycclAborted. Its handle stays valid. */
 #define ANYCCL_SHRINK_ABORT 1
 
+/**
+ * A shrink that goes on without a majority, if all its members pass this. Both sides of a broken
+ * network may then go on. It may be combined with ANYCCL_SHRINK_ABORT.
+ */
+#define ANYCCL_SHRINK_MINORITY 2
+
 /** No value that anyccl puts in a store is longer. */
 #define ANYCCL_STORE_VALUE_BYTES 256
 
@@ -357,8 +363,9 @@ anycclResult_t anycclCommDevice(anycclComm_t comm, int *device);
 
 /**
  * Gives the error that has failed the communicator for good, or anycclSuccess. It waits for no call,
- * but just after a failure it takes up to five seconds, while the peers are asked and told. So do
- * anycclCommGuiltyRanks and anycclCommReport.
+ * but just after a failure it waits while the peers are asked and told. So do anycclCommGuiltyRanks
+ * and anycclCommReport. With no call in progress it also gives a peer's death, which by itself
+ * fails only the calls that need more from that peer.
  */
 anycclResult_t anycclCommGetAsyncError(anycclComm_t comm, anycclResult_t *asyncError);
 
@@ -412,7 +419,8 @@ anycclResult_t anycclCommReport(anycclComm_t comm, char *text, size_t capacity, 
  *
  * It leaves out the ranks that have died or given up `comm`, and those in any rank's list, which
  * need not call it and get an error if they do. An empty list may be NULL. Every other rank must
- * call it, and all get the same members even if more ranks die meanwhile.
+ * call it, and all get the same members even if more ranks die meanwhile. It fails unless most of
+ * the ranks that are not known to be gone answer, or half of them with the lowest.
  *
  * The new communicator is independent of `comm`, from which it takes whatever `config` leaves
  * unset.
@@ -720,8 +728,8 @@ anycclResult_t anycclEventCreate(anycclEvent_t *event, anycclComm_t comm);
 anycclResult_t anycclEventRecord(anycclEvent_t event, anycclStream_t stream);
 
 /**
- * Waits until the work that the event stands for has ended, well or badly. On a GPU, it returns the
- * error of a failed call that holds the stream because the program has yet to be told.
+ * Waits until the work that the event stands for has ended, well or badly. If a call in that has
+ * failed, and the program has yet to be told, it returns that error.
  */
 anycclResult_t anycclEventSynchronize(anycclEvent_t event);
 
