@@ -57,6 +57,7 @@ impl Opener<'_> {
     ) -> Result<T, Trouble> {
         const LONGEST_SLEEP: Duration = Duration::from_millis(10);
         let (start, mut backoff) = (Instant::now(), Backoff::new(0));
+        let mut waiting = None;
         loop {
             let outcome =
                 if self.endpoint.has_failed() { Err(LinkError::Aborted) } else { attempt() };
@@ -66,6 +67,7 @@ impl Opener<'_> {
             if start.elapsed() >= self.timeout {
                 return Err(Trouble::Unanswered(peer));
             }
+            waiting.get_or_insert_with(|| self.endpoint.waiting());
             backoff.pause_for_at_most(LONGEST_SLEEP);
         }
     }

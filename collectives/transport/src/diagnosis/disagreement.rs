@@ -13,6 +13,8 @@ type Faction = (Fingerprint, Vec<u32>);
 
 pub struct Disagreement {
     pub failure: Failure,
+    /// The call's.
+    pub number: u64,
     /// What could change who the odd ones are.
     pub doubt: Doubt,
 }
@@ -38,7 +40,7 @@ impl Case<'_> {
             true if late > 0 => Doubt::Latecomers,
             _ => Doubt::None,
         };
-        Some(Disagreement { failure: self.word(number, &factions), doubt })
+        Some(Disagreement { failure: self.word(number, &factions), number, doubt })
     }
 
     /// The number, rank and fingerprint of each call that a rank has told of or left a message of.

@@ -103,6 +103,14 @@ impl<'a> Case<'a> {
             Some(Awaited::Peer(peer)) => peer,
             Some(Awaited::Anyone) => return self.unsignalled((waiter, record)).map(Break),
             _ => {
+                // Its stream may stand behind a call of another communicator.
+                match self.testimony_of(waiter) {
+                    Some(Testimony { cause: Some(cause), .. }) => {
+                        return Err(cause.failure.clone());
+                    }
+                    Some(said) if said.is_waiting => return Ok(Break(Patience::Elsewhere(waiter))),
+                    _ => {}
+                }
                 let problem = format!(
                     "the device of rank {waiter} ran nothing for {timeout:?} in {}",
                     call()

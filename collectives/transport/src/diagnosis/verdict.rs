@@ -26,7 +26,7 @@ impl Case<'_> {
         let mismatch = self.suspicions().find(|other| other.kind == FailureKind::Mismatch);
         let (failure, doubt) = match (cause, self.disagreement(), mismatch) {
             (Some(cause), ..) if cause.kind == FailureKind::Gone => (cause, Doubt::None),
-            (_, Some(Disagreement { failure, doubt }), _) => (failure, doubt),
+            (_, Some(Disagreement { failure, doubt, .. }), _) => (failure, doubt),
             (_, _, Some(mismatch)) => (mismatch.clone(), Doubt::None),
             (Some(cause), ..) => (cause, Doubt::None),
             _ if lost.is_some_and(|rank| self.is_watcher_silent(rank)) => {

@@ -296,6 +296,12 @@ impl Endpoint {
         }
     }
 
+    /// Marks a wait for a peer that is in no log and has its own deadline, so that this rank is not
+    /// taken for absent meanwhile.
+    pub fn waiting(&self) -> impl Sized + use<> {
+        self.switchboard.owner.wait()
+    }
+
     /// Opens the flight recorder of a track.
     pub fn log(&self, track: TrackId) -> Arc<Log> {
         self.switchboard.journal.open(track)

@@ -65,6 +65,7 @@ impl Endpoint {
                 Err(_) => Err(LinkError::Unreachable(format!("no answer in {patience:?}"))),
             });
         });
+        let _waiting = self.waiting();
         loop {
             match outcome.recv_timeout(LOOK_EVERY) {
                 Ok(outcome) => return outcome,

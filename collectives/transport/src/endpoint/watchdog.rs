@@ -78,7 +78,7 @@ impl Switchboard {
                     break;
                 }
                 stalls = self.age(stalls, tick);
-                let is_waiting = stalls.values().any(|stall| !stall.waited.is_zero());
+                let is_waiting = stalls.values().any(|it| it.awaited != Awaited::Device);
                 waiting = is_waiting.then(|| waiting.take().unwrap_or_else(|| self.owner.wait()));
                 self.look_into(&mut stalls, &mut tasks, tick, spokesman);
                 if stalls.is_empty() && !alarm.in_doubt.load(Relaxed) {
@@ -205,7 +205,10 @@ impl Switchboard {
         let ranks = self.ranks().end;
         let neighbours = BTreeSet::from([(self.rank + 1) % ranks, (self.rank + ranks - 1) % ranks]);
         let witnesses = self.survey(neighbours).await;
-        if let Some(found) = self.case(&witnesses, &spokesman).disagreement() {
+        // Stopping short of the call would keep this rank from breaking the tie.
+        let begun = witnesses[self.rank as usize].testimony().map(Testimony::collectives_begun);
+        let found = self.case(&witnesses, &spokesman).disagreement();
+        if let Some(found) = found.filter(|found| Some(found.number) <= begun) {
             self.suspect(found.failure.into(), Vec::new());
         } else if witnesses.iter().any(|witness| witness.silence().is_some()) {
             sleep(ANSWER_WITHIN).await;

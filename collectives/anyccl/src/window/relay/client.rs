@@ -233,6 +233,7 @@ impl Relay {
     /// be counting on this one.
     pub fn leave(self: &Arc<Self>, pane: &Pane) {
         let deadline = Instant::now() + LEAVE_WITHIN;
+        let _waiting = self.core.endpoint.waiting();
         let has_time = || !self.core.endpoint.has_failed() && Instant::now() < deadline;
         if let Some(descriptor) = pane.descriptor.get() {
             let are_sent = drive(Spin::Never, None, |watch| {

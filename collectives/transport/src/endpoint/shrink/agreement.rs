@@ -379,7 +379,11 @@ impl<C: Clone> Agreement<C> {
             self.send_to(self.others(), &Body::Decide(outcome.clone()));
         } else {
             // Ranks that have reported to this one wait for it, though it never got to lead.
-            let waiting: Vec<_> = self.reports.keys().copied().collect();
+            let mut waiting: BTreeSet<_> = self.reports.keys().copied().collect();
+            // A leader may stop halfway, and the rest may be no quorum once those who heard have gone on.
+            let members = || outcome.members.keys().copied();
+            waiting.extend(members().find(|&rank| rank > self.rank));
+            waiting.extend(members().rfind(|&rank| rank < self.rank));
             self.send_to(waiting, &Body::Decide(outcome.clone()));
         }
         (self.reports, self.own.accepted) = (BTreeMap::new(), None);

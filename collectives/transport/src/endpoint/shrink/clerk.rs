@@ -16,11 +16,13 @@ use crate::Card;
 use crate::control::handshake::HandshakeError;
 use crate::control::socket::Socket;
 use crate::diagnosis::{Departure, Manner};
+use crate::endpoint::clock::within;
 use crate::endpoint::lifeline::Note;
 use crate::endpoint::switchboard::{self, Switchboard};
 
 /// Time is counted in ticks, so a rank that was stopped does not blame others for the gap.
 const TICK: Duration = Duration::from_millis(50);
+const FLUSH_WITHIN: Duration = Duration::from_millis(500);
 const PROOF_ATTEMPTS: u32 = 4;
 /// Room for all that a message says of one rank.
 const BYTES_PER_RANK: usize = Card::MAX_BYTES + 32;
@@ -65,23 +67,24 @@ pub struct Clerk {
     next: u64,
     /// A note has said that the rounds before this one are over, and that the last left this rank out.
     noted: u64,
-    tasks: JoinSet<()>,
+    listeners: JoinSet<()>,
+    lines: JoinSet<()>,
 }
 
 impl Clerk {
     pub fn new(switchboard: Arc<Switchboard>, events: UnboundedSender<Event>) -> Self {
-        let (rounds, tasks) = Default::default();
-        Self { switchboard, events, rounds, next: 0, noted: 0, tasks }
+        let (rounds, listeners, lines) = Default::default();
+        Self { switchboard, events, rounds, next: 0, noted: 0, listeners, lines }
     }
 
-    /// Runs for as long as the switchboard does.
+    /// Runs for as long as the switchboard does, and a moment more.
     pub async fn run(mut self, mut events: UnboundedReceiver<Event>) {
         let mut clock = interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let needs_ticks = self.rounds.values().any(|round| round.agreement.needs_ticks());
             tokio::select! {
-                () = self.switchboard.jobs.closed() => return,
+                () = self.switchboard.jobs.closed() => break,
                 Some(event) = events.recv() => self.handle(event),
                 _ = clock.tick(), if needs_ticks => {
                     let ticking = self.rounds.iter().filter(|(_, it)| it.agreement.needs_ticks());
@@ -89,16 +92,20 @@ impl Clerk {
                         self.step(round, Agreement::tick);
                     }
                 }
-                Some(_) = self.tasks.join_next() => {}
+                Some(_) = self.listeners.join_next() => {}
+                Some(_) = self.lines.join_next() => {}
             }
         }
+        // A decision may still be on its way.
+        drop((self.rounds, self.listeners));
+        within(FLUSH_WITHIN, self.lines.join_all()).await;
     }
 
     fn handle(&mut self, event: Event) {
         match event {
             Event::Called(call) => self.enter(call),
             Event::Connected(request, socket) => {
-                self.tasks.spawn(listen(request, socket, self.size(), self.events.clone()));
+                self.listeners.spawn(listen(request, socket, self.size(), self.events.clone()));
             }
             Event::Received(Request { round, from }, message) => {
                 self.open(round);
@@ -199,10 +206,10 @@ impl Clerk {
     fn step(&mut self, number: u64, tell: impl FnOnce(&mut Agreement<Card>)) {
         tell(&mut self.round(number).agreement);
         let Some(round) = self.rounds.get_mut(&number) else { return };
-        let Self { switchboard, events, tasks, .. } = self;
+        let Self { switchboard, events, lines, .. } = self;
         let mut open_line = |peer| {
             let (line, queue) = unbounded_channel();
-            tasks.spawn(hold_line(switchboard.clone(), number, peer, queue, events.clone()));
+            lines.spawn(hold_line(switchboard.clone(), number, peer, queue, events.clone()));
             line
         };
         for (peer, message) in round.agreement.take_messages() {

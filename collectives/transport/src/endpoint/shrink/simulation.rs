@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fastrand::Rng;
 
 use super::agreement::{Agreement, GRACE};
-use super::message::{Entry, Message, Outcome, Reason};
+use super::message::{Body, Entry, Message, Outcome, Reason};
 
 const PATIENCE: u64 = 10 * GRACE;
 const SEEDS: u64 = 20_000;
@@ -47,6 +47,8 @@ struct Job {
     faults: Vec<(u64, u32, State)>,
     cut: Option<Cut>,
     allows_minority: bool,
+    /// The first leader stops once its decision has gone to this rank alone.
+    stops_after_telling: Option<u32>,
     ticks: u64,
 }
 
@@ -72,7 +74,17 @@ impl Job {
         };
         let ranks = (0..size).map(rank).collect();
         let (lines, lost, faults) = Default::default();
-        Self { rng, ranks, lines, lost, faults, cut: None, allows_minority: false, ticks: 0 }
+        Self {
+            rng,
+            ranks,
+            lines,
+            lost,
+            faults,
+            cut: None,
+            allows_minority: false,
+            stops_after_telling: None,
+            ticks: 0,
+        }
     }
 
     fn size(&self) -> u32 {
@@ -128,6 +140,14 @@ impl Job {
         tell(&mut rank.agreement);
         for (to, message) in rank.agreement.take_messages() {
             assert_ne!(to, number);
+            if let (0, Body::Decide(_), Some(told)) =
+                (number, &message.body, self.stops_after_telling)
+            {
+                rank.state = State::Stopped;
+                if to != told {
+                    continue;
+                }
+            }
             self.lines.entry((number, to)).or_default().push_back((*message).clone());
         }
         if rank.has_called && rank.returned.is_none() {
@@ -367,5 +387,17 @@ fn both_sides_go_on_if_their_ranks_allow_it() {
         job.allows_minority = true;
         job.run(seed);
         assert_eq!(job.successes().len(), job.ranks.len(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_decision_that_reaches_one_member_reaches_all_though_the_leader_stops() {
+    for seed in 0..SEEDS / 10 {
+        let mut job = Job::new(seed);
+        job.ranks.iter_mut().for_each(|rank| rank.leaves = false);
+        job.stops_after_telling = Some(job.rng.u32(1..job.size()));
+        job.run(seed);
+        job.assert_all_succeed_but(&[0], seed);
+        assert_eq!(job.ticks, 0, "seed {seed}");
     }
 }
