@@ -92,3 +92,20 @@ fn a_rank_that_has_dealt_with_a_failure_holds_nobody_to_it() {
         });
     }
 }
+
+#[test]
+fn absence_from_before_a_call_does_not_count() {
+    on_ranks(&config(), 3, |world| {
+        let hasty = among(&world, &[0, 1], TIMEOUT);
+        let patient = among(&world, &[1, 2], TIMEOUT * 60);
+        // The ranks ask each other after a rooted call.
+        hasty.iter().for_each(|hasty| hasty.broadcast(&mut [0], 0).unwrap());
+        sleep(TIMEOUT * 2);
+        if let Some(patient) = patient {
+            sleep(TIMEOUT * 2 * patient.rank() as u32);
+            patient.barrier().unwrap();
+            sleep(TIMEOUT * 2 / 5);
+        }
+        hasty.inspect(|hasty| hasty.barrier().unwrap());
+    });
+}

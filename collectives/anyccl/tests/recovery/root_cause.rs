@@ -108,3 +108,36 @@ fn a_death_fails_a_collective_that_is_waiting_for_a_late_rank() {
         |answer: &str, _: &[usize]| assert!(answer.starts_with("rank 2 is gone"), "{answer}");
     run_jobs((2, 5), |_| vec![1, 2, 3, 4], body, check);
 }
+
+#[test]
+fn idle_ranks_learn_of_a_death_whose_watcher_leaves_at_once_and_of_a_second() {
+    let body = |comm: Communicator, _: &[usize], _: &mut Rng| {
+        comm.barrier().unwrap();
+        match comm.rank() {
+            0 => {}
+            1 => {
+                sleep(Duration::from_millis(150));
+                drop(comm);
+                wait_to_be_killed();
+            }
+            rank => {
+                kill_after(if rank == 2 { 0 } else { 1_000_000 });
+                wait_to_be_killed();
+            }
+        }
+        while comm.status().is_ok() {
+            sleep(Duration::from_millis(5));
+        }
+        let first = comm.guilty_ranks();
+        sleep(Duration::from_secs(3));
+        format!("{first:?}, {}", comm.send(&[0], 3).unwrap_err())
+    };
+    run_jobs(
+        (2, 4),
+        |_| vec![1, 2, 3],
+        body,
+        |answer, _| {
+            assert!(answer.starts_with("[2], rank 3 is gone"), "{answer}");
+        },
+    );
+}

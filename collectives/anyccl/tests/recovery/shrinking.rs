@@ -191,3 +191,37 @@ fn stopped_ranks_that_wake_to_find_the_others_gone_on_are_no_majority() {
     let check = |refusal: &str, _: &[usize]| assert!(refusal.contains("rank 0, rank 1, rank 2"));
     run_jobs((2, 5), |_| vec![0, 1, 2, 4], body, check);
 }
+
+/// Ranks 0 and 1 would be half of those that live, and have the lowest.
+#[test]
+fn deaths_among_those_that_went_on_give_the_others_no_majority() {
+    let body = |comm: Communicator, _: &[usize], _: &mut Rng| {
+        let mut pids = [0; 5];
+        comm.all_gather((&[getpid().as_raw_pid()], &mut pids)).unwrap();
+        let signal = |rank: usize, signal| kill_process(Pid::from_raw(pids[rank]).unwrap(), signal);
+        if comm.rank() < 2 {
+            stop();
+            let refusal = comm.shrink(&[]).unwrap_err().to_string();
+            if comm.rank() == 0 {
+                return refusal;
+            }
+            wait_to_be_killed();
+        }
+        pids[..2].iter().copied().for_each(wait_until_stopped);
+        let child = comm.shrink(&[0, 1]).unwrap();
+        drop(comm);
+        let _ = child.barrier();
+        if child.rank() == 1 {
+            kill_after(0);
+            wait_to_be_killed();
+        }
+        child.barrier().unwrap_err();
+        let rest = child.shrink(&[]).unwrap();
+        if rest.rank() == 0 {
+            [1, 0].into_iter().for_each(|rank| signal(rank, Signal::CONT).unwrap());
+        }
+        wait_to_be_killed();
+    };
+    let check = |refusal: &str, _: &[usize]| assert!(refusal.contains("no majority"), "{refusal}");
+    run_jobs((2, 5), |_| vec![1, 2, 3, 4], body, check);
+}

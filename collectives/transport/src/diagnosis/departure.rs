@@ -8,6 +8,8 @@ use crate::{Failure, FailureKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Manner {
+    /// It has said no goodbye, and its exit status is about to be known.
+    Ending,
     Died,
     Left,
     /// It has left a window that is shared with other hosts undestroyed.
@@ -27,7 +29,8 @@ pub struct Departure {
 impl Departure {
     /// Whether it says more than that the rank is gone.
     pub fn explains(&self) -> bool {
-        self.cause.is_some() || matches!(self.manner, Manner::Died | Manner::Deserted)
+        self.cause.is_some()
+            || matches!(self.manner, Manner::Ending | Manner::Died | Manner::Deserted)
     }
 
     /// The root cause, for one that [explains](Self::explains).

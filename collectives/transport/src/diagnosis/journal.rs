@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::Notify;
 
@@ -144,9 +144,8 @@ impl Log {
 pub struct Journal {
     pub alarm: Arc<Alarm>,
     logs: Mutex<Vec<Arc<Log>>>,
-    /// The sum of their pulses, when it was first seen at that, and the time that the program had
-    /// spent waiting by then. Calls read no clock.
-    last_seen: Mutex<Option<(u64, Instant, Duration)>>,
+    /// The sum of their pulses, and when it was first seen at that. Calls read no clock.
+    last_seen: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Journal {
@@ -185,13 +184,11 @@ impl Journal {
         lock(&self.logs).iter().filter_map(stall).collect()
     }
 
-    /// How long it is since an earlier question found the rank where it is now, and by how much
-    /// `waited` has grown meanwhile.
-    pub fn idle_for(&self, waited: Duration) -> (Duration, Duration) {
+    /// When a question first found the rank where it is now.
+    pub fn idle_since(&self) -> Instant {
         let pulse = lock(&self.logs).iter().map(|log| log.pulse()).fold(0, u64::wrapping_add);
         let mut last_seen = lock(&self.last_seen);
-        last_seen.take_if(|(seen, ..)| *seen != pulse);
-        let (_, since, before) = last_seen.get_or_insert_with(|| (pulse, Instant::now(), waited));
-        (since.elapsed(), waited.saturating_sub(*before))
+        last_seen.take_if(|(seen, _)| *seen != pulse);
+        last_seen.get_or_insert_with(|| (pulse, Instant::now())).1
     }
 }

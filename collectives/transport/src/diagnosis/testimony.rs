@@ -102,7 +102,7 @@ pub struct Testimony {
     pub overdue: Vec<TrackId>,
     /// It has done nothing in this communicator for at least this long.
     pub idle_for: Duration,
-    /// The part of that for which it was not waiting in any.
+    /// The part of that for which others were waiting, and it was not waiting in any.
     pub absent_for: Duration,
     /// Whether it is now.
     pub is_waiting: bool,

@@ -1,7 +1,7 @@
 //! Telling the first cause from what followed it.
 
 use super::disagreement::Disagreement;
-use super::{Case, Departure, Witness};
+use super::{Case, Departure, Manner, Witness};
 use crate::{Failure, FailureKind, LinkError};
 
 /// Why asking again soon could change a verdict.
@@ -21,21 +21,14 @@ impl Case<'_> {
             return (reached.clone(), Doubt::None);
         }
         let lost = self.lost_rank(suspicion);
-        let cause = lost.and_then(|rank| self.cause_of_loss(rank));
+        let (cause, doubt) = lost.map_or((None, Doubt::None), |rank| self.cause_of_loss(rank));
         // A rank that was misled may leave, and a peer then finds it gone.
         let mismatch = self.suspicions().find(|other| other.kind == FailureKind::Mismatch);
         let (failure, doubt) = match (cause, self.disagreement(), mismatch) {
-            (Some(cause), ..) if cause.kind == FailureKind::Gone => (cause, Doubt::None),
+            (Some(cause), ..) if cause.kind == FailureKind::Gone => (cause, doubt),
             (_, Some(Disagreement { failure, doubt, .. }), _) => (failure, doubt),
             (_, _, Some(mismatch)) => (mismatch.clone(), Doubt::None),
-            (Some(cause), ..) => (cause, Doubt::None),
-            _ if lost.is_some_and(|rank| self.is_watcher_silent(rank)) => {
-                (self.with_abort_told(suspicion), Doubt::Silence)
-            }
-            _ if lost.is_some_and(|rank| self.is_end_unread(rank)) => {
-                (suspicion.clone(), Doubt::Latecomers)
-            }
-            _ => (self.with_abort_told(suspicion), Doubt::None),
+            (cause, ..) => (cause.unwrap_or_else(|| self.with_abort_told(suspicion)), doubt),
         };
         (Failure { table: self.table(), ..failure }, doubt)
     }
@@ -82,12 +75,23 @@ impl Case<'_> {
     }
 
     /// The rank's own reason, or else another's: it may have left because of that.
-    fn cause_of_loss(self, rank: u32) -> Option<Failure> {
+    fn cause_of_loss(self, rank: u32) -> (Option<Failure>, Doubt) {
         if let Some(cause) = self.testimony_of(rank).and_then(|said| said.cause.as_ref()) {
-            return Some(cause.failure.clone());
+            return (Some(cause.failure.clone()), Doubt::None);
         }
         let departures = self.heard().flat_map(|(_, said)| &said.departures);
-        let departure: &Departure = departures.min_by_key(|it| (it.rank != rank, it.rank))?;
+        let departure = departures.min_by_key(|it| (it.rank != rank, it.rank));
+        let doubt = match departure {
+            Some(own) if own.rank == rank => Doubt::None,
+            _ if self.is_watcher_silent(rank) => Doubt::Silence,
+            Some(other) if other.manner == Manner::Ending => Doubt::Latecomers,
+            _ if self.is_end_unread(rank) => Doubt::Latecomers,
+            _ => Doubt::None,
+        };
+        (departure.map(|departure| self.describe(departure)), doubt)
+    }
+
+    fn describe(self, departure: &Departure) -> Failure {
         let records = || self.heard().flat_map(|(_, said)| &said.records);
         let open = records().filter(|record| !record.has_ended).min_by_key(|record| record.begun);
         let when = match (open, records().next()) {
@@ -95,6 +99,6 @@ impl Case<'_> {
             (None, Some(record)) => format!("after {}", self.spokesman.last_call(record)),
             (None, None) => "before call 1".into(),
         };
-        Some(departure.failure(when))
+        departure.failure(when)
     }
 }

@@ -11,7 +11,7 @@ use super::switchboard::{Job, Request, Switchboard};
 use crate::diagnosis::{Departure, Manner};
 use crate::{Failure, lock};
 
-/// Bounds a testimony.
+/// Bounds a testimony, and the broadcasts when many ranks die.
 const MOST_TOLD: usize = 8;
 /// A program is not told of a death until its own calls have been over for this long.
 const QUIET: Duration = Duration::from_millis(300);
@@ -23,8 +23,8 @@ pub struct Departures(Mutex<State>);
 struct State {
     /// What this rank has seen for itself.
     seen: BTreeMap<u32, Departure>,
-    /// The first that all ranks were told of.
-    announced: Option<Departure>,
+    /// Those that all ranks were told of, in turn.
+    announced: Vec<Departure>,
     watching: Option<u32>,
 }
 
@@ -42,7 +42,7 @@ impl Departures {
         lock(&self.0).watching
     }
 
-    pub fn announced(&self) -> Option<Departure> {
+    pub fn announced(&self) -> Vec<Departure> {
         lock(&self.0).announced.clone()
     }
 
@@ -56,19 +56,26 @@ impl Departures {
 
     pub fn has(&self, rank: u32) -> bool {
         let state = lock(&self.0);
-        state.seen.contains_key(&rank) || state.announced.as_ref().is_some_and(|it| it.rank == rank)
+        state.seen.contains_key(&rank) || state.announced.iter().any(|it| it.rank == rank)
+    }
+
+    /// The deaths that this rank has seen, and has yet to announce.
+    pub fn unannounced(&self) -> Vec<Departure> {
+        let state = lock(&self.0);
+        let is_news = |it: &&Departure| it.manner == Manner::Died && !state.announced.contains(it);
+        state.seen.values().filter(is_news).take(MOST_TOLD).cloned().collect()
     }
 
     /// Those that could explain a failure.
     pub fn telling(&self) -> Vec<Departure> {
         let state = lock(&self.0);
-        let all = state.announced.iter().chain(state.seen.values());
-        all.filter(|it| it.explains()).take(MOST_TOLD).cloned().collect()
+        let seen = state.seen.values().filter(|it| it.explains()).take(MOST_TOLD);
+        seen.chain(state.announced.first()).cloned().collect()
     }
 }
 
 impl Switchboard {
-    /// Tells every rank, unless they have been told of another.
+    /// Tells every rank, unless they have been told of many.
     pub fn announce_departure(&self, departure: Departure) {
         if self.hear_of_departure(departure.clone()) {
             let _ = self.jobs.send(Job::Broadcast(Request::Departure(departure)));
@@ -78,16 +85,15 @@ impl Switchboard {
     /// Says whether it is news.
     pub fn hear_of_departure(&self, departure: Departure) -> bool {
         let mut state = lock(&self.departures.0);
-        let is_known =
-            |known: &Departure| known.manner == Manner::Died || departure.manner != Manner::Died;
-        if state.announced.as_ref().is_some_and(is_known) || !self.ranks().contains(&departure.rank)
+        let is_known = state.announced.iter().any(|known| known.rank == departure.rank);
+        if is_known || state.announced.len() >= MOST_TOLD || !self.ranks().contains(&departure.rank)
         {
             return false;
         }
-        state.announced = Some(departure.clone());
+        state.announced.push(departure.clone());
         drop(state);
         self.shrinks.hear_of(&departure);
-        self.journal.idle_for(self.owner.waited().0);
+        self.journal.idle_since();
         self.status.ask_for_attention();
         self.watchdog.alert();
         true
@@ -95,10 +101,10 @@ impl Switchboard {
 
     /// The death of a rank, for a program that has no call of its own to learn it from.
     pub fn death(self: &Arc<Self>) -> Option<Failure> {
-        let dead = self.departures.announced().filter(|it| it.manner == Manner::Died)?;
+        let dead = self.departures.announced().into_iter().find(|it| it.manner == Manner::Died)?;
         let records = self.journal.records();
         let is_quiet = records.iter().all(|record| record.has_ended)
-            && self.journal.idle_for(self.owner.waited().0).0 >= QUIET;
+            && self.journal.idle_since().elapsed() >= QUIET;
         let last = self.spokesman.get().zip(records.first());
         let when = last.map(|(spokesman, record)| format!("after {}", spokesman.last_call(record)));
         is_quiet.then(|| self.import(dead.failure(when.as_deref().unwrap_or("before call 1"))))

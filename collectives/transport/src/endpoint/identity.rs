@@ -68,10 +68,7 @@ impl Switchboard {
 
     /// An exported failure, blaming those of its culprits that are ranks here.
     pub fn import(&self, failure: Failure) -> Failure {
-        let Some(origin) = failure.origin.as_ref().filter(|it| it.communicator != Some(self.id()))
-        else {
-            return failure;
-        };
+        let Some(origin) = &failure.origin else { return failure };
         let mut guilty: Vec<_> = origin.culprits.iter().filter_map(|it| self.rank_of(it)).collect();
         guilty.sort_unstable();
         Failure { guilty, ..failure }

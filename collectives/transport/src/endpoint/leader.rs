@@ -156,11 +156,11 @@ impl Switchboard {
 
     /// Surveys the ranks whenever a report asks for it, and for as long as calls are overdue.
     pub async fn lead(self: Arc<Self>, spokesman: Spokesman) {
-        let (mut again, mut attempts, mut warned) = (None, 0, HashSet::new());
+        let (mut again, mut attempts, mut warned) = (None::<Duration>, 0, HashSet::new());
         loop {
             tokio::select! {
                 () = self.leader.reported.notified() => {}
-                Some(()) = async { Some(sleep(again?).await) } => {}
+                () = sleep(again.unwrap_or_default()), if again.is_some() => {}
             }
             let start = Instant::now();
             let suspicion = {
@@ -184,7 +184,8 @@ impl Switchboard {
                     "a call has waited for {:?}, and its peers cannot be asked why; too many open files?",
                     self.timeout
                 );
-                return self.fail(FailureKind::System.because(problem));
+                self.fail_and_tell(FailureKind::System.because(problem), Vec::new());
+                return;
             }
             // An extension of a tick or two only lets the ranks' clocks catch up.
             let brief = (2 * ANSWER_WITHIN).min(self.timeout / 2);

@@ -27,7 +27,7 @@ use crate::descriptor::SEND_FLAGS;
 use crate::diagnosis::{Departure, Manner};
 use crate::{Failure, lock};
 
-/// Ranks that end together need not be told of each other, and an exit status takes a moment.
+/// Ranks that end together need not be told of each other.
 const GRACE: Duration = Duration::from_millis(300);
 /// Ranks tend to leave together, and those that are about to need no new lifeline.
 const BEFORE_THE_NEXT: Duration = Duration::from_millis(100);
@@ -49,6 +49,8 @@ pub enum Note {
     LeftOut(u64),
     /// Whether it has windows that are shared with other hosts.
     FarWindows(bool),
+    /// A death that it leaves to the reader to announce.
+    Death(Departure),
     Goodbye {
         has_gone_on: bool,
     },
@@ -119,6 +121,9 @@ impl Switchboard {
     /// A forked child does not speak for its parent.
     fn say_goodbye(&self) {
         if self.watchers.process == std::process::id() {
+            for death in self.departures.unannounced() {
+                self.watchers.tell(&Note::Death(death));
+            }
             let goodbye = Note::Goodbye { has_gone_on: self.shrinks.has_gone_on() };
             for (_, socket) in lock(&self.watchers.sockets).take().into_iter().flatten() {
                 write(&socket, &goodbye);
@@ -171,7 +176,7 @@ impl Switchboard {
             self.departures.set_watching(None);
             match end {
                 Ok(Some((departure, has_windows))) => {
-                    let is_orderly = departure.manner != Manner::Died && !has_windows;
+                    let is_orderly = departure.manner != Manner::Ending && !has_windows;
                     self.departures.record(departure.clone());
                     self.shrinks.hear_of(&departure);
                     if is_orderly {
@@ -198,13 +203,26 @@ impl Switchboard {
         has_windows: bool,
         process: Option<Process>,
     ) {
-        sleep(GRACE).await;
-        if departure.manner != Manner::Died || process.is_some_and(|it| it.has_succeeded()) {
+        let has_left = match process {
+            _ if departure.manner != Manner::Ending => true,
+            Some(process) => process.succeeds().await,
+            None => false,
+        };
+        departure.manner = match (has_left, has_windows) {
+            (false, _) => Manner::Died,
             // Any rank may be waiting for its signal, with no link that would tell.
-            departure.manner = if has_windows { Manner::Deserted } else { Manner::Left };
-            self.departures.record(departure.clone());
+            (true, true) => Manner::Deserted,
+            (true, false) => Manner::Left,
+        };
+        self.departures.record(departure.clone());
+        if departure.manner != Manner::Left {
+            self.announce_soon(departure).await;
         }
-        if departure.manner != Manner::Left && self.status.failure().is_none() {
+    }
+
+    async fn announce_soon(self: Arc<Self>, departure: Departure) {
+        sleep(GRACE).await;
+        if self.status.failure().is_none() {
             self.announce_departure(departure);
         }
     }
@@ -234,6 +252,11 @@ impl Switchboard {
                 Ok(Note::Hello) => {}
                 Ok(Note::Cause(latest)) => cause = latest,
                 Ok(Note::Verdict(verdict)) => self.hear(verdict),
+                Ok(Note::Death(death)) if self.ranks().contains(&death.rank) => {
+                    self.departures.record(death.clone());
+                    tokio::spawn(self.clone().announce_soon(death));
+                }
+                Ok(Note::Death(_)) => return Err(HandshakeError::Foreign),
                 Ok(Note::LeftOut(round)) => self.hear_left_out(round),
                 Ok(Note::FarWindows(has)) => has_windows = has,
                 Ok(Note::Goodbye { has_gone_on: true }) => break Manner::WentOn,
@@ -241,7 +264,7 @@ impl Switchboard {
                 Err(error) => match error.kind() {
                     // Nothing is ever unread at the other end, so a death closes in good order. A
                     // reset may be a firewall's.
-                    UnexpectedEof => break Manner::Died,
+                    UnexpectedEof => break Manner::Ending,
                     ConnectionReset | ConnectionRefused | TimedOut | HostUnreachable
                     | NetworkUnreachable | NetworkDown => return Ok(None),
                     _ => return Err(error.into()),

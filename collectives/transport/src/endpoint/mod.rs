@@ -237,7 +237,7 @@ impl Endpoint {
     pub fn admit(&self, sends_to: impl Fn(u32) -> bool, call: impl Display) -> Result<(), Failure> {
         let Switchboard { departures, owner, status, .. } = &*self.switchboard;
         // A dead rank cannot have taken what is only now being sent.
-        if let Some(dead) = departures.announced().filter(|dead| sends_to(dead.rank)) {
+        if let Some(dead) = departures.announced().iter().find(|dead| sends_to(dead.rank)) {
             let failure = dead.failure(format_args!("before a call ({call}) that needed it"));
             self.switchboard.suspect(failure.into(), Vec::new());
         }
@@ -245,7 +245,7 @@ impl Endpoint {
             return Err(failure);
         }
         owner.forget_failure();
-        status.review_attention(|| departures.announced().is_some() || owner.failure().is_some());
+        status.review_attention(|| !departures.announced().is_empty() || owner.failure().is_some());
         Ok(())
     }
 

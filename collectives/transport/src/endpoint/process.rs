@@ -1,11 +1,18 @@
 //! Learning the exit status of a peer's process, which is not this one's child.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::timeout;
 
 use super::roster::Roster;
 use crate::control::address::id_of_process;
+
+/// A driver may take a while to close its files.
+const ENDS_WITHIN: Duration = Duration::from_millis(600);
 
 pub struct Process {
     pid: u32,
@@ -24,9 +31,15 @@ impl Process {
         Some(Self { pid: theirs.pid, pidfd })
     }
 
-    /// Whether it is known to have exited with status 0. The kernel keeps the status in one place
-    /// until the parent has waited for it, and from Linux 6.15 in another after that.
-    pub fn has_succeeded(&self) -> bool {
+    /// Whether a process that has closed its sockets is known to exit with status 0. The kernel keeps
+    /// the status in one place until the parent has waited for it, and from Linux 6.15 in another.
+    pub async fn succeeds(&self) -> bool {
+        // SAFETY: the descriptor is borrowed for as long as it is registered.
+        let pidfd =
+            unsafe { AsyncFd::register_with_interest(self.pidfd.as_fd(), Interest::READABLE) };
+        if let Ok(pidfd) = pidfd {
+            let _ = timeout(ENDS_WITHIN, pidfd.readable()).await;
+        }
         self.status_as_zombie().or_else(|| self.status_once_reaped()) == Some(0)
     }
 

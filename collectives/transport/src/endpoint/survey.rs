@@ -1,10 +1,10 @@
 //! Asking ranks where they are. A question stands until it is answered, so a rank that is slow
 //! loses nothing by it, and the silence of one that is stopped is measured.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -17,7 +17,7 @@ use crate::control::handshake::HandshakeError;
 use crate::diagnosis::{Case, Testimony, Witness};
 use crate::{FailureKind, Spokesman, lock};
 
-/// How long a survey waits for a rank. Nothing is held against one that takes longer.
+/// How long a survey waits for a rank that has not been slow before. Nothing is held against one that takes longer.
 pub const ANSWER_WITHIN: Duration = Duration::from_millis(500);
 /// Bounds the descriptors that asking takes.
 pub const MOST_AT_ONCE: usize = 128;
@@ -37,11 +37,52 @@ type Progress = watch::Receiver<Witness>;
 pub struct Questions {
     /// By the rank that is asked, and whether this one waits for it.
     open: Mutex<HashMap<(u32, bool), Progress>>,
+    /// How long the ranks that were late with their last answers took.
+    slow: Mutex<HashMap<u32, Duration>>,
+    absence: Mutex<Option<Absence>>,
     /// The ranks that have said that they wait for this one.
     waiters: Mutex<BTreeSet<u32>>,
 }
 
+/// Measures for how long this rank has stayed away while others waited.
+struct Absence {
+    since: Instant,
+    /// How long its owner had waited by then.
+    waited: Duration,
+    last_asked: Instant,
+    last_awaited: Option<Instant>,
+}
+
 impl Questions {
+    /// The clock starts again when this rank moves, and with each new wait for it. A waiter asks
+    /// eight times in a timeout, and a leader at least once.
+    fn absent_for(
+        &self,
+        idle_since: Instant,
+        waited: Duration,
+        is_awaited: bool,
+        timeout: Duration,
+    ) -> Duration {
+        let (now, slack) = (Instant::now(), timeout / 4 + 2 * ANSWER_WITHIN);
+        let mut absence = lock(&self.absence);
+        absence.take_if(|it| {
+            let is_new_wait = is_awaited && it.last_awaited.is_none_or(|last| now - last > slack);
+            idle_since > it.since
+                || is_new_wait
+                || (now - it.last_asked).saturating_sub(slack) > timeout
+        });
+        let begun = Absence { since: now, waited, last_asked: now, last_awaited: None };
+        let absence = absence.get_or_insert(begun);
+        absence.last_asked = now;
+        absence.last_awaited = is_awaited.then_some(now).or(absence.last_awaited);
+        (now - absence.since).saturating_sub(waited.saturating_sub(absence.waited))
+    }
+
+    /// How long a survey waits for `rank`.
+    fn patience_with(&self, rank: u32) -> Duration {
+        lock(&self.slow).get(&rank).map_or(ANSWER_WITHIN, |&taken| 2 * taken)
+    }
+
     /// The ranks that have yet to answer, with how long they have had.
     pub fn silences(&self) -> Vec<(u32, Duration)> {
         let silence = |(&(peer, _), progress): (&(u32, bool), &Progress)| {
@@ -67,15 +108,20 @@ impl Switchboard {
         let verdict = self.status.failure();
         let has_aborted = verdict.as_ref().is_some_and(|it| it.kind == FailureKind::Aborted);
         let (waited, is_waiting) = self.owner.waited();
-        let (idle_for, waited_since) = self.journal.idle_for(waited);
+        let idle_since = self.journal.idle_since();
         let mut silences = self.questions.silences();
         silences.sort_by_key(|&(_, silence)| std::cmp::Reverse(silence));
         silences.truncate(MOST_SILENCES);
         Testimony {
             records: self.journal.records(),
             overdue: self.watchdog.overdue(),
-            idle_for,
-            absent_for: idle_for.saturating_sub(waited_since),
+            idle_for: idle_since.elapsed(),
+            absent_for: self.questions.absent_for(
+                idle_since,
+                waited,
+                waiter.is_some(),
+                self.timeout,
+            ),
             is_waiting,
             cause: self.owner.cause(self, waiter),
             suspicion: self.status.suspicion(),
@@ -90,14 +136,21 @@ impl Switchboard {
     /// Gives a witness for every rank, of which `peers` are asked.
     pub async fn survey(self: &Arc<Self>, peers: impl IntoIterator<Item = u32>) -> Vec<Witness> {
         let mut witnesses = vec![Witness::Unasked; self.roster.cards.len()];
-        let (mut peers, mut asking) =
-            (peers.into_iter().filter(|&peer| peer != self.rank), JoinSet::new());
+        let mut peers: VecDeque<_> = peers.into_iter().filter(|&peer| peer != self.rank).collect();
+        let (mut asking, mut most) = (JoinSet::new(), MOST_AT_ONCE);
         loop {
-            for peer in peers.by_ref().take(MOST_AT_ONCE - asking.len()) {
-                let answer = self.question(peer, false, ANSWER_WITHIN);
+            while asking.len() < most
+                && let Some(peer) = peers.pop_front()
+            {
+                let answer = self.question(peer, false, self.questions.patience_with(peer));
                 asking.spawn(async move { (peer, answer.await) });
             }
             match asking.join_next().await {
+                // There are descriptors for no more than these.
+                Some(Ok((peer, Witness::Unasked))) if most > 1 => {
+                    most = asking.len().clamp(1, most - 1);
+                    peers.push_back(peer);
+                }
                 Some(Ok((peer, witness))) => witnesses[peer as usize] = witness,
                 Some(Err(_)) => {}
                 None => break,
@@ -147,11 +200,15 @@ impl Switchboard {
         let question = Question { waiter: is_waiting.then_some(self.rank) };
         let mut answer = std::pin::pin!(self.answer_of(peer, question));
         let mut silence = Duration::ZERO;
-        while (may_stand || silence < ANSWER_WITHIN) && !self.jobs.is_closed() {
+        while (may_stand || silence < self.questions.patience_with(peer)) && !self.jobs.is_closed()
+        {
             let answer = within(TICK, &mut answer).await;
             silence += TICK;
             report.send_replace(answer.unwrap_or(Witness::Silent(silence)));
             if report.borrow().silence().is_none() {
+                let mut slow = lock(&self.questions.slow);
+                slow.remove(&peer);
+                slow.extend((2 * silence > ANSWER_WITHIN).then_some((peer, silence)));
                 break;
             }
         }

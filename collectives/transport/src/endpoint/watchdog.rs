@@ -13,7 +13,7 @@ use super::clock::TICK;
 use super::leader::Report;
 use super::survey::ANSWER_WITHIN;
 use super::switchboard::Switchboard;
-use crate::diagnosis::{Record, Testimony, Witness};
+use crate::diagnosis::{Departure, Record, Testimony, Witness};
 use crate::{Awaited, Failure, Spokesman, TrackId, lock};
 
 /// How many of the ranks that it waits for a rank asks at a time.
@@ -163,11 +163,12 @@ impl Switchboard {
         awaited: Awaited,
         spokesman: &Spokesman,
     ) -> Option<Failure> {
-        let lost = self.departures.announced().filter(|_| matches!(track, TrackId::Window(_)))?;
+        let TrackId::Window(_) = track else { return None };
+        let is_awaited =
+            |it: &Departure| [Awaited::Anyone, Awaited::Peer(it.rank)].contains(&awaited);
+        let lost = self.departures.announced().into_iter().find(is_awaited)?;
         let record = self.journal.records().into_iter().find(|record| record.track == track)?;
-        [Awaited::Anyone, Awaited::Peer(lost.rank)]
-            .contains(&awaited)
-            .then(|| lost.failure(format_args!("during {}", spokesman.last_call(&record))))
+        Some(lost.failure(format_args!("during {}", spokesman.last_call(&record))))
     }
 
     /// Asks the rank that a call waits for. That also starts the clock by which it later says how
@@ -187,7 +188,7 @@ impl Switchboard {
     /// Why there is no use in waiting for the rank that `said` this.
     fn futility(&self, own: &Record, said: &Testimony, spokesman: &Spokesman) -> Option<Failure> {
         // A collective that a live rank has yet to begin cannot have ended on the dead one.
-        if let Some(lost) = self.departures.announced()
+        if let Some(lost) = self.departures.announced().first()
             && own.track == TrackId::Collectives
             && said.collectives_begun() < own.begun
             && own.calls.last().is_some_and(spokesman.needs_every_rank)

@@ -65,7 +65,7 @@ impl<C: Clone> Agreement<C> {
             size,
             role: Role::Following(None),
             out: BTreeMap::new(),
-            own: Report { entry: None, accepted: None, abstains: false },
+            own: Report { entry: None, accepted: None, abstains: false, was_left_out: false },
             reports: BTreeMap::new(),
             patience: None,
             timeout: 0,
@@ -120,6 +120,11 @@ impl<C: Clone> Agreement<C> {
         self.own.abstains = self.own.entry.is_none();
     }
 
+    /// Others have gone on without this rank, in this shrink or an earlier one.
+    pub fn note_left_out(&mut self) {
+        self.has_news |= !std::mem::replace(&mut self.own.was_left_out, true);
+    }
+
     /// The ranks that only their own hosts could show to be gone.
     pub fn unreachable(&self) -> impl Iterator<Item = u32> {
         self.out.iter().filter(|(_, reason)| **reason == Reason::Unreachable).map(|(&rank, _)| rank)
@@ -132,6 +137,7 @@ impl<C: Clone> Agreement<C> {
 
     /// The others have decided without this rank.
     pub fn stand_aside(&mut self) {
+        self.note_left_out();
         self.learn([(self.rank, Reason::Excluded)]);
         self.advance();
     }
@@ -329,8 +335,10 @@ impl<C: Clone> Agreement<C> {
         let has_voted = |&rank: &u32| {
             is_for(rank) && self.report_of(rank).is_some_and(|report| !report.abstains)
         };
-        let may_live = (0..self.size).filter(|rank| self.out.get(rank) != Some(&Reason::Gone));
-        let (voters, others): (Vec<_>, Vec<_>) = may_live.partition(has_voted);
+        // Deaths in a job that has gone on must not make a majority of those that it left behind.
+        let all_count = self.reports.values().chain([&self.own]).any(|report| report.was_left_out);
+        let counts = |rank: &u32| all_count || self.out.get(rank) != Some(&Reason::Gone);
+        let (voters, others): (Vec<_>, Vec<_>) = (0..self.size).filter(counts).partition(has_voted);
         let weight = |side: &[u32]| (side.len(), side.first().copied().map(Reverse));
         if weight(&voters) > weight(&others) { Vec::new() } else { others }
     }

@@ -152,6 +152,13 @@ impl Clerk {
         if has_gone_on {
             self.round(number).agreement.abstain();
         }
+        let is_unknown = |noted: u64| {
+            let outcome = self.rounds.get(&noted).and_then(|round| round.agreement.outcome());
+            outcome.is_none_or(|outcome| outcome.members.is_empty())
+        };
+        if self.noted.checked_sub(1).is_some_and(is_unknown) {
+            self.round(number).agreement.note_left_out();
+        }
         if is_new {
             let departures = &self.switchboard.departures;
             for departure in departures.seen().into_iter().chain(departures.announced()) {
@@ -166,7 +173,9 @@ impl Clerk {
         self.step(number, |agreement| {
             agreement.lose(rank, reason);
             // Its watcher knows an address that leads to that host, and the leader may not.
-            if manner == Manner::Died && switchboard.departures.has_seen(rank) {
+            if matches!(manner, Manner::Died | Manner::Ending)
+                && switchboard.departures.has_seen(rank)
+            {
                 agreement.sound_out(|other| switchboard.roster.are_near(rank, other));
             }
         });

@@ -31,7 +31,7 @@ impl Marker {
 /// Whether `peer`, which refuses connections, has ended its part in the job.
 pub fn is_gone(switchboard: &Switchboard, peer: u32) -> bool {
     let listener = &switchboard.roster.cards[peer as usize].address;
-    if !switchboard.roster.are_near(switchboard.rank, peer) {
+    if !listener.unix || !switchboard.roster.are_near(switchboard.rank, peer) {
         return false;
     }
     // A firewall may refuse even on loopback, but it has no say over these.
@@ -40,5 +40,5 @@ pub fn is_gone(switchboard: &Switchboard, peer: u32) -> bool {
         connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     };
     let names = [unix_address(listener.name), address_of(listener)];
-    !listener.unix || names.into_iter().all(|name| name.is_ok_and(refuses))
+    names.into_iter().all(|name| name.is_ok_and(refuses))
 }

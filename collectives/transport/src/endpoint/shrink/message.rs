@@ -77,6 +77,8 @@ pub struct Report<C> {
     pub accepted: Option<Proposal<C>>,
     /// It has gone on from an earlier shrink, and will not help a second job to a quorum.
     pub abstains: bool,
+    /// It knows that others have gone on without it, but not who. Any that have since died were theirs.
+    pub was_left_out: bool,
 }
 
 impl<C> Message<C> {

@@ -154,7 +154,7 @@ impl Endpoint {
     ) -> Receiver<Outcome<Card>> {
         exclude.retain(|&rank| rank < self.size());
         // Ranks may have got unequally far before a failure, and get no further after it.
-        let has_failed = self.has_failed() || self.switchboard.departures.announced().is_some();
+        let has_failed = self.has_failed() || !self.switchboard.departures.announced().is_empty();
         let (made, calls) = (calls, if has_failed { u64::MAX } else { calls });
         let failure = self.switchboard.status.failure();
         let has_aborted = failure.is_some_and(|failure| failure.kind == FailureKind::Aborted);
