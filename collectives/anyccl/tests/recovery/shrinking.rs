@@ -8,6 +8,9 @@ use rustix::process::{Pid, Signal, getpid, kill_process};
 use crate::job::{kill_after, run_jobs, stop, wait_to_be_killed};
 use crate::survive;
 
+/// Ranks that have shrunk go on trying to tell a stopped one for less than this.
+const GIVEN_UP: Duration = Duration::from_millis(1500);
+
 fn wait_until_stopped(pid: i32) {
     while !fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT") {
         thread::sleep(Duration::from_millis(5));
@@ -184,6 +187,7 @@ fn stopped_ranks_that_wake_to_find_the_others_gone_on_are_no_majority() {
         drop(comm);
         child.barrier().unwrap();
         if child.rank() == 0 {
+            thread::sleep(GIVEN_UP);
             signal(3, Signal::CONT).unwrap();
         }
         wait_to_be_killed();
@@ -218,6 +222,7 @@ fn deaths_among_those_that_went_on_give_the_others_no_majority() {
         child.barrier().unwrap_err();
         let rest = child.shrink(&[]).unwrap();
         if rest.rank() == 0 {
+            thread::sleep(GIVEN_UP);
             [1, 0].into_iter().for_each(|rank| signal(rank, Signal::CONT).unwrap());
         }
         wait_to_be_killed();

@@ -231,9 +231,14 @@ impl Clerk {
         }
         let Some(outcome) = round.agreement.outcome() else { return };
         round.lines.clear();
-        let Some((call, outcome)) = round.call.take().map(|call| (call, outcome.clone())) else {
+        let Some((call, mut outcome)) = round.call.take().map(|call| (call, outcome.clone()))
+        else {
             return;
         };
+        // That it was late for this shrink matters less than that a later one has left it out.
+        if number < self.noted && !outcome.has_succeeded() {
+            outcome = Outcome { members: BTreeMap::new(), absent: Vec::new(), ..outcome };
+        }
         if outcome.has_succeeded() && outcome.members.contains_key(&self.switchboard.rank) {
             // A stopped rank cannot be called, but finds this when it wakes.
             let is_left_out = |rank| !outcome.members.contains_key(&rank);
