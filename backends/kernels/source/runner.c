@@ -48,7 +48,7 @@ template <class Item, class Owner> INLINE Item *items_of(Owner *owner) { return 
 INLINE bool pause(const Team &team, u32 &idle_rounds) {
     __nanosleep(20);
     if (++idle_rounds % PATIENCE != 0) return true;
-    return all_agree(threadIdx.x != 0 || load_system(team.aborted) == 0);
+    return all_agree(threadIdx.x != 0 || !(load_system(team.aborted) & ABORTED));
 }
 
 INLINE void fold_share(Fold *fold, u32 member) {
@@ -84,15 +84,19 @@ INLINE bool try_begin(const Team &team, Begin *call) {
         u64 number = call->number;
         u64 floor = number ? number - 1 : load_system(&ledger->floor);
         u64 ended = max(load_system(&ledger->served), load_system(&ledger->ended));
-        // After a failure the input may be wrong, and must not reach a peer.
-        has_turn = (ended >= floor) & (load_system(team.aborted) == 0);
-        if (has_turn) {
+        u32 flags = load_system(team.aborted);
+        // A halted call is logged too, so that the CPU sees a replay that waits here.
+        if ((ended >= floor) & !(flags & ABORTED)) {
             call->fingerprint[1] |= (u32)(ended + 1);
             UNROLL for (u32 word = 0; word < 3; word++) {
                 store_system(&ledger->calls[(ended + 1) % LOGGED_CALLS][word], call->fingerprint[word]);
             }
             fence_system();
             store_system(&ledger->begun, ended + 1);
+        }
+        // After a failure the input may be wrong, and must not reach a peer.
+        has_turn = (ended >= floor) & (flags == 0);
+        if (has_turn) {
             call->fingerprint[1] ^= (number ? call->past : ledger->past) << 32;
             // From here on, the past is of no use, and the number is.
             call->past = ended + 1;

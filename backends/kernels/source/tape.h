@@ -19,6 +19,9 @@ typedef struct {
 
 enum { MISMATCH = 1, SPOILED };
 
+// The bits of the abort word.
+enum { ABORTED = 1, HALTED = 2 };
+
 // The start of a slot.
 typedef struct {
     u32 stamp, len;

@@ -18,7 +18,9 @@ use anyccl_hal::DataType;
 
 pub use launch::{ARGUMENTS, DIRECT_BUFFERS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, table_entries};
 pub use ledger::{LOGGED_CALLS, Ledger, LinkWords, Port};
-pub use tape::{Link, Mark, Message, Place, Position, RING_DEPTH, Slots, TAPE_FORMAT, Tape};
+pub use tape::{
+    ABORTED, HALTED, Link, Mark, Message, Place, Position, RING_DEPTH, Slots, TAPE_FORMAT, Tape,
+};
 
 /// Every reduction kernel, for NVIDIA devices. It ends in a NUL, as `cuModuleLoadData` requires.
 #[allow(long_running_const_eval, reason = "it looks at every byte")]

@@ -11,6 +11,10 @@ use crate::{GROUP_SIZE, LinkWords};
 
 /// Rises with any change to the kernel's input. A backend says which format it runs.
 pub const TAPE_FORMAT: u32 = 2;
+/// In a tape's abort word: the kernel gives up.
+pub const ABORTED: u32 = 1;
+/// In a tape's abort word: the kernel goes on with the calls that it is in, and waits before any other.
+pub const HALTED: u32 = 2;
 /// What the kernel takes a ring's depth for.
 pub const RING_DEPTH: u32 = 8;
 

@@ -9,7 +9,7 @@ use anyccl_runner::commands::discard;
 
 use crate::engine::gate::{Claim, Counters, Order};
 use crate::engine::hold::{Observer, StreamId};
-use crate::engine::upstream::Upstream;
+use crate::engine::predecessors::Predecessors;
 use crate::{Device, Error, Result, lock};
 
 /// A queue of work on a device that runs in order, while the caller goes on.
@@ -24,7 +24,7 @@ pub struct Stream {
     counters: Arc<Counters>,
     order: Mutex<Order>,
     observer: Observer,
-    upstream: Mutex<Upstream>,
+    predecessors: Arc<Mutex<Predecessors>>,
     pub(crate) origin: Origin,
 }
 
@@ -32,14 +32,15 @@ impl Stream {
     /// Creates a stream on `device`.
     pub fn new(device: &Device) -> Result<Self> {
         let handle = device.hal().create_stream()?;
-        Ok(Self::wrap(device, handle, handle.0))
+        Ok(Self::wrap(device, handle, handle.0, true))
     }
 
-    fn wrap(device: &Device, handle: StreamHandle, native: usize) -> Self {
+    fn wrap(device: &Device, handle: StreamHandle, native: usize, is_new: bool) -> Self {
         let (device, counters) = (device.clone(), Counters::new(device, native));
         let (order, observer) = (Mutex::default(), Observer::new([], counters.id));
-        let (upstream, origin) = (Mutex::default(), Origin::here());
-        Self { device, handle, native, counters, order, observer, upstream, origin }
+        let (predecessors, origin) =
+            (Predecessors::of_stream(&device, native, is_new), Origin::here());
+        Self { device, handle, native, counters, order, observer, predecessors, origin }
     }
 
     /// Wraps a stream of the application's, which dropping this leaves alive.
@@ -51,7 +52,7 @@ impl Stream {
     pub unsafe fn from_native(device: &Device, native: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
         let handle = unsafe { device.hal().borrow_stream(native) }?;
-        Ok(Self::wrap(device, handle, native.addr()))
+        Ok(Self::wrap(device, handle, native.addr(), false))
     }
 
     /// Its device.
@@ -70,7 +71,15 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         let waited = self.observer.wait(|| self.drain());
-        self.counters.take_error().and(waited).and_then(|()| lock(&self.upstream).report())
+        self.conclude(waited)
+    }
+
+    /// Gives the first error of a call that the stream stands behind, or else the outcome.
+    fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
+        let predecessors = lock(&self.predecessors);
+        let outcome = self.counters.take_error().and(outcome);
+        let outcome = outcome.and_then(|value| predecessors.report().map(|()| value));
+        outcome.inspect_err(|_| predecessors.settle_failures())
     }
 
     /// The same wait, for the library's own work. It tells the program nothing.
@@ -84,9 +93,7 @@ impl Stream {
         Error::unless_at_home(self.origin)?;
         // SAFETY: the handle lives as long as `self`.
         let idle = unsafe { self.device.hal().query_stream(self.handle) }?;
-        let idle = self.observer.query(idle);
-        let idle = self.counters.take_error().and(idle)?;
-        lock(&self.upstream).report().map(|()| idle)
+        self.conclude(self.observer.query(idle))
     }
 
     /// Makes `event` stand for the work that is on the stream now.
@@ -94,11 +101,8 @@ impl Stream {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
         event.observer.follow(self.counters.id);
-        if self.counters.id.is_none() {
-            let mut upstream = lock(&self.upstream).clone();
-            upstream.add_stream(&self.counters, lock(&self.order).last_gate());
-            *lock(&event.upstream) = upstream;
-        }
+        let predecessors = lock(&self.predecessors).clone();
+        *lock(&event.predecessors) = predecessors;
         Observer::of_queueing([self]).wait(|| self.queue_record(event))
     }
 
@@ -111,8 +115,8 @@ impl Stream {
     pub fn wait(&self, event: &Event) -> Result<()> {
         Error::unless_at_home(self.origin)?;
         self.check_event(event)?;
-        let upstream = lock(&event.upstream).clone();
-        lock(&self.upstream).add_all(upstream);
+        let predecessors = lock(&event.predecessors).clone();
+        lock(&self.predecessors).add_all(predecessors);
         // SAFETY: both handles are alive and of this device.
         let queue = || Ok(unsafe { self.device.hal().wait_event(event.handle, self.handle) }?);
         Observer::of_queueing([self]).wait(queue)
@@ -168,6 +172,10 @@ impl Stream {
         &self.counters
     }
 
+    pub(crate) fn predecessors(&self) -> &Mutex<Predecessors> {
+        &self.predecessors
+    }
+
     fn discard_counters(&self) {
         let end = Event::new(&self.device).and_then(|end| self.queue_record(&end).map(|()| end));
         let counters = self.counters.clone();
@@ -208,7 +216,7 @@ pub struct Event {
     device: Device,
     handle: EventHandle,
     observer: Observer,
-    upstream: Mutex<Upstream>,
+    predecessors: Mutex<Predecessors>,
     origin: Origin,
 }
 
@@ -219,7 +227,7 @@ impl Event {
             device: device.clone(),
             handle: device.hal().create_event()?,
             observer: Observer::new([], StreamId::new(device, None)),
-            upstream: Mutex::default(),
+            predecessors: Mutex::default(),
             origin: Origin::here(),
         })
     }
@@ -233,7 +241,7 @@ impl Event {
         } else {
             self.observer.wait(|| self.await_passing())?;
         }
-        lock(&self.upstream).report()
+        lock(&self.predecessors).report()
     }
 
     /// The same wait, for the bindings' own use. It tells the program nothing.
@@ -247,7 +255,7 @@ impl Event {
     /// Whether that work has run. Errors are as for [`synchronize`](Self::synchronize).
     pub fn is_complete(&self) -> Result<bool> {
         let is_complete = self.observer.query(self.has_passed()?)?;
-        if is_complete { lock(&self.upstream).report().map(|()| true) } else { Ok(false) }
+        if is_complete { lock(&self.predecessors).report().map(|()| true) } else { Ok(false) }
     }
 
     /// The same query, for the bindings' own use. It tells the program nothing.

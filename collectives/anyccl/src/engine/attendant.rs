@@ -10,12 +10,13 @@ use std::task::Poll;
 
 use anyccl_hal::{self as hal, Keyword, RunHandle};
 use anyccl_runner::commands::{Mapped, Reprieve, Resources};
-use anyccl_runner::tapes::{Monitor, Sighting, TAPE_FORMAT};
+use anyccl_runner::tapes::{ABORTED, HALTED, Monitor, Sighting, TAPE_FORMAT};
 use anyccl_transport::{Awaited, Endpoint, FailureKind, Fingerprint, Watch};
 
 use super::blame::Witness;
 use super::gate::Counters;
 use super::hold::{Hold, StreamId};
+use super::predecessors::Predecessor;
 use super::progress::{OnEnd, tell};
 use super::recorder::Recording;
 use super::{AnyTask, Batch, Core};
@@ -68,36 +69,41 @@ impl Drop for Ending {
 }
 
 /// A rank's part in a launch.
-pub enum Duty {
+pub struct Duty {
+    pub run: Arc<Run>,
+    pub predecessors: Vec<Predecessor>,
+    pub kind: Kind,
+}
+
+pub enum Kind {
     Once {
-        run: Arc<Run>,
         streams: Vec<Arc<Counters>>,
         ending: Option<Arc<Ending>>,
         _recordings: Vec<Recording>,
     },
     /// With the streams that it was captured from, on which it is most likely replayed.
-    InGraph(Arc<Run>, Vec<StreamId>),
+    InGraph(Vec<StreamId>),
 }
 
 impl Duty {
-    fn run(&self) -> &Arc<Run> {
-        let (Self::Once { run, .. } | Self::InGraph(run, _)) = self;
-        run
-    }
-
     fn is_over(&self) -> bool {
-        self.run().has_ended()
+        self.run.has_ended()
     }
 
     fn streams(&self) -> Vec<StreamId> {
-        match self {
-            Self::Once { streams, .. } => streams.iter().filter_map(|stream| stream.id).collect(),
-            Self::InGraph(_, streams) => streams.clone(),
+        match &self.kind {
+            Kind::Once { streams, .. } => streams.iter().filter_map(|stream| stream.id).collect(),
+            Kind::InGraph(streams) => streams.clone(),
         }
     }
 
+    fn fail_successors(&self, core: &Core, error: &Error) {
+        self.predecessors.iter().for_each(|it| it.fail(core, error, &core.acknowledgement));
+    }
+
     fn report(&self, core: &Core, error: &Error) {
-        if let Self::Once { streams, ending, .. } = self {
+        if let Kind::Once { streams, ending, .. } = &self.kind {
+            self.fail_successors(core, error);
             ending.iter().for_each(|ending| lock(&ending.0).1 = Err(error.clone()));
             streams.iter().for_each(|stream| stream.note_error(error, &core.acknowledgement));
         }
@@ -155,8 +161,10 @@ impl Post {
             };
             // Under the lock, so that a halt either finds it or is found.
             let roster = lock(&self.roster);
-            let word = self.abort_word.get_or_init(|| word);
-            word.iter().for_each(|it| it.store(roster.is_released.into(), Ordering::Release));
+            self.abort_word.get_or_init(|| word);
+            if roster.is_released {
+                self.raise(ABORTED);
+            }
         }
         Ok(self.abort_word.get().is_some_and(Option::is_some))
     }
@@ -180,19 +188,19 @@ impl Post {
     ) {
         let mut roster = lock(&self.roster);
         roster.halted_by.iter().for_each(|error| duty.report(core, error));
-        match duty {
-            Duty::Once { .. } => roster.launches.push_back(duty),
-            Duty::InGraph(..) => roster.graphs.push_back(duty),
+        match duty.kind {
+            Kind::Once { .. } => roster.launches.push_back(duty),
+            Kind::InGraph(_) => roster.graphs.push_back(duty),
         }
         if !std::mem::replace(&mut roster.is_attended, true) {
             let attendant = Attendant { core: core.clone(), routes: Vec::new(), reprieve: None };
-            deliver(Batch::new(vec![AnyTask::Attendant(Box::new(attendant))], Vec::new()));
+            deliver(Batch::new(vec![AnyTask::Attendant(Box::new(attendant))]));
         }
     }
 
     /// Gives a test of whether the launches so far have ended.
     pub fn have_launches_ended(&self) -> impl Fn() -> bool + use<> {
-        let runs: Vec<_> = lock(&self.roster).launches.iter().map(|it| it.run().clone()).collect();
+        let runs: Vec<_> = lock(&self.roster).launches.iter().map(|it| it.run.clone()).collect();
         move || runs.iter().all(|run| run.has_ended())
     }
 
@@ -218,6 +226,7 @@ impl Post {
         if waiting.peek().is_none() {
             roster.hold = None;
         } else if roster.hold.is_none() {
+            let waiting = waiting.inspect(|duty| duty.fail_successors(core, error));
             let streams = Vec::from_iter(waiting.flat_map(Duty::streams));
             roster.hold = Hold::new(core, &core.device, &streams, error);
         }
@@ -233,7 +242,18 @@ impl Post {
 
     fn release(&self, roster: &mut Roster) {
         (roster.is_released, roster.hold) = (true, None);
-        self.abort_word.get().into_iter().flatten().for_each(|it| it.store(1, Ordering::Release));
+        self.raise(ABORTED);
+    }
+
+    /// Has kernels wait before their next call, whose input may be wrong, until they are aborted.
+    pub fn begin_no_calls(&self) {
+        self.raise(HALTED);
+    }
+
+    fn raise(&self, flag: u32) {
+        if let Some(Some(word)) = self.abort_word.get() {
+            word.fetch_or(flag, Ordering::Release);
+        }
     }
 }
 

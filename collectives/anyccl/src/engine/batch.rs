@@ -13,6 +13,7 @@ use super::device_task::DeviceTask;
 use super::gate::Gate;
 use super::hold::{Acknowledgement, Hold};
 use super::launch::address;
+use super::predecessors::Predecessor;
 use super::taped::partition;
 use super::wait::{Spin, drive};
 use super::{Core, Task};
@@ -79,6 +80,7 @@ impl<C: Deref<Target = Core>> AnyTask<'_, C> {
 pub struct Batch<'a, C: Deref<Target = Core>> {
     tasks: Vec<AnyTask<'a, C>>,
     gates: Vec<Gate>,
+    predecessors: Vec<Predecessor>,
     /// The first error.
     failure: Option<(Error, Arc<Acknowledgement>)>,
     /// A failed call of each communicator that keeps streams at their gates.
@@ -104,8 +106,16 @@ fn hold(gates: &[Gate], core: &Core, error: &Error) -> Vec<Hold> {
 }
 
 impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
-    pub fn new(tasks: Vec<AnyTask<'a, C>>, gates: Vec<Gate>) -> Self {
-        Self { tasks, gates, failure: None, holding: Vec::new() }
+    pub fn new(tasks: Vec<AnyTask<'a, C>>) -> Self {
+        Self::on_streams(tasks, Vec::new(), Vec::new())
+    }
+
+    pub fn on_streams(
+        tasks: Vec<AnyTask<'a, C>>,
+        gates: Vec<Gate>,
+        predecessors: Vec<Predecessor>,
+    ) -> Self {
+        Self { tasks, gates, predecessors, failure: None, holding: Vec::new() }
     }
 
     /// Polls it to its end on this thread, and runs `meanwhile` whenever it is about to sleep.
@@ -151,10 +161,13 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
             let is_first = self.holding.iter().all(|(it, _)| !std::ptr::eq(it.subject().0, core));
             let holds = is_first.then(|| hold(&self.gates, core, &error));
             // What follows on the stream would send the failed call's output on.
+            let acknowledgement = core.acknowledgement_of_error();
+            let own = self.predecessors.iter().filter(|it| it.is_of(core));
+            own.for_each(|it| it.fail(core, &error, &acknowledgement));
             if core.endpoint.has_failed() {
                 core.halt(&error);
             }
-            self.failure.get_or_insert_with(|| (error, core.acknowledgement_of_error()));
+            self.failure.get_or_insert((error, acknowledgement));
             self.holding.extend(holds.map(|holds| (task, holds)));
         }
         self.holding.retain_mut(|(task, holds)| {

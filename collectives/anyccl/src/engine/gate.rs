@@ -11,7 +11,6 @@ use anyccl_runner::commands::Reprieve;
 use anyccl_transport::{COUNTER_START, Failure, FailureKind};
 
 use super::hold::{Acknowledgement, StreamId};
-use super::upstream::Failures;
 use crate::{Device, Error, Memory, Result, Stream, lock};
 
 /// The two counters have different writers, so they lie a pair of cache lines apart.
@@ -26,17 +25,15 @@ pub struct Counters {
     /// From the first gate. A stream that only has launches of the runner kernel needs none.
     memory: OnceLock<Memory>,
     error: Mutex<Option<(Error, Arc<Acknowledgement>)>>,
-    /// For the events on a CPU's stream.
-    pub failures: Arc<Failures>,
     /// It lasts as long as they do, which is until the stream has run its last work.
     staging: OnceLock<Memory>,
 }
 
 impl Counters {
     pub fn new(device: &Device, native: usize) -> Arc<Self> {
-        let (memory, error, failures, staging) = Default::default();
+        let (memory, error, staging) = Default::default();
         let id = StreamId::new(device, Some(native));
-        Arc::new(Self { device: device.clone(), id, memory, error, failures, staging })
+        Arc::new(Self { device: device.clone(), id, memory, error, staging })
     }
 
     /// Whether the stream has been given work that uses their memory.
@@ -78,7 +75,6 @@ impl Counters {
     pub fn take_error(&self) -> Result<()> {
         let Some((error, acknowledgement)) = lock(&self.error).take() else { return Ok(()) };
         acknowledgement.give();
-        self.failures.clear();
         Err(error)
     }
 }
@@ -89,13 +85,6 @@ pub struct Order {
     issued: u32,
     /// Streams for lanes that must advance apart. Only counters tie them to this one.
     pub side_streams: Vec<StreamHandle>,
-}
-
-impl Order {
-    /// The number of the stream's last gate.
-    pub fn last_gate(&self) -> u32 {
-        self.issued
-    }
 }
 
 impl Default for Order {
@@ -195,9 +184,6 @@ impl Gate {
     /// Lets the stream go on. The gate must have been reached, or this releases earlier ones too.
     pub fn release(self, failure: Option<&(Error, Arc<Acknowledgement>)>) {
         if let Some((error, acknowledgement)) = failure {
-            if self.counters.id.is_none() {
-                self.counters.failures.note(self.value, error, acknowledgement);
-            }
             self.counters.note_error(error, acknowledgement);
         }
         // The stream may be past an open one, and waiting for a later value.

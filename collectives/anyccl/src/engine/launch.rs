@@ -17,6 +17,7 @@ use super::blame::Witness;
 use super::desk::Desk;
 use super::device_task::DeviceTask;
 use super::gate::Claim;
+use super::predecessors::Predecessor;
 use super::route::Route;
 use super::streams::Streams;
 use super::{Batch, Core, Held, Task};
@@ -33,7 +34,7 @@ pub unsafe fn run(members: &[Member<'_>], mut keep_waiting: impl FnMut() -> bool
         // SAFETY: the caller's promise.
         unsafe { desks.task(member, &*member.comm.core, || Held::Borrowed(&member.call)) }
     });
-    let batch = Batch::new(tasks.collect(), Vec::new());
+    let batch = Batch::new(tasks.collect());
     drop(desks);
     let mut is_patient = true;
     batch.finish(|| {
@@ -58,6 +59,7 @@ pub unsafe fn launch(
     let mut streams = Streams::claim(members);
     let mut desks = Desks::lock(members.iter());
     let gates = streams.claims.iter_mut().map(Claim::announce).collect::<Result<_>>()?;
+    let predecessors = Predecessor::of_group(members.iter().map(|member| (member, 0)))?;
 
     let (mut tasks, mut ahead, mut owners) = (Vec::new(), Vec::new(), Vec::new());
     for member in members {
@@ -81,7 +83,7 @@ pub unsafe fn launch(
             task.script.iter_mut().for_each(Script::leave_flushing_to_the_next);
         }
     }
-    deliver(Batch::new(tasks, gates));
+    deliver(Batch::on_streams(tasks, gates, predecessors));
 
     let fail = |(core, witness): (&Core, Witness), error: &anyccl_hal::Error| {
         core.fail(witness.trouble(&Trouble::Device(error.clone()), core.timeout));

@@ -16,6 +16,7 @@ pub mod gate;
 pub mod hold;
 pub mod launch;
 mod member;
+pub mod predecessors;
 mod programs;
 mod progress;
 mod recorder;
@@ -27,7 +28,6 @@ mod streams;
 mod taped;
 mod task;
 mod track;
-pub mod upstream;
 mod wait;
 
 pub use batch::{AnyTask, Batch, SideTask};

@@ -9,9 +9,10 @@ use anyccl_transport::FailureKind;
 
 use super::Core;
 use super::Member;
-use super::attendant::{Duty, Ending, Run};
+use super::attendant::{Duty, Ending, Kind, Run};
 use super::blame::Witness;
 use super::launch::{Desks, address};
+use super::predecessors::Predecessor;
 use super::progress::OnEnd;
 use super::streams::Streams;
 use crate::{Error, Result, Stream};
@@ -42,8 +43,12 @@ pub unsafe fn try_launch(members: &[Member<'_>], on_end: &mut Option<OnEnd>) -> 
     // Opening links allocates, which is best not done while a kernel waits for this very thread.
     let launches = parts.iter().map(|calls| Launch::record(calls, &mut desks));
     let outcome = launches.collect::<Result<Vec<_>>>().and_then(|launches| {
+        let calls = calls.iter().map(|call| (call.member, call.capture));
+        let mut predecessors = Predecessor::of_group(calls)?;
         // SAFETY: the caller's promise.
-        launches.into_iter().try_for_each(|launch| unsafe { launch.start(&ending) })
+        launches
+            .into_iter()
+            .try_for_each(|launch| unsafe { launch.start(&ending, &mut predecessors) })
     });
     outcome.map(|()| true).inspect_err(|error| {
         ending.iter().for_each(|ending| drop(ending.withdraw()));
@@ -177,7 +182,11 @@ impl<'a> Launch<'a> {
     /// # Safety
     ///
     /// As for [`try_launch`].
-    unsafe fn start(self, ending: &Option<Arc<Ending>>) -> Result<()> {
+    unsafe fn start(
+        self,
+        ending: &Option<Arc<Ending>>,
+        predecessors: &mut Vec<Predecessor>,
+    ) -> Result<()> {
         let Self { ranks, tapes, turns, witnesses } = self;
         let Eligible { core: first, capture, .. } = *ranks[0][0];
         let shape = (tapes.len() as u32, tapes.iter().map(Tape::blocks).fold(1, u32::max));
@@ -196,15 +205,16 @@ impl<'a> Launch<'a> {
             let Eligible { core, member, .. } = calls[0];
             let record = |call: &&Eligible<'_>| core.record(&call.member.call).map(|it| *it);
             let streams = calls.iter().map(|call| call.stream.counters());
-            let duty = match capture {
-                0 => Duty::Once {
-                    run: run.clone(),
+            let kind = match capture {
+                0 => Kind::Once {
                     streams: streams.cloned().collect(),
                     ending: ending.clone(),
                     _recordings: calls.iter().filter_map(record).collect(),
                 },
-                _ => Duty::InGraph(run.clone(), streams.filter_map(|it| it.id).collect()),
+                _ => Kind::InGraph(streams.filter_map(|it| it.id).collect()),
             };
+            let predecessors = predecessors.extract_if(.., |it| it.is_of(core)).collect();
+            let duty = Duty { run: run.clone(), predecessors, kind };
             core.post.assign(core, duty, member.comm.progress.courier(None)?);
         }
         Ok(())

@@ -15,6 +15,7 @@ use super::task::{Step, Task};
 use super::waiting::Waiting;
 use crate::engine::gate::{Claim, STAGING_BYTES};
 use crate::engine::hold::Observer;
+use crate::engine::predecessors::Predecessor;
 use crate::engine::{AnyTask, Batch, Progress};
 use crate::{Error, Result, Stream};
 
@@ -39,6 +40,7 @@ impl Share {
         let core = &self.relay.core;
         core.device.require_same("window", stream.device(), "stream")?;
         let mut queue = Queue { share: self, progress, claim: stream.claim(), has_begun: false };
+        Predecessor::follow(core, stream, 0)?;
         // SAFETY: the caller's promise.
         let queued = Observer::of_queueing([stream]).wait(|| unsafe {
             match call {
@@ -134,7 +136,9 @@ impl Queue<'_> {
         let gate = self.claim.announce()?;
         // SAFETY: the caller's promise.
         let task = AnyTask::Window(Box::new(unsafe { Task::new(self.share, step) }));
-        deliver(Batch::new(vec![task], vec![if holds { gate } else { gate.left_open() }]));
+        let gate = if holds { gate } else { gate.left_open() };
+        let predecessor = Predecessor::new(&self.share.relay.core, self.claim.stream, 0);
+        deliver(Batch::on_streams(vec![task], vec![gate], vec![predecessor]));
         self.has_begun = true;
         if holds {
             self.claim.hold().map_err(|failure| self.share.relay.core.fail(failure))?;

@@ -11,6 +11,7 @@ mod lending;
 mod nesting;
 mod operations;
 mod plans;
+mod queued;
 mod recording;
 mod shrinking;
 mod single_copy;

@@ -66,6 +66,11 @@ impl Switchboard {
         }
     }
 
+    /// A failure of this rank's, as the cause of those that follow from it in other communicators.
+    pub fn as_cause(&self, failure: &Failure) -> Failure {
+        self.export(Failure { table: String::new(), ..failure.seen_by_peers_of(self.rank) })
+    }
+
     /// An exported failure, blaming those of its culprits that are ranks here.
     pub fn import(&self, failure: Failure) -> Failure {
         let Some(origin) = &failure.origin else { return failure };
@@ -79,7 +84,7 @@ impl Switchboard {
         let mut failure = self.export(failure);
         let Some(origin) = &failure.origin else { return failure };
         if origin.communicator.is_some_and(|id| id != self.id()) {
-            failure.message += "; this communicator needed a peer that was held up by that";
+            failure.message += "; that held up a call on this communicator";
         }
         let is_whole_job =
             !self.has_parent && self.ranks().eq(self.roster.job_ranks.iter().copied());

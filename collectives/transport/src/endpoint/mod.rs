@@ -324,6 +324,16 @@ impl Endpoint {
         self.failure_of_call().unwrap_or(failure)
     }
 
+    /// The first failure, for another communicator to [inherit](Self::inherit).
+    pub fn cause(&self) -> Option<Failure> {
+        self.verdict().map(|failure| self.switchboard.as_cause(&failure))
+    }
+
+    /// Fails the communicator on every rank with another's [cause](Self::cause). It does not wait.
+    pub fn inherit(&self, cause: Failure) {
+        self.switchboard.fail(self.switchboard.import(cause));
+    }
+
     /// Fails the communicator on this rank. Peers can finish calls that need nothing more from it.
     pub fn abort(&self) {
         self.switchboard.abort();

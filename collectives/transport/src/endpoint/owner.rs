@@ -108,8 +108,7 @@ impl Owner {
             if state.failed.as_ref().is_some_and(|known| known.due.is_some() || !ends_call) {
                 return;
             }
-            let failure = failure.seen_by_peers_of(endpoint.rank);
-            let failure = endpoint.export(Failure { table: String::new(), ..failure });
+            let failure = endpoint.as_cause(failure);
             let note = Note::Cause(Some(failure.clone()));
             state.failed = Some(Failed { failure, endpoint: Arc::downgrade(endpoint), due });
             state.tell_watchers(&note);

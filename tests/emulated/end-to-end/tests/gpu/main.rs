@@ -8,6 +8,7 @@ mod holds;
 mod kernel;
 mod leaks;
 mod programs;
+mod queued;
 mod streams;
 mod support;
 mod traffic;
