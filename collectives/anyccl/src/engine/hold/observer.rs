@@ -38,6 +38,8 @@ pub(super) struct Wait {
     grace: Duration,
     since: Option<Instant>,
     error: Option<Error>,
+    /// No hold can block it, so the registry need not know of it.
+    is_on_cpu: bool,
 }
 
 impl Wait {
@@ -83,7 +85,14 @@ impl Observer {
         let cores = Vec::from_iter(cores.into_iter().map(Arc::downgrade));
         let streams = Vec::from_iter(streams);
         let is_needed = !(cores.is_empty() && streams.is_empty());
-        let wait = Wait { cores, streams, grace: Duration::ZERO, since: None, error: None };
+        let wait = Wait {
+            cores,
+            streams,
+            grace: Duration::ZERO,
+            since: None,
+            error: None,
+            is_on_cpu: false,
+        };
         Self(is_needed.then(|| Arc::new(Mutex::new(wait))))
     }
 
@@ -96,9 +105,11 @@ impl Observer {
 
     pub(crate) fn of_calls(members: &[Member<'_>]) -> Self {
         let stream = |member: &Member<'_>| member.stream.and_then(|it| it.counters().id);
-        let on_gpus =
-            members.iter().filter(|it| !it.comm.core.device_is_cpu || stream(it).is_some());
-        Self::new(on_gpus.map(|member| &member.comm.core), members.iter().filter_map(stream))
+        let cores = members.iter().map(|member| &member.comm.core);
+        let observer = Self::new(cores, members.iter().filter_map(stream));
+        let is_on_cpu = members.iter().all(|it| it.comm.core.device_is_cpu && stream(it).is_none());
+        observer.0.iter().for_each(|wait| lock(wait).is_on_cpu = is_on_cpu);
+        observer
     }
 
     /// For a wait for a communicator's work, on whatever streams.
@@ -113,19 +124,22 @@ impl Observer {
 
     /// Says that the program is waiting, until the result is dropped.
     pub fn listen(&self) -> Listening {
-        if let Some(wait) = &self.0 {
-            lock(wait).since.get_or_insert_with(Instant::now);
-            let mut registry = lock_global(&REGISTRY);
-            registry.waits.push(wait.clone());
-            registry.deliver();
-        }
+        let Some(wait) = self.blockable() else { return Listening(Self::default()) };
+        lock(wait).since.get_or_insert_with(Instant::now);
+        let mut registry = lock_global(&REGISTRY);
+        registry.waits.push(wait.clone());
+        registry.deliver();
         Listening(self.clone())
+    }
+
+    fn blockable(&self) -> Option<&Arc<Mutex<Wait>>> {
+        self.0.as_ref().filter(|wait| !lock(wait).is_on_cpu)
     }
 
     /// Whether a hold blocks it, so that a wait would give an error. The hold stays, since this
     /// answer tells the program of no failure.
     pub fn is_blocked(&self) -> bool {
-        let Some(wait) = &self.0 else { return false };
+        let Some(wait) = self.blockable() else { return false };
         let (registry, mut wait) = (lock_global(&REGISTRY), lock(wait));
         wait.since.get_or_insert_with(Instant::now);
         if let Some(held) = registry.unacknowledged().find(|held| wait.is_behind(held)) {
