@@ -335,6 +335,13 @@ class Groups(Case):
             work = dist.irecv(torch.zeros(1), LAST, patient)
             dist.distributed_c10d._abort_process_group(patient)
             self.assertRaises(anyccl.AbortedError, work.wait)
+        dist.barrier(GLOO)
+
+    def test_a_short_timeout_ends_a_wait_for_a_rank_that_waits_in_another_group(self):
+        hasty = dist.new_group(timeout=timedelta(seconds=1))
+        if RANK != LAST:
+            with self.assertRaisesRegex(anyccl.TimedOutError, "waited for each other for 1s"):
+                dist.barrier(hasty)
         dist.barrier()
 
     def test_a_wrong_argument_is_named_and_nothing_is_sent(self):

@@ -234,10 +234,12 @@ impl Launcher {
         // A lone task that starts ranks by its own means gives them all its 0.
         let launchers = Self::in_charge(environment).filter(|(_, world)| world.size > 1);
         let first = (!Self::has_copy_of_slurms(environment)).then_some(Self::Torchrun);
-        let launchers = first.into_iter().chain(launchers.map(|(launcher, _)| launcher));
-        let mut numbers =
-            launchers.map(|it| environment.number(it.variables(environment).local_rank));
-        numbers.find_map(Result::transpose).transpose()
+        for launcher in first.into_iter().chain(launchers.map(|(launcher, _)| launcher)) {
+            if let Some(number) = environment.number(launcher.variables(environment).local_rank)? {
+                return Ok(Some(number));
+            }
+        }
+        Ok(None)
     }
 
     /// The variables that name a job alike on all of its hosts, and those that add to the name on

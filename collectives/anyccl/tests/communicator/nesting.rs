@@ -65,6 +65,20 @@ fn calls_that_wait_for_each_other_across_communicators_end() {
 }
 
 #[test]
+fn in_a_cycle_only_the_call_whose_timeout_has_passed_fails() {
+    for waiting in [1, 4] {
+        on_ranks(&config(), 5, |world| {
+            let hasty = among(&world, &[0, 1, 2, 3, 4], TIMEOUT).unwrap();
+            if world.rank() < waiting {
+                let error = hasty.barrier().unwrap_err().to_string();
+                assert!(error.contains("have waited for each other for 1s"), "{error}");
+            }
+            world.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
 fn a_rank_that_leaves_over_a_failure_passes_on_its_cause() {
     let errors = on_ranks(&config(), 4, |world| {
         let pairs = [0, 1, 2].map(|low| among(&world, &[low, low + 1], TIMEOUT * 600));

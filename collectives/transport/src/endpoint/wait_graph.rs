@@ -3,6 +3,9 @@
 //! Where a chain of waits ends at a rank that waits in another communicator, the leader sends it a
 //! probe. That rank adds itself and hands the probe to the other communicator's leader. A probe
 //! that comes back to a rank has gone round a deadlock.
+//!
+//! A call with a longer timeout may be on the way. No leader is looking into that yet, so its rank
+//! hands the probe straight to the peer that it waits for. Only overdue calls fail.
 
 use std::sync::Arc;
 
@@ -12,9 +15,9 @@ use super::clock::within;
 use super::identity::Identity;
 use super::leader::Report;
 use super::switchboard::{Request, Switchboard};
-use crate::FailureKind;
 use crate::agreement::MOST_NAMED;
 use crate::failure::{Failure, Origin};
+use crate::{Awaited, FailureKind};
 
 /// Bounds a probe.
 const MOST_HOPS: usize = 256;
@@ -25,6 +28,7 @@ pub struct Hop {
     who: Identity,
     communicator: u64,
     call: String,
+    is_overdue: bool,
 }
 
 impl Switchboard {
@@ -39,23 +43,39 @@ impl Switchboard {
     }
 
     pub fn take_probe(&self, path: &[Hop]) {
-        for other in self.owner.endpoints().into_iter().filter(|it| it.id() != self.id()) {
-            let Some(hop) = other.overdue_call() else { continue };
+        let is_from_leader = path.last().is_none_or(|hop| hop.is_overdue);
+        let is_next = |it: &Arc<Self>| !is_from_leader || it.id() != self.id();
+        for other in self.owner.endpoints().into_iter().filter(is_next) {
+            let Some((hop, awaited)) = other.stalled_call() else { continue };
             let is_again = |known: &Hop| (&known.who, known.communicator) == (&hop.who, other.id());
-            if let Some(start) = path.iter().position(is_again) {
-                other.suspect(other.deadlock(&path[start..]).into(), Vec::new());
-            } else if path.len() < MOST_HOPS {
-                let report = Report::Follow([path, &[hop]].concat());
-                tokio::spawn(async move { other.report(report, &[]).await });
+            let rest = match path.iter().position(is_again).map(|start| &path[start..]) {
+                Some(cycle) if hop.is_overdue => {
+                    other.suspect(other.deadlock(cycle).into(), Vec::new());
+                    continue;
+                }
+                // It goes on round to a call that is overdue.
+                Some([_, rest @ ..]) if rest.iter().any(|hop| hop.is_overdue) => rest,
+                None if path.len() < MOST_HOPS => path,
+                _ => continue,
+            };
+            match (hop.is_overdue, awaited, [rest, &[hop]].concat()) {
+                (true, _, path) => {
+                    tokio::spawn(async move { other.report(Report::Follow(path), &[]).await });
+                }
+                (false, Some(Awaited::Peer(peer)), path) => other.send_probe(peer, path),
+                _ => {}
             }
         }
     }
 
-    fn overdue_call(&self) -> Option<Hop> {
-        let overdue = self.watchdog.overdue();
-        let record = self.journal.records().into_iter().find(|it| overdue.contains(&it.track))?;
-        let call = self.spokesman.get()?.last_call(&record);
-        Some(Hop { who: self.identity_of(self.rank)?, communicator: self.id(), call })
+    /// An overdue call, or else one that has waited for a while, and what it waits for.
+    fn stalled_call(&self) -> Option<(Hop, Option<Awaited>)> {
+        let (overdue, records) = (self.watchdog.overdue(), self.journal.records());
+        let is_overdue = !overdue.is_empty();
+        let tracks = if is_overdue { overdue } else { self.watchdog.stalled() };
+        let record = records.iter().find(|it| tracks.contains(&it.track))?;
+        let (who, call) = (self.identity_of(self.rank)?, self.spokesman.get()?.last_call(record));
+        Some((Hop { who, communicator: self.id(), call, is_overdue }, record.awaited))
     }
 
     fn deadlock(&self, cycle: &[Hop]) -> Failure {

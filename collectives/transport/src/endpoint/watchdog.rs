@@ -18,10 +18,13 @@ use crate::{Awaited, Failure, Spokesman, TrackId, lock};
 
 /// How many of the ranks that it waits for a rank asks at a time.
 const MOST_PROBES: usize = 16;
+/// A wait that has lasted this long may be part of a deadlock.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Watchdog {
     overdue: Mutex<Vec<TrackId>>,
+    stalled: Mutex<Vec<TrackId>>,
     /// Something has happened that may end a wait.
     is_alerted: AtomicBool,
 }
@@ -30,6 +33,11 @@ impl Watchdog {
     /// The tracks whose calls have waited for the timeout.
     pub fn overdue(&self) -> Vec<TrackId> {
         lock(&self.overdue).clone()
+    }
+
+    /// The tracks whose calls have waited for a while.
+    pub fn stalled(&self) -> Vec<TrackId> {
+        lock(&self.stalled).clone()
     }
 
     /// Has the awaited ranks asked again.
@@ -88,6 +96,7 @@ impl Switchboard {
             alarm.is_awake.store(false, Relaxed);
         }
         lock(&self.watchdog.overdue).clear();
+        lock(&self.watchdog.stalled).clear();
     }
 
     fn age(&self, earlier: HashMap<TrackId, Stall>, tick: Duration) -> HashMap<TrackId, Stall> {
@@ -99,8 +108,15 @@ impl Switchboard {
             (track, stall)
         };
         let stalls: HashMap<_, _> = self.journal.stalls().into_iter().map(age).collect();
-        let overdue = stalls.iter().filter(|(_, stall)| stall.waited >= self.timeout);
-        *lock(&self.watchdog.overdue) = overdue.map(|(&track, _)| track).collect();
+        let older_than = |age| {
+            stalls
+                .iter()
+                .filter(|(_, stall)| stall.waited >= age)
+                .map(|(&track, _)| track)
+                .collect()
+        };
+        *lock(&self.watchdog.overdue) = older_than(self.timeout);
+        *lock(&self.watchdog.stalled) = older_than(STALLED_AFTER);
         stalls
     }
 
