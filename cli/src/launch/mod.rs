@@ -7,11 +7,14 @@ pub mod threads;
 use std::ffi::{OsStr, OsString};
 use std::fs::Permissions;
 use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyccl::{Config, Device, MAX_RANKS, World};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::CpuSet;
 use tempfile::TempDir;
@@ -133,6 +136,10 @@ fn start_and_wait(
             .args(arguments)
             .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
             .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())))
+            .env("ROLE_RANK", rank.to_string())
+            .env("ROLE_WORLD_SIZE", ranks.to_string())
+            .envs([("GROUP_RANK", "0"), ("GROUP_WORLD_SIZE", "1"), ("ROLE_NAME", "default")])
+            .envs(meeting.store_variables())
             .env("ANYCCL_RENDEZVOUS", meeting.url())
             .env("ANYCCL_SECRET", &meeting.secret)
             .env("ANYCCL_IFNAME", "lo")
@@ -173,6 +180,8 @@ fn confine(command: &mut Command, cpus: Option<CpuSet>) {
 struct Meeting {
     folder: TempDir,
     secret: String,
+    /// For PyTorch's store. The socket keeps the system from giving the port to anyone else.
+    store: (OwnedFd, u16),
 }
 
 impl Meeting {
@@ -183,7 +192,15 @@ impl Meeting {
         Ok(Self {
             folder: tempfile::Builder::new().prefix("anyccl-").permissions(private).tempdir()?,
             secret: format!("{:032x}", u128::from_ne_bytes(secret)),
+            store: reserve_port()?,
         })
+    }
+
+    /// Those of torchrun, where the user has not set them.
+    fn store_variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let place =
+            [("MASTER_ADDR", "127.0.0.1".into()), ("MASTER_PORT", self.store.1.to_string())];
+        place.into_iter().filter(|(name, _)| std::env::var_os(name).is_none())
     }
 
     fn url(&self) -> OsString {
@@ -191,6 +208,16 @@ impl Meeting {
         url.push(self.folder.path().join("rendezvous"));
         url
     }
+}
+
+/// Rank 0 can listen on the port all the same, since this socket does not.
+fn reserve_port() -> io::Result<(OwnedFd, u16)> {
+    let socket =
+        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
+    let port = SocketAddrV4::try_from(net::getsockname(&socket)?)?.port();
+    Ok((socket, port))
 }
 
 #[cfg(test)]

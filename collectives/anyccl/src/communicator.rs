@@ -1,14 +1,16 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
+use std::time::Duration;
 
 use anyccl_hal::guest::Local;
 use anyccl_transport::{Endpoint, Failure};
 
-use crate::config::Settings;
+use crate::config::{Settings, checked_timeout};
 use crate::device::Equipment;
 use crate::engine::choice::{Choice, Facts};
 use crate::engine::hold::Observer;
+use crate::engine::matching::Matcher;
 use crate::engine::{Core, Progress, Spin, drive};
 use crate::log::{self, Level};
 use crate::window::Hub;
@@ -35,6 +37,7 @@ use crate::{Algorithm, Collective, Config, DataType, Device, Error, ReduceOp, Re
 /// ```
 pub struct Communicator {
     pub(crate) progress: Local<Progress>,
+    pub(crate) matcher: Local<Matcher>,
     /// Made with the first window.
     pub(crate) windows: Local<Mutex<Option<Arc<Hub>>>>,
     pub(crate) core: Arc<Core>,
@@ -55,7 +58,8 @@ impl Communicator {
         let settings = Box::new(Settings { job_rank, ..settings.clone() });
         let parent_ranks = (0..core.size).collect();
         let (progress, windows) = (Local::new(Progress::default()), Local::new(Mutex::default()));
-        let comm = Self { progress, windows, core, settings, parent_ranks };
+        let matcher = Local::new(Matcher::default());
+        let comm = Self { progress, matcher, windows, core, settings, parent_ranks };
         log::emit(Level::Info, format_args!("joined: {comm:?}"));
         comm
     }
@@ -232,6 +236,25 @@ impl Communicator {
         let table = self.failure().map(|failure| failure.table).unwrap_or_default();
         let (rank, history) = (self.rank(), self.core.endpoint.history());
         format!("{table}the last calls here, at {rank} of {}:\n{history}", self.size())
+    }
+
+    /// How long a call may wait with nothing moving.
+    pub fn timeout(&self) -> Duration {
+        self.core.timeout()
+    }
+
+    /// Changes that, for calls that are waiting too. A shorter one holds once every rank has set it.
+    /// Splits and shrinks keep the one of the [`Config`].
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        Error::unless_at_home(self.core.origin)?;
+        checked_timeout(timeout).map(|timeout| self.core.endpoint.set_timeout(timeout))
+    }
+
+    /// Whether a failed call holds a GPU's stream. Unlike the status, it lets no stream go on.
+    #[doc(hidden)]
+    pub fn held_failure(&self) -> Option<Error> {
+        let is_held = self.core.acknowledgement.is_due() && !self.core.releases_streams();
+        is_held.then(|| self.core.status().err()).flatten()
     }
 
     /// Fails the communicator on this rank. Calls in progress, on any thread, end with

@@ -84,7 +84,11 @@ pub use window::{Window, WindowView};
 // For the project's own bindings.
 #[doc(hidden)]
 pub use {
-    anyccl_transport::LOOPBACK, engine::block_on, engine::hold::Observer, engine::recorded_runs,
+    anyccl_transport::LOOPBACK,
+    engine::block_on,
+    engine::hold::Observer,
+    engine::matching::{Attention, Receive},
+    engine::recorded_runs,
 };
 
 /// The library's version.

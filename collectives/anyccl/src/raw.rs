@@ -103,11 +103,11 @@ impl<'a> Group<'a> {
             on_end(observer.conclude(outcome));
         };
         // SAFETY: the caller's promise.
-        unsafe { self.launch(Box::new(on_end)) }.map(drop)
+        unsafe { self.launch(Box::new(on_end), false) }.map(drop)
     }
 
-    /// As [`start`](Self::start), for an `on_end` that only keeps the outcome. The program's waits for
-    /// that must go through the observer. After an error `on_end` may still run.
+    /// As [`start`](Self::start), for an `on_end` that only keeps the outcome, and may run on this
+    /// thread. The program's waits for that must go through the observer. After an error it may still run.
     ///
     /// # Safety
     ///
@@ -118,21 +118,26 @@ impl<'a> Group<'a> {
         on_end: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Observer> {
         // SAFETY: the caller's promise.
-        let held = unsafe { self.launch(Box::new(on_end)) }?;
+        let held = unsafe { self.launch(Box::new(on_end), true) }?;
         self.reported(held).map(|()| Observer::of_calls(&self.members))
     }
 
     /// # Safety
     ///
     /// As for [`start`](Self::start).
-    unsafe fn launch(&self, on_end: OnEnd) -> Result<Result<()>> {
+    unsafe fn launch(&self, on_end: OnEnd, is_eager: bool) -> Result<Result<()>> {
         let Some(first) = self.members.first() else {
             on_end(Ok(()));
             return Ok(Ok(()));
         };
         self.await_default_streams()?;
         // SAFETY: the caller's promise.
-        self.reported(unsafe { first.comm.progress.submit(&self.members, Some(on_end)) })
+        self.reported(unsafe {
+            match is_eager {
+                true => first.comm.progress.submit_eagerly(&self.members, on_end),
+                false => first.comm.progress.submit(&self.members, Some(on_end)),
+            }
+        })
     }
 
     /// An outcome that is on its way to the program.

@@ -19,9 +19,10 @@ pub struct Call(
     usize,
     usize,
     Operator,
-    usize,
+    Option<usize>,
     Table,
     Table,
+    u32,
 );
 
 #[derive(FromPyObject)]
@@ -30,7 +31,7 @@ enum Operator {
     PreMulSum(PyBackedBytes),
 }
 
-fn keyword<K: Keyword>(word: &Bound<'_, PyAny>) -> PyResult<K> {
+pub fn keyword<K: Keyword>(word: &Bound<'_, PyAny>) -> PyResult<K> {
     K::parse(&word.extract::<PyBackedStr>()?)
         .map_err(|error| PyValueError::new_err(error.to_string()))
 }
@@ -42,12 +43,27 @@ fn plain_operator(word: &Bound<'_, PyAny>) -> PyResult<ReduceOp> {
 }
 
 impl Call {
+    pub fn is_from_any_rank(&self) -> bool {
+        self.6.is_none()
+    }
+
     pub fn raw(&self) -> PyResult<raw::Call<'_>> {
-        let &Self(collective, data_type, count, send, recv, ref op, root, ref sends, ref recvs) =
-            self;
+        let &Self(
+            collective,
+            data_type,
+            count,
+            send,
+            recv,
+            ref op,
+            root,
+            ref sends,
+            ref recvs,
+            tag,
+        ) = self;
         let mut call = raw::Call::new(collective, data_type, count);
         (call.send, call.recv) = (with_exposed_provenance(send), with_exposed_provenance_mut(recv));
-        (call.root, call.send_parts, call.recv_parts) = (root, parts(sends), parts(recvs));
+        (call.send_parts, call.recv_parts) = (parts(sends), parts(recvs));
+        (call.root, call.tag) = (root.unwrap_or(0), tag);
         call.op = match op {
             Operator::Plain(op) => *op,
             Operator::PreMulSum(bytes) => Factor::from_bytes(data_type, bytes)

@@ -2,9 +2,10 @@
 
 use std::ptr::{self, with_exposed_provenance_mut};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyccl::hal::lock;
-use anyccl::raw;
+use anyccl::{Collective, raw};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -22,11 +23,11 @@ pub struct Communicator {
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     #[pyo3(get)]
     backend: String,
     #[pyo3(get)]
-    device: usize,
+    pub device: usize,
 }
 
 impl From<anyccl::Communicator> for Communicator {
@@ -48,34 +49,111 @@ impl Communicator {
             .clone()
             .ok_or_else(|| PyValueError::new_err("the group has been destroyed"))
     }
+
+    /// Makes a call on this thread, or on a stream.
+    ///
+    /// # Safety
+    ///
+    /// As for [`anyccl::Communicator::submit`].
+    pub unsafe fn submit(
+        &self,
+        py: Python<'_>,
+        call: &raw::Call<'_>,
+        stream: Option<&Stream>,
+    ) -> PyResult<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_all(py, [call.clone()], stream) }
+    }
+
+    /// An exception from a signal's handler aborts the communicator, since nothing else gives the
+    /// calls' buffers back.
+    ///
+    /// # Safety
+    ///
+    /// As for [`raw::Group::submit`].
+    unsafe fn submit_all<'a>(
+        &self,
+        py: Python<'_>,
+        calls: impl IntoIterator<Item = raw::Call<'a>> + Send,
+        stream: Option<&Stream>,
+    ) -> PyResult<()> {
+        let comm = self.open()?;
+        py.detach(|| {
+            // SAFETY: the caller's promise.
+            heeding_signals(Arc::as_ptr(&comm), |keep_waiting| unsafe {
+                group(&comm, calls, stream)?.submit_while(keep_waiting).map_err(raise)
+            })
+        })
+    }
+
+    /// Makes calls and returns. Receives match by tag, and those marked take from any rank.
+    ///
+    /// # Safety
+    ///
+    /// `owners` keeps the calls' buffers.
+    pub unsafe fn post_calls(
+        &self,
+        py: Python<'_>,
+        calls: Vec<(raw::Call<'_>, bool)>,
+        owners: Py<PyAny>,
+    ) -> PyResult<Work> {
+        let (comm, work) = (self.open()?, Work::default());
+        // SAFETY: the caller's promise.
+        py.detach(|| unsafe { post(&comm, calls, &work, owners) }).map(|()| work)
+    }
 }
 
-fn group<'a>(
+/// # Safety
+///
+/// As for [`Communicator::post_calls`].
+unsafe fn post(
+    comm: &anyccl::Communicator,
+    calls: Vec<(raw::Call<'_>, bool)>,
+    work: &Work,
+    owners: Py<PyAny>,
+) -> PyResult<()> {
+    let (receives, others): (Vec<_>, Vec<_>) =
+        calls.into_iter().partition(|(call, _)| call.collective == Collective::Recv);
+    receives.iter().try_for_each(|(call, _)| comm.check(call)).map_err(raise)?;
+    let others = group(comm, others.into_iter().map(|(call, _)| call), None)?;
+    let ending = Arc::new(work.ending(owners));
+    for (call, from_any_rank) in receives {
+        let ending = ending.clone();
+        let on_end = move |outcome: anyccl::Result<_>| ending.note(outcome.map(Some));
+        // SAFETY: the ending keeps the buffer, and the package asks before it receives on a stream.
+        let posted = unsafe { comm.post_receive(call.into_owned(), from_any_rank, on_end) };
+        work.add_receive(posted.map_err(raise)?);
+    }
+    let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
+    // SAFETY: the ending keeps the buffers.
+    unsafe { others.start_unobserved(on_end) }.map(|it| work.observe_by(it)).map_err(raise)
+}
+
+fn raw_calls(calls: &[Call]) -> PyResult<Vec<raw::Call<'_>>> {
+    calls.iter().map(Call::raw).collect()
+}
+
+fn group<'a, 'c: 'a>(
     comm: &'a anyccl::Communicator,
-    calls: &'a [Call],
-    stream: Option<&'a anyccl::Stream>,
+    calls: impl IntoIterator<Item = raw::Call<'c>>,
+    stream: Option<&'a Stream>,
 ) -> PyResult<raw::Group<'a>> {
     if ptr::eq(comm, SUSPENDED.get()) {
         let problem = "a signal's handler cannot use a group while it interrupts that group's call";
         return Err(PyValueError::new_err(problem));
     }
     let mut group = raw::Group::new();
-    calls.iter().try_for_each(|call| group.add(comm, call.raw()?, stream).map_err(raise))?;
+    let stream = stream.map(|stream| &stream.0);
+    calls.into_iter().try_for_each(|call| group.add(comm, call, stream)).map_err(raise)?;
     Ok(group)
 }
 
 #[pymethods]
 impl Communicator {
-    /// Makes the calls on this thread. An exception from a signal's handler aborts the communicator,
-    /// since nothing else gives their buffers back.
+    /// Makes the calls on this thread.
     fn run(&self, py: Python<'_>, calls: Vec<Call>) -> PyResult<()> {
-        let comm = self.open()?;
-        py.detach(|| {
-            // SAFETY: the package has the addresses from arrays that it holds.
-            heeding_signals(Arc::as_ptr(&comm), |keep_waiting| unsafe {
-                group(&comm, &calls, None)?.submit_while(keep_waiting).map_err(raise)
-            })
-        })
+        // SAFETY: the package has the addresses from arrays that it holds.
+        unsafe { self.submit_all(py, raw_calls(&calls)?, None) }
     }
 
     /// Makes the calls and returns. `owners` is kept until they have ended.
@@ -83,21 +161,55 @@ impl Communicator {
         &self,
         py: Python<'_>,
         calls: Vec<Call>,
-        stream: Option<Py<Stream>>,
+        stream: Option<&Stream>,
         owners: Py<PyAny>,
     ) -> PyResult<Work> {
-        let (comm, work) = (self.open()?, Work::default());
-        let ending = work.clone();
-        let on_end = move |outcome| {
-            // The interpreter lets go of them when it next calls this module.
-            drop(owners);
-            ending.end(outcome);
-        };
-        let stream = stream.as_ref().map(|stream| &stream.get().0);
+        let (comm, work, calls) = (self.open()?, Work::default(), raw_calls(&calls)?);
+        let ending = work.ending(owners);
+        let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
         // SAFETY: the package has the addresses from the arrays in `owners`.
         let start =
-            || unsafe { group(&comm, &calls, stream)?.start_unobserved(on_end) }.map_err(raise);
-        py.detach(start).map(|observer| work.observed_by(observer))
+            || unsafe { group(&comm, calls, stream)?.start_unobserved(on_end) }.map_err(raise);
+        work.observe_by(py.detach(start)?);
+        Ok(work)
+    }
+
+    /// The same with no stream, and with receives that match by tag.
+    fn post(
+        &self,
+        py: Python<'_>,
+        calls: Vec<Call>,
+        owners: Py<PyAny>,
+        work: &Work,
+    ) -> PyResult<()> {
+        let comm = self.open()?;
+        let calls = raw_calls(&calls)?.into_iter().zip(calls.iter().map(Call::is_from_any_rank));
+        // SAFETY: the package has the addresses from the arrays in `owners`.
+        py.detach(|| unsafe { post(&comm, calls.collect(), work, owners) })
+    }
+
+    /// Whether a receive from `peer` must be posted, to keep its place among those that have been.
+    fn is_matching(&self, py: Python<'_>, peer: usize) -> PyResult<bool> {
+        let comm = self.open()?;
+        Ok(py.detach(|| comm.is_matching(peer)))
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        let timeout = Duration::try_from_secs_f64(seconds)
+            .map_err(|error| PyValueError::new_err(format!("timeout: {error}")))?;
+        self.open()?.set_timeout(timeout).map_err(raise)
+    }
+
+    /// Why a call holds a GPU's stream, if one does. The stream stays held.
+    fn held_failure(&self, py: Python<'_>) -> Option<String> {
+        let comm = self.open().ok()?;
+        py.detach(move || comm.held_failure()).map(|error| error.to_string())
+    }
+
+    /// Waits for the calls so far, and raises the communicator's failure.
+    fn drain(&self, py: Python<'_>) -> PyResult<()> {
+        let comm = self.open()?;
+        py.detach(|| comm.drain()).map_err(raise)
     }
 
     fn split(&self, py: Python<'_>, color: Option<u32>, key: i32) -> PyResult<Option<Self>> {

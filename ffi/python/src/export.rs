@@ -1,6 +1,6 @@
 //! Reading what an array has exported. The caller keeps the export, and so the memory.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 
@@ -11,16 +11,31 @@ use pyo3::types::PyMemoryView;
 
 use crate::dlpack::{COPIED, Managed, READ_ONLY, Unversioned, Versioned};
 
+/// `Py_buffer`. Python 3.10 has it and these functions too, but its stable interface does not say so.
+#[repr(C)]
+struct Buffer {
+    start: *mut c_void,
+    rest: [usize; 9],
+}
+
+/// `PyBUF_FULL_RO`.
+const ANY_LAYOUT: c_int = 0x11c;
+
+unsafe extern "C" {
+    fn PyObject_GetBuffer(object: *mut ffi::PyObject, buffer: *mut Buffer, flags: c_int) -> c_int;
+    fn PyBuffer_Release(buffer: *mut Buffer);
+}
+
 #[pyfunction]
 pub fn address_of(view: &Bound<'_, PyMemoryView>) -> PyResult<usize> {
     let mut buffer = MaybeUninit::uninit();
     // SAFETY: a call that succeeds fills the buffer in.
     unsafe {
-        if ffi::PyObject_GetBuffer(view.as_ptr(), buffer.as_mut_ptr(), ffi::PyBUF_FULL_RO) != 0 {
+        if PyObject_GetBuffer(view.as_ptr(), buffer.as_mut_ptr(), ANY_LAYOUT) != 0 {
             return Err(PyErr::fetch(view.py()));
         }
-        let address = buffer.assume_init_ref().buf.expose_provenance();
-        ffi::PyBuffer_Release(buffer.as_mut_ptr());
+        let address = buffer.assume_init_ref().start.expose_provenance();
+        PyBuffer_Release(buffer.as_mut_ptr());
         Ok(address)
     }
 }

@@ -10,6 +10,7 @@ mod export;
 mod join;
 mod plan;
 mod signals;
+mod tensors;
 mod window;
 mod work;
 
@@ -25,6 +26,8 @@ mod _native {
     use crate::join::connect;
     #[pymodule_export]
     use crate::plan::Proved;
+    #[pymodule_export]
+    use crate::tensors::TensorCalls;
     #[pymodule_export]
     use crate::window::{View, Window};
     #[pymodule_export]

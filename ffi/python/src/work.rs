@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyccl::Observer;
 use anyccl::hal::guest::Origin;
 use anyccl::hal::lock;
+use anyccl::{Attention, Observer, Receive};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -42,7 +42,13 @@ impl<T> Watched<T> {
 #[derive(Default)]
 struct State {
     outcome: Option<anyccl::Result<()>>,
+    /// The first error, while other parts go on.
+    error: Option<anyccl::Error>,
+    /// The sender of the last message that was received.
+    source: Option<usize>,
     listeners: Vec<(Completions, u64)>,
+    observer: Observer,
+    receives: Vec<Receive>,
 }
 
 #[pyclass(frozen, module = "anyccl._native")]
@@ -50,25 +56,57 @@ struct State {
 pub struct Work {
     state: Arc<Watched<State>>,
     origin: Origin,
-    observer: Observer,
 }
 
 impl Default for Work {
     fn default() -> Self {
-        Self { state: Arc::default(), origin: Origin::here(), observer: Observer::default() }
+        Self { state: Arc::default(), origin: Origin::here() }
+    }
+}
+
+/// Keeps a work's arrays, and ends the work when its last part lets go.
+pub struct Ending {
+    work: Work,
+    owners: Option<Py<PyAny>>,
+}
+
+impl Ending {
+    /// Takes in a part's outcome, with the sender if it is a receive.
+    pub fn note(&self, outcome: anyccl::Result<Option<usize>>) {
+        let mut state = lock(&self.work.state.value);
+        match outcome {
+            Ok(source) => state.source = source.or(state.source),
+            Err(error) => drop(state.error.get_or_insert(error)),
+        }
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        // The interpreter lets go of them when it next calls this module.
+        self.owners = None;
+        self.work.state.change(|state| {
+            state.outcome = Some(state.error.take().map_or(Ok(()), Err));
+            state.listeners.drain(..).for_each(|(queue, token)| queue.put(token));
+        });
     }
 }
 
 impl Work {
-    pub fn observed_by(self, observer: Observer) -> Self {
-        Self { observer, ..self }
+    pub fn ending(&self, owners: Py<PyAny>) -> Ending {
+        Ending { work: self.clone(), owners: Some(owners) }
     }
 
-    pub fn end(&self, outcome: anyccl::Result<()>) {
-        self.state.change(|state| {
-            state.outcome = Some(outcome);
-            state.listeners.drain(..).for_each(|(queue, token)| queue.put(token));
-        });
+    pub fn observe_by(&self, observer: Observer) {
+        lock(&self.state.value).observer = observer;
+    }
+
+    pub fn add_receive(&self, receive: Receive) {
+        lock(&self.state.value).receives.push(receive);
+    }
+
+    pub fn has_ended_well(&self) -> bool {
+        matches!(lock(&self.state.value).outcome, Some(Ok(())))
     }
 
     fn state(&self) -> PyResult<&Watched<State>> {
@@ -77,38 +115,95 @@ impl Work {
             false => Ok(&self.state),
         }
     }
+
+    /// The outcome, if there is one, and what a wait for it needs.
+    fn look(&self) -> PyResult<(Option<anyccl::Result<()>>, Observer)> {
+        let state = lock(&self.state()?.value);
+        Ok((state.outcome.clone(), state.observer.clone()))
+    }
+
+    /// The matcher ends works under its lock, so this one's must not be held meanwhile.
+    fn receives(&self) -> Vec<Receive> {
+        lock(&self.state.value).receives.clone()
+    }
+
+    /// Polls its receives on this thread, and then sleeps.
+    fn wait_for(
+        &self,
+        limit: Duration,
+        receives: &mut Vec<Attention>,
+    ) -> Option<anyccl::Result<()>> {
+        let start = Instant::now();
+        let left = || limit.saturating_sub(start.elapsed());
+        while receives.pop_if(|receive| receive.drive(left())).is_some() {}
+        self.state.wait(left(), |state| state.outcome.clone())
+    }
 }
 
 #[pymethods]
 impl Work {
+    /// One whose calls are yet to be made.
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Ends one whose calls could not be made.
+    fn cancel(&self) {
+        Ending { work: self.clone(), owners: None }.note(Err(anyccl::Error::Aborted));
+    }
+
     fn is_done(&self) -> PyResult<bool> {
-        Ok(lock(&self.state()?.value).outcome.is_some() || self.observer.is_blocked())
+        self.look().map(|(outcome, observer)| outcome.is_some() || observer.is_blocked())
     }
 
     /// Whether a work that is done has an error to raise. Unlike a wait, it lets no held stream go on.
     fn has_failed(&self) -> PyResult<bool> {
-        let has_failed = matches!(lock(&self.state()?.value).outcome, Some(Err(_)));
-        Ok(has_failed || self.observer.error().is_err())
+        let (outcome, observer) = self.look()?;
+        Ok(matches!(outcome, Some(Err(_))) || observer.error().is_err())
+    }
+
+    fn has_timed_out(&self) -> PyResult<bool> {
+        Ok(matches!(self.look()?.0, Some(Err(anyccl::Error::Timeout(_)))))
+    }
+
+    /// The sender of the message that it has received.
+    fn source(&self) -> PyResult<Option<usize>> {
+        Ok(lock(&self.state()?.value).source)
+    }
+
+    /// Gives its receives a deadline, as a wait would.
+    fn attend(&self, py: Python<'_>) -> PyResult<()> {
+        self.state()?;
+        py.detach(|| self.receives().iter().for_each(Receive::attend_for_good));
+        Ok(())
     }
 
     /// Says whether the calls have ended within `seconds`, and raises their error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let limit = seconds.and_then(|it| Duration::try_from_secs_f64(it.max(0.0)).ok());
-        let (state, start) = (self.state()?, Instant::now());
-        let listening = lock(&state.value).outcome.is_none().then(|| self.observer.listen());
-        loop {
+        let ((mut outcome, observer), start) = (self.look()?, Instant::now());
+        let listening = outcome.is_none().then(|| observer.listen());
+        let mut receives = None;
+        while outcome.is_none() {
             let left = limit.unwrap_or(Duration::MAX).saturating_sub(start.elapsed());
-            match py.detach(|| state.wait(left.min(BETWEEN_SIGNALS), |it| it.outcome.clone())) {
-                Some(outcome) => {
-                    return self.observer.conclude(outcome).map(|()| true).map_err(raise);
-                }
-                None if left <= BETWEEN_SIGNALS => {
-                    drop(listening);
-                    return self.observer.error().map(|()| false).map_err(raise);
-                }
+            outcome = py.detach(|| {
+                let receives = receives
+                    .get_or_insert_with(|| self.receives().iter().map(Receive::attend).collect());
+                self.wait_for(left.min(BETWEEN_SIGNALS), receives)
+            });
+            match outcome {
+                Some(_) => {}
+                None if left <= BETWEEN_SIGNALS => break,
                 None => py.check_signals()?,
             }
         }
+        drop(listening);
+        match outcome {
+            Some(outcome) => observer.conclude(outcome).map(|()| true),
+            None => observer.error().map(|()| false),
+        }
+        .map_err(raise)
     }
 
     /// Puts `token` in `queue` once the calls have ended.

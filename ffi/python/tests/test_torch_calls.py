@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import unittest
 import warnings
 import weakref
 from datetime import timedelta
@@ -10,14 +11,28 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-from torch_ranks import DEVICE, RANK, RANKS, TIMEOUT, Case, blank, own, values
+from torch_ranks import (
+    DEVICE,
+    EVERYONE,
+    GLOO,
+    LAST,
+    NEXT,
+    PREVIOUS,
+    RANK,
+    RANKS,
+    TIMEOUT,
+    Case,
+    blank,
+    own,
+    strided,
+    total,
+    values,
+)
 
 import anyccl
+from anyccl.torch._versions import HAS_PYTHON_BACKENDS
 
 warnings.filterwarnings("ignore", category=FutureWarning)
-GLOO = dist.new_group(backend="gloo", timeout=TIMEOUT)
-EVERYONE, LAST = range(RANKS), RANKS - 1
-NEXT, PREVIOUS = (RANK + 1) % RANKS, (RANK - 1) % RANKS
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FOLDS = {
@@ -29,16 +44,6 @@ FOLDS = {
     ReduceOp.BOR: torch.bitwise_or,
     ReduceOp.BXOR: torch.bitwise_xor,
 }
-
-
-def total(*shape, fold=torch.add, **options):
-    return functools.reduce(fold, (values(rank, *shape, **options) for rank in EVERYONE))
-
-
-def strided(tensor):
-    """The same values, in memory that is not contiguous."""
-    wide = torch.empty(*tensor.shape, 2, dtype=tensor.dtype, device=tensor.device)
-    return wide[..., 0].copy_(tensor)
 
 
 def broadcast(make, **how):
@@ -115,12 +120,23 @@ class BesideGloo(Case):
 
     def test_every_operator_and_type(self):
         for call, op, dtype in itertools.product(REDUCTIONS, FOLDS, INTEGERS + FLOATS):
-            if dtype in INTEGERS or not FOLDS[op].__name__.startswith("bitwise"):
+            if dtype in FLOATS and FOLDS[op].__name__.startswith("bitwise"):
+                continue
+            if call is not reduce_scatter:
                 self.agrees(call, dtype, op=op)
+                continue
+            # Some versions of Gloo take the sum here, whatever the operator.
+            make = functools.partial(values, dtype=dtype)
+            _, actual = call(lambda *it, make=make: make(*it).to(DEVICE), op=op)
+            parts = (make(rank + 10 * RANK, 3, 5) for rank in EVERYONE)
+            self.same(actual, functools.reduce(FOLDS[op], parts), (op, dtype))
 
     def test_complex_numbers(self):
-        for call in all_reduce, broadcast, all_gather, all_to_all_single:
+        for call in all_reduce, all_gather, all_to_all_single:
             self.agrees(call, torch.complex64)
+        # Not every Gloo has this.
+        dist.broadcast(it := own(3, dtype=torch.complex64), LAST)
+        self.same(it, values(LAST, 3, dtype=torch.complex64))
 
     def test_a_ring_of_messages(self):
         def ring(make, group=None, async_op=None):
@@ -230,14 +246,15 @@ class BesideArithmetic(Case):
 
 
 class Works(Case):
-    def test_a_batch_of_messages_has_one_work(self):
+    def test_a_batch_of_messages(self):
         received = [blank(1 << 19), blank(0)]
         calls = [dist.P2POp(dist.irecv, it, PREVIOUS) for it in received]
         calls += [dist.P2POp(dist.isend, it, NEXT) for it in (own(1 << 19), blank(0))]
-        (work,) = dist.batch_isend_irecv(calls)
-        work.wait()
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
         self.same(received[0], values(PREVIOUS, 1 << 19))
 
+    @unittest.skipUnless(HAS_PYTHON_BACKENDS, "this PyTorch makes a batch's calls one by one")
     def test_a_refused_batch_leaves_the_group_working(self):
         calls = [dist.P2POp(dist.isend, own(1), NEXT), dist.P2POp(dist.irecv, own(1), 99)]
         self.assertRaisesRegex(ValueError, "src is 99", dist.batch_isend_irecv, calls)
@@ -250,11 +267,13 @@ class Works(Case):
             self.same(it, total(4, fold=fold) if RANK == 1 else own(4))
 
     def test_a_barrier_has_a_timeout_of_its_own(self):
+        options = dist.BarrierOptions()
+        options.timeout = TIMEOUT if RANK else timedelta(seconds=0.01)
         if RANK == 0:
-            self.assertRaises(anyccl.TimedOutError, dist.barrier, timeout=timedelta(seconds=0.01))
+            self.assertRaises(anyccl.TimedOutError, dist.group.WORLD.barrier(options).wait)
         dist.barrier(GLOO)
         if RANK:
-            dist.barrier(timeout=TIMEOUT)
+            dist.group.WORLD.barrier(options).wait()
 
     def test_the_coalescing_manager_has_one_work(self):
         for device in None, DEVICE:
@@ -359,13 +378,12 @@ class Groups(Case):
             (ValueError, "give input_split_sizes", dist.all_to_all_single, whole, own(1)),
             (ValueError, "src is 7, but the group has", dist.broadcast, it, 7),
             (ValueError, "dst is -1", dist.isend, it, -1),
-            (ValueError, "src is missing", dist.recv, it),
-            (ValueError, "tensor is on meta", dist.all_reduce, it.to("meta")),
+            (ValueError, "tag is -1", dist.isend, it, NEXT, None, -1),
             (TypeError, "input is float64", dist.reduce_scatter_tensor, it, whole.double()),
             (TypeError, "op avg is not defined on bool", dist.all_reduce, flags, ReduceOp.AVG),
             (TypeError, "op xor is not defined on float32", dist.all_reduce, it, ReduceOp.BXOR),
             (TypeError, "op max is not defined on complex64", dist.reduce, pairs, 0, ReduceOp.MAX),
-            (TypeError, "tensor is sparse", dist.all_reduce, it.to_sparse()),
+            (TypeError, "tensor is sparse", dist.all_reduce, it.to_sparse(), ReduceOp.MAX),
         ]:
             self.assertRaisesRegex(error, words, call, *arguments)
         dist.all_reduce(it)

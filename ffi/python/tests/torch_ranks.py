@@ -1,6 +1,7 @@
 """What the tests that run as PyTorch's ranks share. `TEST_DEVICES` deals devices to the ranks."""
 
 import atexit
+import functools
 import os
 import unittest
 from datetime import timedelta
@@ -16,7 +17,11 @@ DEVICE = torch.device(KINDS[RANK % len(KINDS)])
 TIMEOUT = timedelta(seconds=120)
 
 torch.set_num_threads(1)
-if DEVICE.type != "cpu":
+if DEVICE.type == "cpu":
+    # Not every PyTorch takes the CPU as a device_id.
+    os.environ["ANYCCL_BACKEND"] = "host"
+    os.environ.pop("ANYCCL_DEVICE", None)
+else:
     DEVICE = torch.device(DEVICE.type, 0)
     torch.accelerator.set_device_index(0)
 dist.init_process_group(
@@ -25,9 +30,12 @@ dist.init_process_group(
     rank=RANK,
     world_size=RANKS,
     timeout=TIMEOUT,
-    device_id=torch.device(DEVICE.type, 0) if len(KINDS) > 1 else None,
+    device_id=DEVICE if len(KINDS) > 1 and DEVICE.type != "cpu" else None,
 )
 atexit.register(dist.destroy_process_group)
+GLOO = dist.new_group(backend="gloo", timeout=TIMEOUT)
+EVERYONE, LAST = range(RANKS), RANKS - 1
+NEXT, PREVIOUS = (RANK + 1) % RANKS, (RANK - 1) % RANKS
 
 
 def values(rank, *shape, dtype=torch.float32, salt=0):
@@ -40,6 +48,16 @@ def values(rank, *shape, dtype=torch.float32, salt=0):
 
 def own(*shape, **options):
     return values(RANK, *shape, **options).to(DEVICE)
+
+
+def total(*shape, fold=torch.add, **options):
+    return functools.reduce(fold, (values(rank, *shape, **options) for rank in EVERYONE))
+
+
+def strided(tensor):
+    """The same values, in memory that is not contiguous."""
+    wide = torch.empty(*tensor.shape, 2, dtype=tensor.dtype, device=tensor.device)
+    return wide[..., 0].copy_(tensor)
 
 
 def blank(*shape, dtype=torch.float32):

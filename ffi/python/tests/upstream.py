@@ -1,6 +1,6 @@
 """Runs the CPU cases of PyTorch's own distributed tests, from the installed package.
 
-Most cases name the backends that they are for. So anyccl takes Gloo's name, and gets its cases.
+Most cases name the backends that they are for. So anyccl replaces Gloo, and gets its cases.
 Usage: upstream.py anyccl|gloo RANKS [unittest's arguments]
 """
 
@@ -13,17 +13,9 @@ from pathlib import Path
 
 backend, ranks = sys.argv.pop(1), sys.argv.pop(1)
 os.environ.update(BACKEND="gloo", WORLD_SIZE=ranks, OMP_NUM_THREADS="1")
+os.environ["ANYCCL_TORCH_REPLACE"] = "gloo" if backend == "anyccl" else ""
 
-import torch.distributed as dist  # noqa: E402
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
-
-from anyccl.torch._group import create  # noqa: E402
-
-if backend == "anyccl":
-    dist.Backend.register_backend("gloo", create, extended_api=True, devices=["cpu"])
-    # They would look for the profiler's events under Gloo's name.
-    distributed_test.PROFILING_SUPPORTED_BACKENDS.clear()
-    distributed_test.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.clear()
 
 
 class Upstream(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):

@@ -43,6 +43,8 @@ pub struct Call<'a> {
     pub op: ReduceOp,
     /// The root; for send and recv, the peer.
     pub root: usize,
+    /// A number on which a send and its receive must agree.
+    pub tag: u32,
     /// How an uneven operation divides the input.
     pub send_parts: Parts<'a>,
     /// How an uneven operation divides the output.
@@ -58,7 +60,7 @@ unsafe impl Send for Call<'_> {}
 unsafe impl Sync for Call<'_> {}
 
 impl Call<'_> {
-    /// A call with null buffers, a sum, root 0 and no parts.
+    /// A call with null buffers, a sum, root 0, tag 0 and no parts.
     #[inline]
     pub fn new(collective: Collective, data_type: DataType, count: usize) -> Self {
         Self {
@@ -69,6 +71,7 @@ impl Call<'_> {
             recv: ptr::null_mut(),
             op: ReduceOp::Sum,
             root: 0,
+            tag: 0,
             send_parts: Parts::default(),
             recv_parts: Parts::default(),
             algorithm: None,

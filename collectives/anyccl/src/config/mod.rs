@@ -20,7 +20,7 @@ use anyccl_hal::plugin::SearchPath;
 pub(crate) use environment::Environment;
 pub(crate) use launcher::Launcher;
 use plans::Wish;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, checked_timeout};
 pub use world::World;
 
 use crate::plan::Schedule;

@@ -191,7 +191,7 @@ fn checked_job_rank(rank: usize) -> Result<u32> {
     rank.try_into().map_err(|_| Error::Config(format!("the job rank {rank} is too large")))
 }
 
-fn checked_timeout(timeout: Duration) -> Result<Duration> {
+pub fn checked_timeout(timeout: Duration) -> Result<Duration> {
     if timeout.is_zero() {
         return Err(Error::Config("the timeout must be above zero".into()));
     }

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use anyccl_transport::{FailureKind, Watch};
 
@@ -54,7 +55,7 @@ impl<C: Deref<Target = Core>> AnyTask<'_, C> {
         }
     }
 
-    fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
+    pub(super) fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
         // A backend's kernel or a log subscriber may panic. The other calls must still end.
         let polled = catch_unwind(AssertUnwindSafe(|| match self {
             Self::Host(task) => task.poll(watch),
@@ -127,6 +128,17 @@ impl<'a, C: Deref<Target = Core>> Batch<'a, C> {
             self.poll(watch)
         });
         self.release()
+    }
+
+    /// Polls it on this thread, at least once, and says whether it has become ready within `limit`.
+    pub fn spin(&mut self, limit: Duration) -> bool {
+        let (start, mut watch) = (Instant::now(), Watch::with_patience(64));
+        while self.poll(&mut watch).is_pending() {
+            if start.elapsed() >= limit {
+                return false;
+            }
+        }
+        true
     }
 
     /// An attendant has none of its own, and outlasts its launches by a moment.

@@ -96,13 +96,14 @@ fn fields(fingerprint: &Fingerprint) -> Vec<(&'static str, String)> {
     }
     let &Fingerprint { count, parts, root, operation, data_type, operator, algorithm, .. } =
         fingerprint;
-    let is_uneven = Collective::ALL.get(usize::from(operation)).is_some_and(|it| it.is_uneven());
+    let collective = Collective::ALL.get(usize::from(operation));
+    let is_uneven = collective.is_some_and(|it| it.is_uneven());
     vec![
         ("operation", or_number(name::<Collective>(operation), operation)),
         ("data type", or_number(name::<DataType>(data_type), data_type)),
         ("count", count.to_string()),
         ("operator", or_number(ReduceOp::NAMES.get(usize::from(operator)).copied(), operator)),
-        ("root", root.to_string()),
+        (if collective == Some(&Collective::Send) { "tag" } else { "root" }, root.to_string()),
         (
             if is_uneven { "digest of the uneven split" } else { "digest of earlier calls" },
             format!("{parts:08x}"),

@@ -34,7 +34,6 @@ pub struct Core {
     pub rank: usize,
     pub size: usize,
     pub origin: Origin,
-    pub timeout: Duration,
     /// How many windows the ranks have set out to create.
     pub windows: AtomicU32,
     /// How a blocking call begins to wait.
@@ -96,7 +95,6 @@ impl Core {
             rank: endpoint.rank() as usize,
             size: ranks as usize,
             origin: Origin::here(),
-            timeout: settings.timeout,
             windows: AtomicU32::new(0),
             spin: if endpoint.is_crowded() { Spin::Never } else { Spin::OnOne },
             cache_bytes: anyccl_host::last_level_cache_bytes() / endpoint.neighbours() * 3 / 4,
@@ -187,6 +185,10 @@ impl Core {
     #[cold]
     pub fn fail(&self, suspicion: impl Into<Suspicion>) -> Error {
         Error::from_failure(self.endpoint.fail(suspicion.into()))
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.endpoint.timeout()
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use anyccl_plan::{Geometry, Program};
 use anyccl_runner::Job;
 use anyccl_runner::commands::{Composer, Opener, Script, Trouble};
 use anyccl_runner::tapes::{Monitor, Position, Recipe, Tape};
-use anyccl_transport::Fingerprint;
+use anyccl_transport::{Fingerprint, LinkKey, Watch};
 
 use super::Member;
 use super::blame::Witness;
@@ -18,9 +18,9 @@ use super::programs::Programs;
 use super::route::Route;
 use super::setup::Past;
 use super::{Core, setup};
-use crate::Error;
 use crate::call::Call;
 use crate::call::check::Checked;
+use crate::{Collective, Error};
 
 #[derive(Default)]
 pub struct Desk {
@@ -30,7 +30,7 @@ pub struct Desk {
 }
 
 fn opener(core: &Core) -> Opener<'_> {
-    Opener { endpoint: &core.endpoint, resources: &core.resources, timeout: core.timeout }
+    Opener { endpoint: &core.endpoint, resources: &core.resources, timeout: core.timeout() }
 }
 
 fn set_up<'a>(
@@ -65,6 +65,17 @@ impl Desk {
         Ok(())
     }
 
+    /// The call of the next message from `peer`, if that has come. Every call so far has ended.
+    pub fn peek(
+        &mut self,
+        core: &Core,
+        peer: usize,
+        watch: &mut Watch,
+    ) -> Result<Option<Fingerprint>, Trouble> {
+        self.reclaim(core, core.route(Collective::Recv, peer))?;
+        self.composer.peek(LinkKey::point_to_point(peer as u32), opener(core), watch)
+    }
+
     /// Works out a call for the command runner, and also gives it as the ranks compare it.
     pub fn compose(
         &mut self,
@@ -97,7 +108,7 @@ impl Desk {
         let number = track.issued().max(track.served()) + 1;
         let witness = Witness { rank: core.rank, collective: member.call.collective, number };
         let recorded = self.try_record(member, is_captured, place);
-        recorded.map(|()| witness).map_err(|it| core.fail(witness.trouble(&it, core.timeout)))
+        recorded.map(|()| witness).map_err(|it| core.fail(witness.trouble(&it, core.timeout())))
     }
 
     fn try_record(

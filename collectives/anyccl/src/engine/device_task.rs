@@ -79,7 +79,7 @@ impl<C: Deref<Target = Core>> DeviceTask<C> {
     }
 
     pub fn fail(&self, trouble: &Trouble) -> Error {
-        self.core.fail(self.witness.trouble(trouble, self.core.timeout))
+        self.core.fail(self.witness.trouble(trouble, self.core.timeout()))
     }
 
     /// Fails the call if its device is known to be lost. It is for rounds that wait for the device.

@@ -21,6 +21,7 @@ use super::predecessors::Predecessor;
 use super::route::Route;
 use super::streams::Streams;
 use super::{Batch, Core, Held, Task};
+use crate::call::check::Checked;
 use crate::{Collective, Result};
 
 /// Makes calls that have no streams, and polls them to their end on this thread.
@@ -29,6 +30,20 @@ use crate::{Collective, Result};
 ///
 /// As for [`Task::new`], for each member.
 pub unsafe fn run(members: &[Member<'_>], mut keep_waiting: impl FnMut() -> bool) -> Result<()> {
+    let mut is_patient = true;
+    let meanwhile = || {
+        if is_patient && !keep_waiting() {
+            is_patient = false;
+            members.iter().for_each(|member| member.comm.abort());
+        }
+    };
+    if let [Member { comm, call, checked, .. }] = members
+        && comm.core.device_is_cpu
+    {
+        // SAFETY: the caller's promise.
+        return unsafe { Task::new(&*comm.core, Held::Borrowed(call), *checked) }
+            .finish_with(meanwhile);
+    }
     let mut desks = Desks::lock(members.iter().filter(|member| !member.comm.core.device_is_cpu));
     let tasks = members.iter().map(|member| {
         // SAFETY: the caller's promise.
@@ -36,13 +51,7 @@ pub unsafe fn run(members: &[Member<'_>], mut keep_waiting: impl FnMut() -> bool
     });
     let batch = Batch::new(tasks.collect());
     drop(desks);
-    let mut is_patient = true;
-    batch.finish(|| {
-        if is_patient && !keep_waiting() {
-            is_patient = false;
-            members.iter().for_each(|member| member.comm.abort());
-        }
-    })
+    batch.finish(meanwhile)
 }
 
 /// Makes calls, and hands them to `deliver`, for another thread to poll. After an error none has
@@ -86,7 +95,7 @@ pub unsafe fn launch(
     deliver(Batch::on_streams(tasks, gates, predecessors));
 
     let fail = |(core, witness): (&Core, Witness), error: &anyccl_hal::Error| {
-        core.fail(witness.trouble(&Trouble::Device(error.clone()), core.timeout));
+        core.fail(witness.trouble(&Trouble::Device(error.clone()), core.timeout()));
     };
     // SAFETY: the claims keep the streams alive, and the batch is polled to its end.
     unsafe { queue_ahead(ahead, |index, error| fail(owners[index], error)) };
@@ -97,6 +106,26 @@ pub unsafe fn launch(
         }
     }
     Ok(held)
+}
+
+/// Makes a call that is in no group and on no stream.
+///
+/// # Safety
+///
+/// As for [`Task::new`].
+pub(super) unsafe fn lone_task<C: Deref<Target = Core> + Clone>(
+    core: C,
+    call: Held<'_>,
+    checked: Checked,
+) -> AnyTask<'_, C> {
+    if core.device_is_cpu {
+        // SAFETY: the caller's promise.
+        return AnyTask::Host(unsafe { Task::new(core, call, checked) });
+    }
+    let mut desk = lock(&core.route(call.collective, call.root).desk);
+    let desk = desk.get_or_insert_default();
+    // SAFETY: the caller's promise.
+    AnyTask::Device(unsafe { DeviceTask::new(core.clone(), &call, checked, desk) })
 }
 
 /// The locked desks of some tracks, by the tracks' addresses.

@@ -15,6 +15,7 @@ mod device_task;
 pub mod gate;
 pub mod hold;
 pub mod launch;
+pub mod matching;
 mod member;
 pub mod predecessors;
 mod programs;

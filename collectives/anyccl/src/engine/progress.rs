@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
+use std::time::Duration;
 
 use anyccl_hal::guest::{Worker, spawn};
 use anyccl_transport::{Bell, Watch};
@@ -15,6 +16,10 @@ use super::launch::launch;
 use super::wait::{Spin, drive};
 use super::{Batch, Core, taped};
 use crate::{Error, Result, lock};
+
+/// Calls of up to this size are tried on their caller's thread, for this long.
+const EAGER_BYTES: usize = 256 << 10;
+const EAGER_FOR: Duration = Duration::from_micros(100);
 
 pub type OnEnd = Box<dyn FnOnce(Result<()>) + Send>;
 
@@ -76,12 +81,49 @@ impl Progress {
         Ok(observer.conclude(held))
     }
 
+    /// The same for calls with no stream. Small ones on the CPU are first tried on this thread, since
+    /// they may take less than waking another. `on_end` may thus have run when this returns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    pub unsafe fn submit_eagerly(
+        &self,
+        members: &[Member<'_>],
+        on_end: OnEnd,
+    ) -> Result<Result<()>> {
+        let bytes = members.iter().map(|it| it.checked.send_bytes.max(it.checked.recv_bytes));
+        let is_on_cpu = members.iter().all(|it| it.comm.core.device_is_cpu && it.stream.is_none());
+        if !is_on_cpu || bytes.fold(0, usize::saturating_add) > EAGER_BYTES {
+            // SAFETY: the caller's promise.
+            return unsafe { self.submit(members, Some(on_end)) };
+        }
+        let shared = self.shared()?;
+        let may_spin = members.iter().all(|it| it.comm.core.spin != Spin::Never)
+            && shared.unfinished.load(Ordering::Relaxed) == 0;
+        let deliver = |mut batch: Batch<'static, Arc<Core>>| match batch.spin(if may_spin {
+            EAGER_FOR
+        } else {
+            Duration::ZERO
+        }) {
+            true => tell(on_end, batch.release()),
+            false => shared.deliver(batch, Some(on_end)),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { launch(members, deliver) }
+    }
+
     /// Gives the means to hand one batch to the thread, which polls it to its end.
     pub fn courier(
         &self,
         on_end: Option<OnEnd>,
     ) -> Result<impl FnOnce(Batch<'static, Arc<Core>>) + use<>> {
-        let shared = match &mut *lock(&self.0) {
+        let shared = self.shared()?;
+        Ok(move |batch| shared.deliver(batch, on_end))
+    }
+
+    fn shared(&self) -> Result<Arc<Shared>> {
+        Ok(match &mut *lock(&self.0) {
             Some((shared, _)) => shared.clone(),
             none => {
                 let started = start().map_err(|error| {
@@ -89,11 +131,6 @@ impl Progress {
                 });
                 none.insert(started?).0.clone()
             }
-        };
-        Ok(move |batch: Batch<'static, Arc<Core>>| {
-            let weight = usize::from(batch.has_calls());
-            shared.unfinished.fetch_add(weight, Ordering::Relaxed);
-            shared.post(|inbox| inbox.work.push(Work { batch, on_end, weight }));
         })
     }
 
@@ -126,6 +163,12 @@ fn start() -> std::io::Result<(Arc<Shared>, Worker)> {
 }
 
 impl Shared {
+    fn deliver(&self, batch: Batch<'static, Arc<Core>>, on_end: Option<OnEnd>) {
+        let weight = usize::from(batch.has_calls());
+        self.unfinished.fetch_add(weight, Ordering::Relaxed);
+        self.post(|inbox| inbox.work.push(Work { batch, on_end, weight }));
+    }
+
     fn post(&self, change: impl FnOnce(&mut Inbox)) {
         let mut inbox = lock(&self.inbox);
         change(&mut inbox);

@@ -23,7 +23,8 @@ pub fn describe(core: &Core, call: &Call<'_>, checked: Checked) -> (Key, Job) {
     let collective = call.collective;
     let factor = call.op.factor().filter(|_| collective.reduces());
     let (fingerprint, bytes) = shared_facts(call, core.size);
-    let (data_type, root, asked) = (call.data_type, fingerprint.root, call.algorithm);
+    let root = if collective.has_root() { fingerprint.root } else { 0 };
+    let (data_type, asked) = (call.data_type, call.algorithm);
     let facts = Facts { collective, data_type, op: call.op, bytes, root, asked };
     let algorithm = core.chooser.choose(facts);
     let key = Key {
@@ -159,7 +160,11 @@ pub fn shared_facts(call: &Call<'_>, ranks: usize) -> (Fingerprint, usize) {
     let fingerprint = Fingerprint {
         count: count as u64,
         parts,
-        root: if collective.has_root() { call.root as u32 } else { 0 },
+        root: match collective {
+            Collective::Send | Collective::Recv => call.tag,
+            _ if collective.has_root() => call.root as u32,
+            _ => 0,
+        },
         operation: if collective == Collective::Recv { Collective::Send } else { collective } as u8,
         data_type: call.data_type as u8,
         operator: if collective.reduces() { call.op.code() } else { 0 },

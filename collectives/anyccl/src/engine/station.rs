@@ -29,6 +29,7 @@ struct Link {
 struct Form {
     count: usize,
     root: usize,
+    tag: u32,
     collective: Collective,
     data_type: DataType,
     op: ReduceOp,
@@ -70,8 +71,8 @@ impl Station {
         checked: Checked,
         number: u64,
     ) -> Fingerprint {
-        let &Call { count, root, collective, data_type, op, algorithm, .. } = call;
-        let form = Form { count, root, collective, data_type, op, algorithm };
+        let &Call { count, root, tag, collective, data_type, op, algorithm, .. } = call;
+        let form = Form { count, root, tag, collective, data_type, op, algorithm };
         let form = (!collective.is_uneven()).then_some(form);
         if form.is_some() && self.programs.select_any(|prepared| prepared.form == form) {
             self.programs.current().loaded.rewind();
@@ -145,11 +146,7 @@ impl Station {
         let (key, job) = setup::describe(core, call, checked);
         let (links, positions) = (&mut self.links, &mut self.link_positions);
         let position = |id: &LinkId| {
-            let key = LinkKey { peer: id.peer, channel: id.channel };
-            *positions.entry(key).or_insert_with(|| {
-                links.push(Link { key, sender: None, receiver: None });
-                links.len() as u32 - 1
-            })
+            position(links, positions, LinkKey { peer: id.peer, channel: id.channel })
         };
         let prepared = self.programs.select(key, || Prepared {
             loaded: Loaded::new(setup::build(core, key, call.root), position),
@@ -198,6 +195,32 @@ impl Station {
     pub fn peer(&self, link: u32) -> u32 {
         self.links[link as usize].key.peer
     }
+
+    /// The call of the next message from `peer`, if that has come.
+    pub fn peek(
+        &mut self,
+        core: &Core,
+        peer: usize,
+        watch: &mut Watch,
+    ) -> Result<Option<Fingerprint>, LinkError> {
+        let key = LinkKey::point_to_point(peer as u32);
+        let link = position(&mut self.links, &mut self.link_positions, key);
+        let (all, buffered) = (&mut self.links[..], &mut self.buffered);
+        match (OpeningLinks { all, buffered, endpoint: &core.endpoint }).receiver(link)? {
+            Some(receiver) => receiver.peek_fingerprint(watch),
+            None => {
+                watch.wait_blindly();
+                Ok(None)
+            }
+        }
+    }
+}
+
+fn position(links: &mut Vec<Link>, positions: &mut HashMap<LinkKey, u32>, key: LinkKey) -> u32 {
+    *positions.entry(key).or_insert_with(|| {
+        links.push(Link { key, sender: None, receiver: None });
+        links.len() as u32 - 1
+    })
 }
 
 /// Fetches each end from the endpoint when it is first used.

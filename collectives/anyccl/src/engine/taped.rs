@@ -198,7 +198,7 @@ impl<'a> Launch<'a> {
         let handle = unsafe { first.device.hal().run_tapes(&tapes) }.map_err(|error| {
             // The graph may have the launch all the same, and nothing will say when that is gone.
             ranks.iter().filter(|_| capture != 0).for_each(|calls| calls[0].core.resources.leak());
-            first.fail(witnesses[0].trouble(&Trouble::Device(error), first.timeout))
+            first.fail(witnesses[0].trouble(&Trouble::Device(error), first.timeout()))
         })?;
         let run = Arc::new(Run::new(first.device.clone(), handle));
         for calls in ranks {

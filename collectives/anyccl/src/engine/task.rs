@@ -77,6 +77,14 @@ impl<'a, C: Deref<Target = Core>> Task<'a, C> {
         drive(self.core.spin, None, |watch| self.poll(watch))
     }
 
+    /// The same, and it runs `meanwhile` whenever it is about to sleep.
+    pub fn finish_with(mut self, mut meanwhile: impl FnMut()) -> Result<()> {
+        drive(self.core.spin, None, |watch| {
+            watch.is_armed().then(&mut meanwhile);
+            self.poll(watch)
+        })
+    }
+
     #[inline(always)]
     pub fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
         let (core, call) = (&*self.core, &*self.call);

@@ -61,6 +61,21 @@ impl<T> Track<T> {
         self.serving.store(ticket.0 + 1, Ordering::Release);
     }
 
+    /// Whether every call has ended.
+    pub fn is_idle(&self) -> bool {
+        self.served() >= self.issued()
+    }
+
+    /// Lends the state between calls.
+    ///
+    /// # Safety
+    ///
+    /// The track [is idle](Self::is_idle), and nothing else takes a ticket or borrows it meanwhile.
+    pub unsafe fn with_idle<R>(&self, act: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the caller's promise.
+        act(unsafe { &mut *self.state.get() })
+    }
+
     /// How many calls have ended.
     pub fn served(&self) -> u64 {
         self.serving.load(Ordering::Acquire)

@@ -30,7 +30,7 @@ use descriptor::Descriptor;
 use pane::{Address, Pane};
 pub use relay::Hub;
 use relay::Relay;
-pub use stall::describe;
+pub use stall::{Subject, describe};
 
 use crate::engine::Core;
 use crate::{Device, Element, Error, Result, Stream, lock};

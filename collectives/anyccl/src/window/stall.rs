@@ -10,21 +10,40 @@ use super::relay::Relay;
 /// A call, as messages speak of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
-    Put { window: u32, peer: usize },
-    Get { window: u32, peer: usize },
-    Signal { window: u32, peer: usize },
-    Wait { window: u32, slot: usize, at_least: u64 },
-    Barrier { window: u32, number: u64 },
+    Put {
+        window: u32,
+        peer: usize,
+    },
+    Get {
+        window: u32,
+        peer: usize,
+    },
+    Signal {
+        window: u32,
+        peer: usize,
+    },
+    Wait {
+        window: u32,
+        slot: usize,
+        at_least: u64,
+    },
+    Barrier {
+        window: u32,
+        number: u64,
+    },
+    /// It has no track of its own either.
+    ReceiveFromAnyRank,
 }
 
 impl Subject {
-    fn encode(self) -> Fingerprint {
+    pub fn encode(self) -> Fingerprint {
         let (operation, sequence, root, count) = match self {
             Self::Put { window, peer } => (0, window, peer, 0),
             Self::Get { window, peer } => (1, window, peer, 0),
             Self::Signal { window, peer } => (2, window, peer, 0),
             Self::Wait { window, slot, at_least } => (3, window, slot, at_least),
             Self::Barrier { window, number } => (4, window, 0, number),
+            Self::ReceiveFromAnyRank => (5, 0, 0, 0),
         };
         Fingerprint { operation, sequence, root: root as u32, count, ..Fingerprint::default() }
     }
@@ -44,7 +63,8 @@ pub fn describe(
         1 => format!("a get from window {window} of peer {root}"),
         2 => format!("a signal to window {window} of peer {root}"),
         3 => format!("a wait for signal {count} in slot {root} of window {window}"),
-        _ => format!("barrier {count} of window {window}"),
+        4 => format!("barrier {count} of window {window}"),
+        _ => "a receive from any rank".into(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use anyccl_hal::{Location, MemoryKind};
 use anyccl_plan::{Geometry, Move, Operand, Program, StepId};
-use anyccl_transport::{LinkKey, Receiver, Sender};
+use anyccl_transport::{Fingerprint, LinkKey, Receiver, Sender, Watch};
 
 use super::AnyPort;
 use super::script::{Entry, Lane, Messages};
@@ -40,6 +40,18 @@ struct Draft<'a> {
 }
 
 impl Composer {
+    /// The call of a link's next message, if that has come. Every call so far has ended.
+    pub fn peek(
+        &mut self,
+        link: LinkKey,
+        opener: Opener<'_>,
+        watch: &mut Watch,
+    ) -> Result<Option<Fingerprint>, Trouble> {
+        let (port, slots) = self.receivers.get(link, opener)?;
+        slots.take_skip().into_iter().for_each(|count| port.update(|end| end.resume_at(count)));
+        Ok(port.with_end(|end| end.peek_fingerprint(watch))?)
+    }
+
     /// Works out a call, and waits for each link that it is the first to use.
     /// The script must then run. After an error the track is out of step for good.
     ///

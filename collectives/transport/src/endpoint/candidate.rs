@@ -93,7 +93,7 @@ impl Candidate {
             roster,
             fabric: fabric.map(Arc::new),
             key,
-            timeout: self.profile.timeout,
+            timeout: self.profile.timeout.into(),
             status: Status::default(),
             links: LinkTable::default(),
             loans: Requests::default(),

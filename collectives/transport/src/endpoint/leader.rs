@@ -128,7 +128,7 @@ impl Switchboard {
         let Some(spokesman) = self.spokesman.get() else { return Receipt::Declined };
         let mut state = lock(&self.leader.state);
         let needs_survey = match report {
-            Report::Stalled => state.last_survey.is_none_or(|it| it.elapsed() > self.timeout / 8),
+            Report::Stalled => state.last_survey.is_none_or(|it| it.elapsed() > self.timeout() / 8),
             // The leader reads of its calls in its testimony, which it may be unable to get.
             Report::Overdue if self.questions.silence_of(from) > SILENT_WITHIN => {
                 return Receipt::Declined;
@@ -182,13 +182,13 @@ impl Switchboard {
             if attempts > MOST_ATTEMPTS {
                 let problem = format!(
                     "a call has waited for {:?}, and its peers cannot be asked why; too many open files?",
-                    self.timeout
+                    self.timeout()
                 );
                 self.fail_and_tell(FailureKind::System.because(problem), Vec::new());
                 return;
             }
             // An extension of a tick or two only lets the ranks' clocks catch up.
-            let brief = (2 * ANSWER_WITHIN).min(self.timeout / 2);
+            let brief = (2 * ANSWER_WITHIN).min(self.timeout() / 2);
             let is_news = |wait: &&Wait| {
                 matches!(wait.patience, Patience::Moved(left) if left > brief)
                     && !warned.contains(&wait.call)
@@ -197,7 +197,7 @@ impl Switchboard {
                 (spokesman.warn)(&format!(
                     "a call of peer {} has waited for {:?}, and goes on waiting while others move\n{}",
                     wait.call.0,
-                    self.timeout,
+                    self.timeout(),
                     case.table().trim_end()
                 ));
                 warned = waits.iter().map(|wait| wait.call).collect();
@@ -213,7 +213,7 @@ impl Switchboard {
                 Patience::Unknown => TICK,
             };
             again = waits.iter().map(|wait| pause(wait.patience)).min();
-            again = again.map(|pause| pause.min(self.timeout));
+            again = again.map(|pause| pause.min(self.timeout()));
             lock(&self.leader.state).witnesses =
                 if waits.is_empty() { Arc::default() } else { witnesses.into() };
             probed.into_iter().for_each(|end| self.send_probe(end, Vec::new()));
@@ -224,7 +224,7 @@ impl Switchboard {
 
     /// How often a wait that goes on is looked at again.
     pub fn recheck_every(&self) -> Duration {
-        (self.timeout / 8).clamp(2 * TICK, SILENT_WITHIN)
+        (self.timeout() / 8).clamp(2 * TICK, SILENT_WITHIN)
     }
 
     async fn conclude(
@@ -239,7 +239,7 @@ impl Switchboard {
             let patience = match doubt {
                 Doubt::None => Duration::ZERO,
                 Doubt::Latecomers => LATECOMERS_WITHIN,
-                Doubt::Silence => SILENT_WITHIN.min(self.timeout).max(LATECOMERS_WITHIN),
+                Doubt::Silence => SILENT_WITHIN.min(self.timeout()).max(LATECOMERS_WITHIN),
             };
             if waited >= patience || self.status.failure().is_some() {
                 break verdict;

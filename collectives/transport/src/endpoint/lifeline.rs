@@ -228,7 +228,7 @@ impl Switchboard {
     }
 
     fn patience_with_hosts(&self) -> Duration {
-        let patience = self.timeout.saturating_sub(AHEAD_OF_TIMEOUT).max(self.timeout / 2);
+        let patience = self.timeout().saturating_sub(AHEAD_OF_TIMEOUT).max(self.timeout() / 2);
         // A probe goes out after a second at the earliest, and the kernel counts in 31 bits.
         Duration::from_secs(patience.as_secs().clamp(2, i32::MAX as u64 / 1000))
     }

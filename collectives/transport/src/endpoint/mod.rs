@@ -67,6 +67,11 @@ impl LinkKey {
     /// The channels that windows use. Their payloads lie in the rings, even between devices that
     /// reach each other.
     pub const WINDOW_CHANNELS: [u16; 2] = [u16::MAX - 1, u16::MAX - 2];
+
+    /// The link of the sends to and from `peer`.
+    pub fn point_to_point(peer: u32) -> Self {
+        Self { peer, channel: Self::POINT_TO_POINT_CHANNEL }
+    }
 }
 
 /// A rank among its peers. It opens links on demand, and knows whether the communicator has failed.
@@ -147,6 +152,16 @@ impl Endpoint {
     /// link's rings.
     pub fn is_direct_to(&self, peer: u32) -> bool {
         self.switchboard.roster.is_direct(self.rank(), peer)
+    }
+
+    /// How long a call may wait with nothing moving.
+    pub fn timeout(&self) -> Duration {
+        self.switchboard.timeout()
+    }
+
+    /// Changes that, for calls that are waiting too.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *crate::lock(&self.switchboard.timeout) = timeout;
     }
 
     /// The size of every link's slots.

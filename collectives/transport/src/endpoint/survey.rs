@@ -120,7 +120,7 @@ impl Switchboard {
                 idle_since,
                 waited,
                 waiter.is_some(),
-                self.timeout,
+                self.timeout(),
             ),
             is_waiting,
             cause: self.owner.cause(self, waiter),
@@ -243,6 +243,6 @@ impl Switchboard {
     }
 
     pub fn case<'a>(&self, witnesses: &'a [Witness], spokesman: &'a Spokesman) -> Case<'a> {
-        Case { witnesses, spokesman, timeout: self.timeout }
+        Case { witnesses, spokesman, timeout: self.timeout() }
     }
 }

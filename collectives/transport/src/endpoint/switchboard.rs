@@ -94,7 +94,7 @@ pub struct Switchboard {
     pub fabric: Option<Arc<Fabric>>,
     pub commons: Option<Arc<Commons>>,
     pub key: Key,
-    pub timeout: Duration,
+    pub timeout: std::sync::Mutex<Duration>,
     pub status: Status,
     pub links: LinkTable,
     pub loans: Requests,
@@ -140,6 +140,10 @@ impl Switchboard {
             }
             Err(error) => self.fail_for_lack(link, &error),
         }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        *crate::lock(&self.timeout)
     }
 
     /// Fails with this rank's own trouble, and tells every rank.
@@ -218,7 +222,7 @@ impl Switchboard {
                     Ok(socket) => {
                         let this = self.clone();
                         // A caller that goes wrong finds out for itself.
-                        tasks.spawn(async move { drop(timeout(this.timeout, this.clone().answer(socket)).await) });
+                        tasks.spawn(async move { drop(timeout(this.timeout(), this.clone().answer(socket)).await) });
                     }
                     Err(error) => {
                         cannot_accept(error);
@@ -242,7 +246,7 @@ impl Switchboard {
     pub async fn call(&self, peer: u32) -> Result<Socket, HandshakeError> {
         let [ours, Card { address, host, .. }] =
             [self.rank, peer].map(|rank| &self.roster.cards[rank as usize]);
-        let dialer = Dialer::new(self.key_of(peer), self.timeout);
+        let dialer = Dialer::new(self.key_of(peer), self.timeout());
         match self.shares_memory_with(peer) {
             true => dialer.over_unix(address).await,
             // Without a Unix socket, a rank cannot tell its host from a clone.

@@ -54,7 +54,7 @@ impl Endpoint {
     pub fn borrow(&self, peer: u32, part: WindowPart) -> Result<Option<Loan>, LinkError> {
         let (switchboard, (report, outcome)) = (self.switchboard.clone(), mpsc::channel());
         let asking = self._thread.spawn(async move {
-            let (link, patience) = (LinkKey { peer, channel: 0 }, switchboard.timeout);
+            let (link, patience) = (LinkKey { peer, channel: 0 }, switchboard.timeout());
             let asked =
                 timeout(patience, switchboard.ask(link, &Request::Window(part), None)).await;
             let _ = report.send(match asked {

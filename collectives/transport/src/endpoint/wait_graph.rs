@@ -85,7 +85,7 @@ impl Switchboard {
         let waits: Vec<_> = cycle.iter().take(MOST_NAMED).map(describe).collect();
         let failure = FailureKind::Timeout.because(format!(
             "calls on different communicators have waited for each other for {:?}: {}",
-            self.timeout,
+            self.timeout(),
             waits.join("; ")
         ));
         let culprits = cycle.into_iter().map(|hop| hop.who).collect();

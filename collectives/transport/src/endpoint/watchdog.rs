@@ -74,7 +74,7 @@ fn running(tasks: &mut JoinSet<()>) -> usize {
 
 impl Switchboard {
     pub async fn run_watchdog(self: Arc<Self>, spokesman: Spokesman) {
-        let (alarm, tick) = (&self.journal.alarm, TICK.min(self.timeout));
+        let (alarm, tick) = (&self.journal.alarm, TICK.min(self.timeout()));
         let mut tasks = Tasks::default();
         while !self.status.has_failed() {
             alarm.bell.notified().await;
@@ -115,7 +115,7 @@ impl Switchboard {
                 .map(|(&track, _)| track)
                 .collect()
         };
-        *lock(&self.watchdog.overdue) = older_than(self.timeout);
+        *lock(&self.watchdog.overdue) = older_than(self.timeout());
         *lock(&self.watchdog.stalled) = older_than(STALLED_AFTER);
         stalls
     }
@@ -136,7 +136,7 @@ impl Switchboard {
                 in_doubt.store(true, Relaxed);
             }
             // Surveying everyone costs too much for a wait that will most likely end.
-            if has_just_passed(self.timeout / 8) {
+            if has_just_passed(self.timeout() / 8) {
                 report = Some(Report::Stalled);
             }
             if is_alerted {
@@ -151,14 +151,14 @@ impl Switchboard {
                 && room > 0
                 && self.questions.silence_of(peer).is_zero()
             {
-                (room, stall.next_probe) = (room - 1, stall.waited + self.timeout / 8);
+                (room, stall.next_probe) = (room - 1, stall.waited + self.timeout() / 8);
                 tasks.probes.spawn(self.clone().probe(track, stall.pulse, peer, spokesman));
             }
         }
         if running(&mut tasks.comparison) == 0 && in_doubt.swap(false, Acquire) {
             tasks.comparison.spawn(self.clone().compare_with_neighbours(spokesman));
         }
-        let is_overdue = stalls.values().any(|stall| stall.waited >= self.timeout);
+        let is_overdue = stalls.values().any(|stall| stall.waited >= self.timeout());
         tasks.report_in =
             if is_overdue { tasks.report_in.saturating_sub(tick) } else { Duration::ZERO };
         if running(&mut tasks.report) == 0 {
@@ -212,7 +212,7 @@ impl Switchboard {
             return Some(lost.failure(format_args!("during {}", spokesman.last_call(own))));
         }
         let is_overdue = self.watchdog.overdue().contains(&own.track);
-        let has_run_out = is_overdue && said.idle_for >= self.timeout;
+        let has_run_out = is_overdue && said.idle_for >= self.timeout();
         let cause = said.cause.as_ref().filter(|cause| cause.is_due || has_run_out)?;
         said.records.iter().all(|record| record.has_ended).then(|| cause.failure.clone())
     }

@@ -66,7 +66,7 @@ pub struct Fingerprint {
     pub sequence: u32,
     /// A digest of an uneven split that all ranks know, and of earlier rooted calls.
     pub parts: u32,
-    /// The root.
+    /// The root, or a send's tag.
     pub root: u32,
     /// The operation.
     pub operation: u8,

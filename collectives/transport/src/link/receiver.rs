@@ -89,6 +89,15 @@ impl Receiver {
         self.peek_ahead(0, watch)
     }
 
+    /// The call of the next message, if that has arrived. Its payload is left where it is.
+    pub fn peek_fingerprint(
+        &mut self,
+        watch: &mut Watch,
+    ) -> Result<Option<Fingerprint>, LinkError> {
+        // SAFETY: the slot is published and not yet released.
+        Ok(self.slot_ahead(0, watch)?.map(|slot| unsafe { self.ring.read_header(slot) }.1))
+    }
+
     /// The message `ahead` places after the next, which is less than [`RING_DEPTH`]. Those before
     /// it have been peeked.
     #[inline]

@@ -21,9 +21,11 @@ class Call(NamedTuple):
     recv: int = 0
     # Bytes are the factor of a pre-multiplied sum.
     op: str | bytes = "sum"
-    root: int = 0
+    # `None` receives from any rank.
+    root: int | None = 0
     send_parts: Parts | None = None
     recv_parts: Parts | None = None
+    tag: int = 0
 
 
 class Buffer(NamedTuple):
@@ -63,13 +65,20 @@ class Batch(Generic[Array]):
     def barrier(self) -> None:
         self.calls.append(Call("barrier", "u8", 0))
 
-    def send(self, array: Array, dst: int) -> None:
-        dst, it = self._rank(dst, "dst"), self.buffer(array, "tensor", "read")
-        self.calls.append(Call("send", it.element.wire, it.length, send=it.address, root=dst))
+    def send(self, array: Array, dst: int, tag: int = 0) -> None:
+        self._message("send", self._rank(dst, "dst"), self.buffer(array, "tensor", "read"), tag)
 
-    def recv(self, array: Array, src: int) -> None:
-        src, it = self._rank(src, "src"), self.buffer(array, "tensor", "write")
-        self.calls.append(Call("recv", it.element.wire, it.length, recv=it.address, root=src))
+    def recv(self, array: Array, src: int, tag: int = 0) -> None:
+        self._message("recv", self._rank(src, "src"), self.buffer(array, "tensor", "write"), tag)
+
+    def recv_from_any_rank(self, array: Array, tag: int) -> None:
+        self._message("recv", None, self.buffer(array, "tensor", "write"), tag)
+
+    def _message(self, collective: str, peer: int | None, it: Buffer, tag: int) -> None:
+        if not 0 <= tag < 2**31:
+            raise ValueError(f"tag is {tag}; expected 0 to 2**31 - 1")
+        wire, address = it.element.wire, it.address
+        self.calls.append(Call(collective, wire, it.length, address, address, root=peer, tag=tag))
 
     def broadcast(self, array: Array, src: int) -> None:
         src = self._rank(src, "src")

@@ -1,7 +1,7 @@
 """One-sided windows, as DLPack arrays."""
 
 import operator
-from typing import Any, Self
+from typing import Any
 
 from . import _native
 from ._arrays import ArrayBatch
@@ -142,7 +142,7 @@ class Window:
         """Destroys this rank's share, without waiting for its peers."""
         self._window.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Window":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from . import _native
-from ._errors import TimedOutError
+from ._errors import AbortedError, TimedOutError
 
 
 def seconds_of(timeout: float | timedelta | None) -> float | None:
@@ -17,11 +17,23 @@ class Work:
 
     def __init__(self, native: _native.Work, copies: list[Callable[[], object]]) -> None:
         self._native, self._copies, self._lock = native, copies, threading.Lock()
+        self._refusal: Exception | None = None
+
+    def refuse(self, error: Exception) -> None:
+        """Ends one whose calls could not be made."""
+        self._refusal = error
+        self._native.cancel()
+
+    def _has_ended(self, seconds: float | None) -> bool:
+        try:
+            return self._native.wait(seconds)
+        except AbortedError as error:
+            raise self._refusal or error from None
 
     def wait(self, timeout: float | timedelta | None = None) -> bool:
         """Blocks until the results are there, or raises why not. A timeout cancels nothing."""
         seconds = seconds_of(timeout)
-        if not self._native.wait(seconds):
+        if not self._has_ended(seconds):
             raise TimedOutError(f"the call has not ended within {seconds} s")
         with self._lock:
             while self._copies:
@@ -35,7 +47,7 @@ class Work:
     def exception(self) -> Exception | None:
         """What `wait` raises, if the calls have ended badly."""
         try:
-            self._native.wait(0)
+            self._has_ended(0)
         except Exception as error:
             return error
         return None

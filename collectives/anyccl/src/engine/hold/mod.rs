@@ -76,7 +76,7 @@ impl Core {
     }
 
     /// Whether streams go on behind its failed calls.
-    pub(super) fn releases_streams(&self) -> bool {
+    pub fn releases_streams(&self) -> bool {
         self.release_on_failure || self.acknowledgement.is_given()
     }
 

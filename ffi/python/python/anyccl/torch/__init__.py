@@ -2,26 +2,26 @@
 
 import torch.distributed
 
-from .._windows import Window
-from ._group import ProcessGroupAnyccl
-from ._group import create as _create
+# First, since it refuses a PyTorch that the rest could not use.
+from . import _versions  # isort: split
 
-__all__ = ["ProcessGroupAnyccl", "create_window", "register"]
+from .._windows import Window
+from . import _join, _replace
+from ._direct import all_reduce
+from ._group import ProcessGroupAnyccl, backend_of
+
+__all__ = ["ProcessGroupAnyccl", "all_reduce", "create_window", "register"]
 
 
 def create_window(nbytes: int, group: torch.distributed.ProcessGroup | None = None) -> Window:
     """Makes a window of `nbytes` zero bytes on each rank's device. The whole group calls it."""
-    group = torch.distributed.group.WORLD if group is None else group
-    if not isinstance(group, ProcessGroupAnyccl):
-        raise ValueError(f"group is {group!r}, which is no process group of anyccl's")
-    return Window(group._comm, nbytes)
+    return backend_of(group).create_window(nbytes)
 
 
 def register() -> None:
-    devices = ["cpu", "cuda", "xpu"]
-    torch.distributed.Backend.register_backend(
-        "anyccl", _create, extended_api=True, devices=devices
-    )
+    _versions.register("anyccl", _join.create, _join.Devices())
 
 
 register()
+_versions.extend_pytorch(lambda group: backend_of(group).report())
+_replace.install()

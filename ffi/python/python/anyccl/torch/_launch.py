@@ -1,87 +1,173 @@
-"""Running a batch in the way that its tensors' device needs."""
+"""Running a group's calls in the way that their tensors' device needs."""
 
 import atexit
 import contextlib
 import os
 import warnings
 import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import profiler
 
-from .. import _native
+from .. import _native, _watchdog
+from .._batch import Call
 from .._errors import AbortedError, AnycclError
 from .._work import Work
-from ._tensors import TensorBatch
+from ._observer import OBSERVING
+from ._order import OUTSTANDING, Order
+from ._tensors import TensorBatch, plain_calls
+from ._timeouts import Timeouts
 from ._work import HostWork, StreamWork
+
+MESSAGES = "send", "recv"
 
 
 class Launcher:
-    def __init__(self, comm: _native.Communicator) -> None:
-        self._comm = comm
+    def __init__(self, comm: _native.Communicator, timeout: timedelta) -> None:
+        self._comm, self._make = comm, plain_calls(comm).make
+        self.order, self.timeouts = Order(comm.abort), Timeouts(comm, timeout)
+        # How many there have been, and the number of the last that no callback of the group made.
+        self.collectives = self.newest = 0
+        self._is_on_host, self._is_on_cuda = comm.backend == "host", comm.backend == "cuda"
         self._side_streams: dict[object, torch.cuda.Stream] = {}
         # PyTorch never destroys a stream of its own.
         self._wrapped: dict[int, _native.Stream] = {}
-        self._last_works: dict[int, _native.Work] = {}
-        _LAUNCHERS.add(self)
+        if self._is_on_cuda:
+            _ON_STREAMS.add(self)
+            # These leave a failure to the script, as they do with NCCL.
+            handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "").strip()
+            _watchdog.watch(self, comm, ends_process=handling not in ("0", "2"))
 
     def drain(self) -> None:
         """Waits for the calls on streams, which need this process though they have returned."""
-        while self._last_works:
-            try:
+        try:
+            if self._wrapped:
                 with contextlib.suppress(AbortedError):
-                    self._last_works.popitem()[1].wait(None)
-            except AnycclError as error:
-                warnings.warn(f"a call on a stream has failed: {error}", stacklevel=1)
+                    self._comm.drain()
+        except AnycclError as error:
+            warnings.warn(f"a call on a stream has failed: {error}", stacklevel=1)
 
-    def launch(self, batch: TensorBatch, is_async: bool) -> HostWork:
-        if not (batch.calls and torch.autograd.profiler._is_profiler_enabled):
-            return self._launch(batch, is_async)
+    def close(self) -> None:
+        self.drain()
+        _ON_STREAMS.discard(self)
+        if self.order.is_idle():
+            self._comm.close()
+        else:
+            self.order.in_turn(None, self._comm.close)
+        self.order.finisher.close()
+
+    def try_plain(
+        self,
+        collective: str,
+        output: Any,
+        input: Any,
+        op: object,
+        root: int,
+        tag: int,
+        is_async: bool,
+    ) -> Any:
+        """Makes a call in one step if nothing else has to see it, or gives `NotImplemented`."""
+        if OUTSTANDING or OBSERVING or profiler._is_profiler_enabled:
+            return NotImplemented
+        stream = None
+        if not self._is_on_host:
+            if is_async or not self._is_on_cuda or not getattr(input, "is_cuda", False):
+                return NotImplemented
+            stream = self._wrap(torch._C._cuda_getCurrentRawStream(self._comm.device))
+        made = self._make(collective, output, input, op, root, tag, is_async, stream)
+        if made is NotImplemented:
+            return made
+        number = None
+        if collective not in MESSAGES:
+            number = self.newest = self.collectives = self.collectives + 1
+        if not is_async:
+            return None
+        return HostWork(self, [] if output is None else [output], made and Work(made, []), number)
+
+    def launch(self, batch: TensorBatch, is_async: bool, must_wait: bool) -> HostWork:
+        """`must_wait` is what the order has said of it."""
+        if not (batch.calls and profiler._is_profiler_enabled):
+            return self._launch(batch, is_async, must_wait)
         with torch.profiler.record_function(f"anyccl:{batch.calls[0].collective}"):
-            return self._launch(batch, is_async)
+            return self._launch(batch, is_async, must_wait)
 
-    def _launch(self, batch: TensorBatch, is_async: bool) -> HostWork:
-        device = batch.device
-        if device and device.type == "cuda" and not batch.has_host_tensors:
+    def _launch(self, batch: TensorBatch, is_async: bool, must_wait: bool) -> HostWork:
+        device, number = batch.device, None
+        if any(call.collective not in MESSAGES for call in batch.calls):
+            number = self.collectives = self.collectives + 1
+            if not self.order.is_in_own_callback():
+                self.newest = number
+        is_for_stream = device and device.type == "cuda" and not batch.has_host_tensors
+        if device and is_for_stream and not any(map(self._needs_matching, batch.calls)):
+            if must_wait:
+                self.order.await_turn()
             return self._on_stream(batch, device, is_async)
         if device:
             # PyTorch shows a SYCL queue to Python, but not the Level Zero list behind it.
             torch.accelerator.current_stream(device).synchronize()
-        if is_async:
-            work = self._comm.start(batch.calls, None, batch.owners)
-            return HostWork(batch.results, Work(work, batch.copies))
-        batch.run()
-        return HostWork(batch.results)
+        if not is_async:
+            batch.run()
+            return HostWork(self, batch.results)
+        native = _native.Work()
+        work = Work(native, batch.copies)
+        if must_wait:
+            self.order.in_turn(None, lambda: self._post_late(batch, work))
+        else:
+            self._comm.post(batch.calls, batch.owners, native)
+        if batch.copies:
+            # The results must be there before a later call ends, with no wait for this one.
+            after: Callable[..., None] = self.order.in_turn if number else self.order.finisher.after
+            after(native, work.is_completed)
+        return HostWork(self, batch.results, work, number)
+
+    def _post_late(self, batch: TensorBatch, work: Work) -> None:
+        try:
+            self._comm.post(batch.calls, batch.owners, work._native)
+        except Exception as error:
+            work.refuse(error)
+
+    def _needs_matching(self, call: Call) -> bool:
+        """A stream can only receive a peer's next message."""
+        if call.collective != "recv":
+            return False
+        return call.root is None or call.tag != 0 or self._comm.is_matching(call.root)
+
+    def _wrap(self, handle: int) -> _native.Stream:
+        if handle not in self._wrapped:
+            self._wrapped[handle] = self._comm.stream(handle)
+        return self._wrapped[handle]
 
     def _on_stream(self, batch: TensorBatch, device: torch.device, is_async: bool) -> StreamWork:
         stream = current = torch.cuda.current_stream(device)
         if is_async:
             # A send must not hold up a receive, nor one peer another.
             first = batch.calls[0]
-            is_message = len(batch.calls) == 1 and first.collective in ("send", "recv")
+            is_message = len(batch.calls) == 1 and first.collective in MESSAGES
             lane = (first.collective, first.root) if is_message else None
             if lane not in self._side_streams:
                 self._side_streams[lane] = torch.cuda.Stream(device, priority=-1)
             stream = self._side_streams[lane]
             stream.wait_stream(current)
-        handle = stream.cuda_stream
-        if handle not in self._wrapped:
-            self._wrapped[handle] = self._comm.stream(handle)
         # The allocator reuses memory in a stream's order, so the tensors need not be held.
-        work = self._last_works[handle] = self._comm.start(batch.calls, self._wrapped[handle], ())
+        work = self._comm.start(batch.calls, self._wrap(stream.cuda_stream), ())
         with torch.cuda.stream(stream):
             for copy in batch.copies:
                 copy()
         for tensor in batch.owners if is_async else ():
-            assert isinstance(tensor, torch.Tensor)
+            assert isinstance(tensor, Tensor)
             tensor.record_stream(stream)
-        return StreamWork(batch.results, Work(work, []), stream)
+        return StreamWork(self, batch.results, Work(work, []), stream)
 
 
-_LAUNCHERS: weakref.WeakSet[Launcher] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_LAUNCHERS.clear)
+_ON_STREAMS: weakref.WeakSet[Launcher] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_ON_STREAMS.clear)
 
 
 @atexit.register
 def _drain_all() -> None:
-    for launcher in list(_LAUNCHERS):
+    for launcher in list(_ON_STREAMS):
         launcher.drain()

@@ -1,9 +1,12 @@
-"""Telling PyTorch's `ExecutionTraceObserver` of a group's calls, which pass no operator of its."""
+"""Telling PyTorch's `ExecutionTraceObserver` of a group's calls."""
 
+import functools
+import gc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch.profiler import ExecutionTraceObserver
 
 from .._batch import Call
 
@@ -13,6 +16,26 @@ _enter = torch.autograd._record_function_with_args_enter  # type: ignore[attr-de
 _exit = torch.autograd._record_function_with_args_exit  # type: ignore[attr-defined]
 
 Request = tuple[tuple[int, bool], tuple[str, str]]
+
+# The observers that are running. PyTorch has no quick way to ask.
+OBSERVING = {
+    id(it)
+    for it in gc.get_referrers(ExecutionTraceObserver)
+    if type(it) is ExecutionTraceObserver and it.is_running()
+}
+
+
+def _followed(method: Callable[[ExecutionTraceObserver], None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def follow(observer: ExecutionTraceObserver) -> None:
+        method(observer)
+        (OBSERVING.add if observer.is_running() else OBSERVING.discard)(id(observer))
+
+    return follow
+
+
+for _name in "start", "stop":
+    setattr(ExecutionTraceObserver, _name, _followed(getattr(ExecutionTraceObserver, _name)))
 
 
 class Reporter:
@@ -37,7 +60,7 @@ class Reporter:
             sends = tuple(it.send_parts[0]) if it.send_parts else ()
             receives = tuple(it.recv_parts[0]) if it.recv_parts else ()
             sizes = self._sizes(it, sends, receives)
-            sides = (it.root, it.collective, sends, receives, *self._layout, is_async)
+            sides = (it.root or 0, it.collective, sends, receives, *self._layout, is_async)
             _exit(_enter(_NODE, *request, *sides, "anyccl", it.data_type, *sizes, self._members))
         return request if is_async else None
 

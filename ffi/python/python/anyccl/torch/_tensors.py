@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._batch import Access, Batch, Buffer
 from .._elements import Element, element
-from .._native import Communicator
+from .._native import Communicator, TensorCalls
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -17,6 +17,14 @@ def _element(dtype: torch.dtype) -> Element:
     return element(str(dtype).removeprefix("torch."), dtype.itemsize)
 
 
+def plain_calls(comm: Communicator) -> TensorCalls:
+    # The others need their operators or their counts translated.
+    dtypes = {it for it in vars(torch).values() if isinstance(it, torch.dtype)} - {torch.bool}
+    known = [(it, _element(it)) for it in sorted(dtypes, key=lambda it: not it.is_floating_point)]
+    pairs = [(dtype, it.wire) for dtype, it in known if it.operators and it.lanes == 1]
+    return TensorCalls(comm, _PLAIN, torch.strided, pairs)
+
+
 class TensorBatch(Batch[Tensor]):
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
@@ -24,7 +32,7 @@ class TensorBatch(Batch[Tensor]):
         self.results: list[Tensor] = []
         # The GPU of any tensor that is on one.
         self.device: torch.device | None = None
-        self.has_host_tensors = False
+        self.has_host_tensors = self.has_meta_tensors = False
         # Why a coalesced batch is not to be run.
         self.refusal: Exception | None = None
 
@@ -32,16 +40,22 @@ class TensorBatch(Batch[Tensor]):
         tensor = array if type(array) in _PLAIN else _unwrapped(array, name)
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError(f"{name} is sparse, nested or quantized; expected a dense tensor")
-        on_device = not tensor.is_cpu
+        kind = _element(tensor.dtype)
+        if tensor.is_meta:
+            self.has_meta_tensors = True
+            return Buffer(name, 0, tensor.numel() * kind.lanes, kind, tensor.shape, "meta")
+        # As with Gloo, a CPU rank takes a GPU's tensors through a copy.
+        is_foreign = not tensor.is_cpu and self.comm.backend == "host"
+        on_device = not (tensor.is_cpu or is_foreign)
         if on_device:
             self.device = self._checked(tensor.device, name)
         else:
             self.has_host_tensors = True
         self.owners.append(tensor)
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            tensor = self._staged(tensor, access)
+        if is_foreign or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor = self._staged(tensor, access, tensor.device if on_device else "cpu")
             self.owners.append(tensor)
-        kind, address = _element(tensor.dtype), tensor.data_ptr()
+        address = tensor.data_ptr()
         place = "the device" if on_device else "the host"
         if not on_device and self.comm.backend != "host" and tensor.is_pinned():
             place = "pinned memory"
@@ -56,17 +70,15 @@ class TensorBatch(Batch[Tensor]):
 
     def _checked(self, device: torch.device, name: str) -> torch.device:
         if (device.type, device.index) != (self.comm.backend, self.comm.device):
-            own = (
-                "cpu" if self.comm.backend == "host" else f"{self.comm.backend}:{self.comm.device}"
-            )
+            own = f"{self.comm.backend}:{self.comm.device}"
             raise ValueError(
                 f"{name} is on {device}, but this rank has joined on {own}; "
                 "give init_process_group a device_id"
             )
         return device
 
-    def _staged(self, tensor: Tensor, access: Access) -> Tensor:
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    def _staged(self, tensor: Tensor, access: Access, device: torch.device | str) -> Tensor:
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         if access != "write":
             _copy(staged, tensor)
         if access != "read":
@@ -87,3 +99,6 @@ def _copy(target: Tensor, source: Tensor) -> None:
     # Any thread may do this, whatever mode the tensors were made in.
     with torch.inference_mode():
         target.data.copy_(source)
+    if source.is_cpu and not target.is_cpu:
+        # The script's stream may not be this thread's.
+        torch.accelerator.current_stream(target.device).synchronize()

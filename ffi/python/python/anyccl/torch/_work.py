@@ -1,68 +1,45 @@
 """What a call gives back: one kind that the host waits for, and one that a stream does."""
 
-import atexit
-import functools
-import itertools
-import os
-import threading
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed
 from torch import Tensor
 from torch.futures import Future
 
-from .. import _native, _work
+from .. import _work
 from ._observer import Request, report_wait
+from ._order import is_in_callback
+
+if TYPE_CHECKING:
+    from ._launch import Launcher
 
 _NO_TIMEOUT = timedelta(0)
-
-
-class _Finisher:
-    """The thread that completes futures, and so runs their callbacks, in the order of the ends."""
-
-    _STOP = 0
-
-    def __init__(self) -> None:
-        self._queue, self._tokens = _native.Completions(), itertools.count(1)
-        self._waiting: dict[int, Callable[[], object]] = {}
-        self.thread = threading.Thread(target=self._run, name="anyccl-futures", daemon=True)
-        self.thread.start()
-        atexit.register(self._stop, os.getpid())
-
-    def after(self, work: _native.Work, action: Callable[[], object]) -> None:
-        token = next(self._tokens)
-        self._waiting[token] = action
-        work.notify(self._queue, token)
-
-    def _run(self) -> None:
-        while token := self._queue.get():
-            self._waiting.pop(token)()
-
-    def _stop(self, process: int) -> None:
-        # A thread that is inside PyTorch when the interpreter ends aborts the process.
-        if process == os.getpid():
-            self._queue.put(self._STOP)
-            self.thread.join(5)
-
-
-@functools.cache
-def _finisher_of(process: int) -> _Finisher:
-    return _Finisher()
+# The values of PyTorch's `WorkResult`.
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
+_SUCCEEDED: Future[int] = Future()
+_SUCCEEDED.set_result(_SUCCESS)
 
 
 class HostWork(torch.distributed.Work):
     """Calls that the host waits for. With no `work`, they have ended well already."""
 
-    def __init__(self, results: list[Tensor], work: _work.Work | None = None) -> None:
+    _future: Future[Any] | None = None
+    # For a wait that names none.
+    patience: timedelta | None = None
+    request: Request | None = None
+
+    def __init__(
+        self,
+        launcher: "Launcher",
+        results: list[Tensor],
+        work: _work.Work | None = None,
+        number: int | None = None,
+    ) -> None:
+        """`number` counts the group's collectives. Messages have none."""
         super().__init__()
-        self._results, self._work = results, work
-        self._future: Future[Any] | None = None
-        # For a wait that names none.
-        self.patience: timedelta | None = None
-        self.request: Request | None = None
+        self._launcher, self._results, self._work, self._number = launcher, results, work, number
 
     def _report_wait(self) -> None:
         if self.request:
@@ -71,7 +48,17 @@ class HostWork(torch.distributed.Work):
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         self._report_wait()
-        return self._work is None or self._work.wait(timeout or self.patience)
+        limit = timeout or self.patience
+        if self._work is None or limit is None:
+            return self._work is None or self._work.wait()
+        end_extension = self._launcher.timeouts.extend(limit)
+        try:
+            return self._work.wait(limit)
+        finally:
+            end_extension()
+
+    def synchronize(self) -> None:
+        """On the host, a wait has done all that there is to do."""
 
     def is_completed(self) -> bool:
         return self._work is None or self._work.is_completed()
@@ -85,54 +72,97 @@ class HostWork(torch.distributed.Work):
     def result(self) -> list[Tensor]:
         return self._results
 
+    def source_rank(self) -> int:
+        source = self._work._native.source() if self._work else None
+        if source is None:
+            raise ValueError("only a receive that has ended has a source")
+        return source
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future[Any]:
         if self._future is None:
-            self._future = _future_of(self._work, self._results)
+            self._future = self._make_future()
         return self._future
 
+    def _make_future(self) -> Future[Any]:
+        work, results, order = self._work, self._results, self._launcher.order
+        if not work and (self._number is None or order.is_idle() or is_in_callback()):
+            complete: Future[Any] = Future()
+            complete.set_result(results)
+            return complete
 
-def _future_of(work: _work.Work | None, results: list[Tensor]) -> Future[Any]:
-    def outcome(_: object) -> list[Tensor]:
-        if work:
-            work.wait()
-        return results
+        def outcome(_: object) -> list[Tensor]:
+            if work:
+                work.wait()
+            return results
 
-    # Only an error that a callback raises reaches PyTorch's C++ as one.
-    ended: Future[None] = Future()
-    future, finisher = ended.then(outcome), _finisher_of(os.getpid())
-    # A callback that makes a call may wait for its future, which nothing else would complete.
-    if work is None or threading.current_thread() is finisher.thread:
-        ended.set_result(None)
-    else:
-        finisher.after(work._native, lambda: ended.set_result(None))
-    return future
+        # Only an error that a callback raises reaches PyTorch's C++ as one.
+        ended: Future[None] = Future()
+        future, native = ended.then(outcome), work._native if work else None
+        # A callback that makes a call may wait for its future, which nothing else would complete.
+        if is_in_callback():
+            ended.set_result(None)
+        elif native and self._number is None:
+            native.attend()
+            order.complete_apart(native, lambda: ended.set_result(None))
+        else:
+            is_last = self._number == self._launcher.newest
+            order.complete_in_turn(native, future, lambda: ended.set_result(None), is_last)
+        return future
+
+    def get_future_result(self) -> Future[Any]:
+        """PyTorch's flight recorder asks for it in every call."""
+        if not (work := self._work):
+            return _SUCCEEDED
+        future: Future[int] = Future()
+        finisher = self._launcher.order.finisher
+        finisher.eventually(work._native, lambda: future.set_result(_result_of(work)))
+        return future
+
+
+def _result_of(work: _work.Work) -> int:
+    if not work._native.has_failed():
+        return _SUCCESS
+    return _TIMEOUT if work._native.has_timed_out() else _COMM_ERROR
 
 
 class StreamWork(HostWork):
     """Calls on a CUDA stream. Waiting orders the current stream behind them, and returns."""
 
-    def __init__(self, results: list[Tensor], work: _work.Work, stream: torch.cuda.Stream) -> None:
-        super().__init__(results, work)
+    def __init__(
+        self,
+        launcher: "Launcher",
+        results: list[Tensor],
+        work: _work.Work,
+        stream: torch.cuda.Stream,
+    ) -> None:
+        super().__init__(launcher, results, work)
         self._stream, self._event = stream, stream.record_event()
         self._has_failed = work._native.has_failed
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         self._report_wait()
         # As with NCCL, a timeout asks for the host to wait too.
-        if timeout or self.exception():
+        if timeout or self.patience or self.exception():
             super().wait(timeout)
-        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        self.synchronize()
         return True
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+
+    block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         # A failed call holds the stream ahead of the event.
         return super().is_completed() and (self._has_failed() or bool(self._event.query()))
 
-    def get_future(self) -> Future[Any]:
-        if self._future is None and not self.exception():
-            future: Future[Any] = Future(devices=[self._stream.device])
-            # It notes where the current stream is, and holds its users' streams until then.
-            with torch.cuda.stream(self._stream):
-                future.set_result(self._results)
-            self._future = future
-        return super().get_future()
+    def _make_future(self) -> Future[Any]:
+        if self.exception():
+            return super()._make_future()
+        future: Future[Any] = Future(devices=[self._stream.device])
+        # It notes where the current stream is, and holds its users' streams until then.
+        with torch.cuda.stream(self._stream):
+            future.set_result(self._results)
+        return future
