@@ -72,9 +72,12 @@ def bare_loops() -> Command:
     return anyccl_command("run", "-n", "2", "--", loop)
 
 
-def pytorch() -> Command:
-    python = Path(run([ROOT / "ci" / "wheel", "--install"]).strip()) / "bin" / "python"
-    loop: Command = ["env", "GLOO_SOCKET_IFNAME=lo", python, SOURCES / "torch_loop.py"]
+def pytorch(peer: str) -> Command:
+    tools = Path(run([ROOT / "ci" / "wheel", "--install", peer]).strip()) / "bin"
+    # DeepSpeed compiles its all-reduce, with the ninja that is there.
+    settings = [f"PATH={tools}:{os.environ['PATH']}", f"TORCH_EXTENSIONS_DIR={FOLDER}/extensions"]
+    settings.append("GLOO_SOCKET_IFNAME=lo")
+    loop: Command = ["env", *settings, tools / "python", SOURCES / "torch_loop.py"]
     return anyccl_command("run", "-n", "2", "--", *loop)
 
 

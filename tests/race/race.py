@@ -13,7 +13,7 @@ import plot
 import programs
 from programs import FOLDER, MPIS, ROOT
 from samples import Placement, Turn, take
-from tables import beside, caption, ratio, ratio_row, size_label, table, time_row
+from tables import beside, caption, ratio, ratio_row, size_label, speed_up, table, three_digits, time_row
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 SIZES = [16, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
@@ -68,10 +68,26 @@ def tcp(options: Options) -> list[str]:
 
 
 def gloo(options: Options) -> list[str]:
-    """PyTorch's all-reduce, beside Gloo"""
-    sizes = options.sizes or SIZES
-    turn = Turn(programs.pytorch(), [options.rounds, *sizes])
-    return [beside(it, ["Gloo"], SUM, sizes) for it in take([turn], rounds=1)]
+    """PyTorch's all-reduce, beside Gloo and a backend that does nothing"""
+    sizes, forms = options.sizes or SIZES, ["all_reduce", "async", "functional"]
+    (times,) = take([Turn(programs.pytorch("torch"), ["gloo", options.rounds, *sizes])], rounds=1)
+    rows = [
+        [
+            form,
+            *(three_digits(times.time(it, form, sizes[0])) for it in ("anyccl", "fake")),
+            *ratio_row("", [1 / (speed_up(times, ["fake"], form, sizes[0]) or 1)])[1:],
+        ]
+        for form in forms
+    ]
+    heading = [f"{size_label(sizes[0])}, microseconds", "anyccl", "`fake`", "Takes"]
+    return [beside(times, ["Gloo"], forms, sizes), table(heading, rows)]
+
+
+def direct(options: Options) -> list[str]:
+    """anyccl.torch.all_reduce, beside DeepSpeed's through shared memory"""
+    sizes = options.sizes or [1 << power for power in range(10, 25, 2)]
+    turn = Turn(programs.pytorch("frameworks"), ["direct", options.rounds, *sizes])
+    return [beside(it, ["DeepSpeed"], ["bf16", "f32"], sizes) for it in take([turn], rounds=1)]
 
 
 def floor(options: Options) -> list[str]:
@@ -138,7 +154,7 @@ def cliffs(options: Options) -> list[str]:
 
 
 HEATS: dict[str, Callable[[Options], list[str]]] = {
-    heat.__name__: heat for heat in (pair, crowd, floor, halves, cliffs, tcp, gloo)
+    heat.__name__: heat for heat in (pair, crowd, floor, halves, cliffs, tcp, gloo, direct)
 }
 
 
