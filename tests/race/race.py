@@ -13,7 +13,17 @@ import plot
 import programs
 from programs import FOLDER, MPIS, ROOT
 from samples import Placement, Turn, take
-from tables import beside, caption, ratio, ratio_row, size_label, speed_up, table, three_digits, time_row
+from tables import (
+    beside,
+    caption,
+    ratio,
+    ratio_row,
+    size_label,
+    speed_up,
+    table,
+    three_digits,
+    time_row,
+)
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 SIZES = [16, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]

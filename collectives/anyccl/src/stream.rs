@@ -122,6 +122,15 @@ impl Stream {
         Observer::of_queueing([self]).wait(queue)
     }
 
+    /// Takes in that the vendor's API has put its later work behind the work that is on `other` now.
+    #[doc(hidden)]
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        Error::unless_at_home(self.origin).and(Error::unless_at_home(other.origin))?;
+        let predecessors = lock(&other.predecessors).clone();
+        lock(&self.predecessors).add_all(predecessors);
+        Ok(())
+    }
+
     /// Queues a copy between any two of host and device memory. A driver may make it wait for the
     /// stream, and it then gives the error of a failed call that holds that.
     ///

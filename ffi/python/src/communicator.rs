@@ -117,16 +117,22 @@ unsafe fn post(
     receives.iter().try_for_each(|(call, _)| comm.check(call)).map_err(raise)?;
     let others = group(comm, others.into_iter().map(|(call, _)| call), None)?;
     let ending = Arc::new(work.ending(owners));
+    // Or else the work would end well as the ending is dropped.
+    let refuse = |error: anyccl::Error| {
+        ending.note(Err(error.clone()));
+        raise(error)
+    };
     for (call, from_any_rank) in receives {
         let ending = ending.clone();
         let on_end = move |outcome: anyccl::Result<_>| ending.note(outcome.map(Some));
         // SAFETY: the ending keeps the buffer, and the package asks before it receives on a stream.
         let posted = unsafe { comm.post_receive(call.into_owned(), from_any_rank, on_end) };
-        work.add_receive(posted.map_err(raise)?);
+        work.add_receive(posted.map_err(refuse)?);
     }
-    let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
+    let theirs = ending.clone();
+    let on_end = move |outcome: anyccl::Result<()>| theirs.note(outcome.map(|()| None));
     // SAFETY: the ending keeps the buffers.
-    unsafe { others.start_unobserved(on_end) }.map(|it| work.observe_by(it)).map_err(raise)
+    unsafe { others.start_unobserved(on_end) }.map(|it| work.observe_by(it)).map_err(refuse)
 }
 
 fn raw_calls(calls: &[Call]) -> PyResult<Vec<raw::Call<'_>>> {

@@ -40,6 +40,11 @@ impl Stream {
         self.0.handle().0
     }
 
+    /// Says that it waits for `other`, so that a call's failure there passes on to its own.
+    fn _follow(&self, py: Python<'_>, other: &Self) -> PyResult<()> {
+        py.detach(|| self.0.follow(&other.0)).map_err(raise)
+    }
+
     /// Waits for the work that is on it, and raises the first error of a call among that.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.synchronize()).map_err(raise)

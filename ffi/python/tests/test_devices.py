@@ -3,6 +3,8 @@
 import ctypes
 import math
 import os
+import subprocess
+import sys
 import time
 import unittest
 from ctypes import POINTER, byref, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_void_p
@@ -11,7 +13,9 @@ import numpy as np
 from numpy.testing import assert_array_equal as same
 
 import anyccl.distributed as dist
-from anyccl import RemoteError, functional
+from anyccl import RemoteError, _native, functional
+from anyccl._arrays import ArrayBatch
+from anyccl._groups import communicator
 
 dist.init_process_group(timeout=120, device=0, release_on_failure=os.environ["RANK"] == "3")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -179,3 +183,77 @@ class Devices(unittest.TestCase):
         if BACKEND != "host":
             parts = [DeviceArray((2,))] + [np.zeros(2, "f") for _ in range(1, RANKS)]
             self.assertRaisesRegex(ValueError, "on device 0", dist.all_gather, parts, parts[0])
+
+
+class Tensor(DeviceArray):
+    """What the package reads of a CUDA tensor."""
+
+    is_cuda, is_nested, layout, dtype = True, False, "strided", "float32"
+
+    def __getattr__(self, name):
+        answers = {"get_device": 0, "is_contiguous": True, "is_neg": False}
+        return lambda: (answers | {"data_ptr": self.address, "numel": self.size // 4})[name]
+
+
+WATCHED = """
+import anyccl._watchdog, anyccl.distributed as dist, ctypes
+from anyccl._groups import communicator
+from test_devices import DRIVER, DeviceArray
+communicator(0).set_timeout(1)
+anyccl._watchdog.watch(dist, communicator(0), ends_process=True)
+dist.irecv(DeviceArray((9,)), 0, stream=(stream := dist.new_stream()))
+DRIVER.driver.cuStreamSynchronize(ctypes.c_void_p(stream.handle))
+print("the wait has returned")
+"""
+
+
+class UnderPyTorch(unittest.TestCase):
+    """PyTorch cannot run on these devices, so this drives the layer below its backend."""
+
+    def post(self, method, *arguments):
+        comm, work = communicator(0), _native.Work()
+        method(batch := ArrayBatch(comm), *arguments)
+        comm.post(batch.calls, batch.owners, work)
+        return work
+
+    def test_messages_match_by_tag_between_receives_on_a_stream(self):
+        following, previous, stream = (RANK + 1) % RANKS, (RANK - 1) % RANKS, dist.new_stream()
+        for size in 3, 400_000:
+            sends = [
+                self.post(ArrayBatch.send, DeviceArray((size,), 10 * RANK + tag), following, tag)
+                for tag in (0, 1, 2, 3, 0)
+            ]
+            first, *tagged, last = (DeviceArray((size,)) for _ in range(5))
+            dist.irecv(first, previous, stream=stream)
+            for tag in 3, 1:
+                self.post(ArrayBatch.recv, tagged[tag - 1], previous, tag).wait(None)
+            self.assertTrue(communicator(0).is_matching(previous))
+            (work := self.post(ArrayBatch.recv_from_any_rank, tagged[1], 2)).wait(None)
+            self.assertEqual(
+                (work.source(), communicator(0).is_matching(previous)), (previous, False)
+            )
+            dist.irecv(last, previous, stream=stream).wait()
+            for tag, it in zip((0, 1, 2, 3, 0), (first, *tagged, last), strict=True):
+                same(it.read(), 10 * previous + tag)
+            for work in sends:
+                work.wait(None)
+
+    def test_a_plain_tensor_goes_on_a_stream_in_one_step(self):
+        it, stream = Tensor((9,), RANK + 1), dist.new_stream()
+        if BACKEND == "cuda":
+            calls = _native.TensorCalls(communicator(0), [Tensor], it.layout, [(it.dtype, "f32")])
+            self.assertIsNone(calls.make("all_reduce", it, it, "sum", 0, 0, False, stream))
+            stream.synchronize()
+        else:
+            dist.all_reduce(DeviceArray((9,), RANK + 1))
+        same(it.read(), TOTAL if BACKEND == "cuda" else RANK + 1)
+
+    def test_the_watchdog_ends_a_process_that_waits_behind_a_failed_call(self):
+        if RANK == 0:
+            alone = os.environ | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+            alone["ANYCCL_RENDEZVOUS"] += "-alone"
+            command = [sys.executable, "-c", WATCHED]
+            ended = subprocess.run(command, env=alone, capture_output=True, text=True, timeout=100)
+            self.assertEqual((ended.returncode, ended.stdout), (1, ""), ended.stderr)
+            self.assertRegex(ended.stderr, "(?s)a call on a GPU has failed: .*ending the process")
+        dist.barrier()

@@ -17,7 +17,7 @@ data = array.array("f", [rank + 1])
 """
 JOINED = ARRAYS + "dist.init_process_group(f'file://{place}/meet', rank=rank, world_size=2)\n"
 TORCH = """
-import anyccl, os, sys, torch, torch.distributed as dist
+import anyccl.torch, os, sys, torch, torch.distributed as dist
 rank, place = int(sys.argv[1]), sys.argv[2]
 data = torch.ones(1)
 dist.init_process_group("anyccl", f"file://{place}/meet", rank=rank, world_size=2)
@@ -25,8 +25,12 @@ dist.init_process_group("anyccl", f"file://{place}/meet", rank=rank, world_size=
 
 
 class Processes(unittest.TestCase):
+    def enter(self, context):
+        self.addCleanup(context.__exit__, None, None, None)
+        return context.__enter__()
+
     def start(self, prelude, script, ranks=2):
-        folder = self.enterContext(tempfile.TemporaryDirectory())
+        folder = self.enter(tempfile.TemporaryDirectory())
         command = [sys.executable, "-uc", prelude + textwrap.dedent(script)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         environment = os.environ | {"HOME": folder}
@@ -35,7 +39,7 @@ class Processes(unittest.TestCase):
             process = subprocess.Popen(
                 [*command, str(rank), folder], text=True, env=environment, **pipes
             )
-            started.append(self.enterContext(process))
+            started.append(self.enter(process))
             self.addCleanup(process.kill)
         return started
 
@@ -64,7 +68,7 @@ class Processes(unittest.TestCase):
 
     def test_a_tuning_table_must_fit_the_job_but_not_its_subgroups(self):
         sample = Path(__file__).parents[3] / "tests" / "tuning" / "format_1.json"
-        table = Path(self.enterContext(tempfile.TemporaryDirectory())) / "table.json"
+        table = Path(self.enter(tempfile.TemporaryDirectory())) / "table.json"
         is_crowded = str(len(os.sched_getaffinity(0)) < 2).lower()
         table.write_text(sample.read_text().replace("false", is_crowded))
         prelude = f"import os; os.environ.update(ANYCCL_TUNING='{table}', ANYCCL_TRANSPORT='tcp')"

@@ -122,13 +122,18 @@ class BesideGloo(Case):
         for call, op, dtype in itertools.product(REDUCTIONS, FOLDS, INTEGERS + FLOATS):
             if dtype in FLOATS and FOLDS[op].__name__.startswith("bitwise"):
                 continue
-            if call is not reduce_scatter:
+            if call in (all_reduce, reduce):
                 self.agrees(call, dtype, op=op)
                 continue
             # Some versions of Gloo take the sum here, whatever the operator.
             make = functools.partial(values, dtype=dtype)
             _, actual = call(lambda *it, make=make: make(*it).to(DEVICE), op=op)
-            parts = (make(rank + 10 * RANK, 3, 5) for rank in EVERYONE)
+            parts = (
+                make(rank + 10 * RANK, 3, 5)
+                if call is reduce_scatter
+                else make(rank, 3 * RANKS, 5).chunk(RANKS)[RANK]
+                for rank in EVERYONE
+            )
             self.same(actual, functools.reduce(FOLDS[op], parts), (op, dtype))
 
     def test_complex_numbers(self):

@@ -24,7 +24,12 @@ class Calls(Case):
         def of(rank):
             return values(rank, 6, 3) * (values(rank, 6, 1, salt=1) > 1 + 2 * (rank == 1))
 
+        # On the CPU it returns before its peers come.
+        if RANK and DEVICE.type == "cpu":
+            dist.barrier(GLOO)
         work = dist.all_reduce(it := of(RANK).to(DEVICE).to_sparse(1), async_op=True)
+        if RANK == 0 and DEVICE.type == "cpu":
+            dist.barrier(GLOO)
         self.same(work.get_future().wait()[0].to_dense(), sum(map(of, EVERYONE)))
         self.same(it.to_dense(), sum(map(of, EVERYONE)))
         with self.assertRaisesRegex(anyccl.MismatchError, f"another shape on rank {LAST}"):
@@ -109,6 +114,11 @@ class Timeouts(Case):
 class Groups(Case):
     def test_a_split(self):
         parts = [[rank for rank in EVERYONE if rank % 2 == odd] for odd in (0, 1)]
+        # The ranks have then made different numbers of groups.
+        dist.new_group([0])
+        if not HAS_PYTHON_BACKENDS:
+            dist.barrier(dist.device_mesh.split_group(split_ranks=[list(EVERYONE)]))
+        dist.new_group(list(EVERYONE)[1:])
         group = dist.split_group(split_ranks=parts)
         dist.all_reduce(it := own(4), group=group)
         self.same(it, sum(values(rank, 4) for rank in parts[RANK % 2]))

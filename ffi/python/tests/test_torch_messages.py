@@ -38,6 +38,7 @@ class Tags(Case):
 
     def test_a_receive_from_any_rank_names_its_sender(self):
         for size in 4, LARGE:
+            dist.barrier()
             if RANK:
                 dist.send(own(2), 0, tag=8)
                 dist.send(own(size), 0, tag=7)
@@ -96,6 +97,19 @@ class Deadlines(Case):
             self.assertRaisesRegex(RuntimeError, "rank 1 has begun no send", future.wait)
             with self.assertRaisesRegex(anyccl.TimedOutError, "a receive from any rank"):
                 dist.recv(blank(1), group=groups[1])
+        dist.barrier(GLOO)
+
+    def test_a_receive_outlasts_its_group(self):
+        group = dist.new_group()
+        if RANK == 0:
+            work = dist.irecv(it := blank(2), 1, group, 1)
+            dist.destroy_process_group(group)
+        dist.barrier(GLOO)
+        if RANK == 1:
+            dist.send(own(2), 0, group, 1)
+        elif RANK == 0:
+            work.wait()
+            self.same(it, values(1, 2))
         dist.barrier(GLOO)
 
     def test_a_peer_that_leaves_fails_only_a_receive_that_is_waited_for(self):

@@ -76,6 +76,37 @@ class Callbacks(Case):
                 dist.all_reduce(own(4), group=group)
             dist.barrier(GLOO)
 
+    @on_host
+    def test_a_callback_can_wait_for_a_later_call(self):
+        if RANK:
+            dist.barrier(GLOO)
+        first, work = start(own(4)), dist.all_reduce(second := own(4, salt=1), async_op=True)
+        future = first.then(lambda _: work.wait())
+        if RANK == 0:
+            dist.barrier(GLOO)
+        self.assertTrue(future.wait())
+        self.same(second, total(4, salt=1))
+
+    @on_host
+    def test_a_messages_callback_can_wait_its_turn(self):
+        if RANK == 0:
+            first = start(own(4))
+            future = dist.irecv(blank(1), 1).get_future().then(lambda _: dist.barrier())
+        dist.barrier(GLOO)
+        if RANK == 1:
+            dist.send(own(1), 0)
+            time.sleep(0.2)
+        if RANK:
+            first, future = start(own(4)), dist.barrier(async_op=True)
+        future.wait()
+        self.same(first.wait(), [total(4)])
+
+    @on_host
+    def test_a_result_that_cannot_be_copied_is_an_error_and_later_futures_complete(self):
+        work = dist.all_reduce(own(1).expand(4), async_op=True)
+        self.same(start(own(4)).wait(), [total(4)])
+        self.assertRaisesRegex(RuntimeError, "single memory location", work.wait)
+
     def test_a_tensor_that_is_not_contiguous_has_its_result_after_a_later_call(self):
         for nth in range(40):
             dawdle()

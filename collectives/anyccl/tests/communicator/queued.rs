@@ -39,11 +39,26 @@ fn a_wait_for_the_failed_call_tells_the_program() {
 }
 
 #[test]
-fn a_failure_passes_through_an_event() {
+fn a_failure_passes_through_an_event_of_ours_or_one_that_is_declared() {
+    [false, true].into_iter().for_each(pass_through_an_event);
+}
+
+fn pass_through_an_event(is_declared: bool) {
     let ([first, lost], [second, peer]) = (pair(), pair());
     let [stream, other] = [(); 2].map(|()| Stream::new(first.device()).unwrap());
     let (event, earlier) = (Event::new(first.device()).unwrap(), first.enqueue(sum(), &stream));
-    stream.record(&event).and_then(|()| other.wait(&event)).unwrap();
+    if is_declared {
+        let hal = stream.device().hal();
+        let native = hal.create_event().unwrap();
+        // SAFETY: all three are alive.
+        unsafe {
+            hal.record_event(native, stream.handle()).and(hal.wait_event(native, other.handle()))
+        }
+        .unwrap();
+        other.follow(&stream).unwrap();
+    } else {
+        stream.record(&event).and_then(|()| other.wait(&event)).unwrap();
+    }
     let later = second.enqueue(sum(), &other);
     lost.abort();
     let error = peer.run(sum()).unwrap_err();

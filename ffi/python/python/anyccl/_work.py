@@ -1,5 +1,6 @@
 """A batch that is under way."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,37 +18,47 @@ class Work:
 
     def __init__(self, native: _native.Work, copies: list[Callable[[], object]]) -> None:
         self._native, self._copies, self._lock = native, copies, threading.Lock()
-        self._refusal: Exception | None = None
+        # Why the calls could not be made, or their results not copied.
+        self._error: Exception | None = None
 
-    def refuse(self, error: Exception) -> None:
-        """Ends one whose calls could not be made."""
-        self._refusal = error
+    def _refuse(self, error: Exception) -> None:
+        self._error = error
         self._native.cancel()
 
-    def _has_ended(self, seconds: float | None) -> bool:
+    def _finish(self, seconds: float | None) -> bool:
         try:
-            return self._native.wait(seconds)
+            if not self._native.wait(seconds):
+                return False
         except AbortedError as error:
-            raise self._refusal or error from None
+            raise self._error or error from None
+        with self._lock:
+            try:
+                while self._copies:
+                    self._copies.pop(0)()
+            except Exception as error:
+                self._error, self._copies = error, []
+        if self._error:
+            raise self._error
+        return True
 
     def wait(self, timeout: float | timedelta | None = None) -> bool:
         """Blocks until the results are there, or raises why not. A timeout cancels nothing."""
-        seconds = seconds_of(timeout)
-        if not self._has_ended(seconds):
+        if not self._finish(seconds := seconds_of(timeout)):
             raise TimedOutError(f"the call has not ended within {seconds} s")
-        with self._lock:
-            while self._copies:
-                self._copies.pop()()
         return True
 
     def is_completed(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
-        return self._native.is_done() and (self._native.has_failed() or self.wait())
+        is_done = self._native.is_done()
+        if is_done and not self._native.has_failed():
+            with contextlib.suppress(Exception):
+                self._finish(0)
+        return is_done
 
     def exception(self) -> Exception | None:
         """What `wait` raises, if the calls have ended badly."""
         try:
-            self._has_ended(0)
+            self._finish(0)
         except Exception as error:
             return error
         return None

@@ -119,7 +119,7 @@ impl Drop for Matcher {
         let mut state = lock(&shared.state);
         state.is_closed = true;
         // With no deadline, they would keep the communicator for good.
-        state.queues.cancel(&Error::Aborted);
+        state.queues.attend_all();
         shared.bell.ring();
     }
 }

@@ -129,7 +129,7 @@ impl Queues {
         }
     }
 
-    pub fn cancel(&mut self, error: &Error) {
+    fn cancel(&mut self, error: &Error) {
         self.posted_sources.0.clear();
         self.attended.0.clear();
         std::mem::take(&mut self.posted)
@@ -141,6 +141,10 @@ impl Queues {
         if self.posted.contains_key(&key) {
             self.attended.add(key);
         }
+    }
+
+    pub fn attend_all(&mut self) {
+        self.posted.keys().for_each(|&key| self.attended.add(key));
     }
 
     pub fn leave(&mut self, core: &Core, key: Key) {

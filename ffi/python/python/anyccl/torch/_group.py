@@ -3,14 +3,16 @@
 # PyTorch's overloads cannot all be one Python signature, and it passes their arguments by position.
 # mypy: disable-error-code="override, assignment"
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, BarrierOptions
 from torch.distributed import ProcessGroup, ReduceOp
-from torch.distributed.distributed_c10d import AllgatherOptions, BarrierOptions, _world
+from torch.distributed.distributed_c10d import _world
 
 from .. import _native
 from .._elements import Op, PreMulSum
@@ -18,7 +20,7 @@ from .._windows import Window
 from . import _monitored, _sparse, _versions
 from ._launch import MESSAGES, Launcher
 from ._observer import OBSERVING, Reporter
-from ._order import OUTSTANDING
+from ._order import OUTSTANDING, is_in_callback
 from ._tensors import TensorBatch
 from ._versions import Base
 from ._work import HostWork
@@ -271,7 +273,12 @@ class ProcessGroupAnyccl(Base):
             return self._call(opts, [tensor], lambda it: it.all_reduce(tensor, op))
         if op != "sum":
             raise TypeError("tensor is sparse, and so can only be summed")
-        _sparse.all_reduce(tensor, self._comm.size, lambda *it: self.allgather(*it, _BLOCKING))
+        gather = functools.partial(ProcessGroupAnyccl.allgather, self, opts=_BLOCKING)
+        calls = functools.partial(_sparse.all_reduce, tensor, self._comm.size, gather)
+        if tensor.is_cpu and getattr(opts, "asyncOp", True) and not is_in_callback():
+            self._await_turn(is_async=True)
+            return self._launcher.launch_several(calls, [tensor])
+        calls()
         return HostWork(self._launcher, [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> HostWork:
@@ -366,12 +373,12 @@ class ProcessGroupAnyccl(Base):
 
     def abort(self) -> None:
         self._comm.abort()
-        self._launcher.order.finisher.close()
+        self._launcher.order.close()
         self._forget()
 
     def shutdown(self) -> None:
-        self._launcher.close()
         self._forget()
+        self._launcher.close()
 
     def _forget(self) -> None:
         for group in [group for group, backend in _BACKENDS.items() if backend is self]:

@@ -30,7 +30,7 @@ class Devices(Sequence[str]):
 
 def create(options: Any, pg_options: object, setting: Setting) -> ProcessGroupAnyccl:
     # Those of PyTorch's own backends only tune them.
-    if not isinstance(pg_options, Replaced | Backend.Options | None):  # type: ignore[attr-defined]
+    if not isinstance(pg_options, Replaced | Backend.Options | None):
         raise TypeError(f"pg_options is {pg_options!r}; expected the options of a backend")
     kinds = {kind for kind, name in setting.backends.items() if name == "anyccl"}
     asked = pg_options.backend if isinstance(pg_options, Replaced) else None

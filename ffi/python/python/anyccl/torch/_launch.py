@@ -2,8 +2,9 @@
 
 import atexit
 import contextlib
+import functools
 import os
-import warnings
+import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,21 +45,20 @@ class Launcher:
 
     def drain(self) -> None:
         """Waits for the calls on streams, which need this process though they have returned."""
-        try:
-            if self._wrapped:
-                with contextlib.suppress(AbortedError):
-                    self._comm.drain()
-        except AnycclError as error:
-            warnings.warn(f"a call on a stream has failed: {error}", stacklevel=1)
+        if self._wrapped and self in _ON_STREAMS:
+            with contextlib.suppress(AbortedError):
+                self._comm.drain()
 
     def close(self) -> None:
-        self.drain()
-        _ON_STREAMS.discard(self)
-        if self.order.is_idle():
-            self._comm.close()
-        else:
-            self.order.in_turn(None, self._comm.close)
-        self.order.finisher.close()
+        try:
+            self.drain()
+        finally:
+            _ON_STREAMS.discard(self)
+            if self.order.is_idle():
+                self._comm.close()
+            else:
+                self.order.in_turn(None, self._comm.close)
+            self.order.close()
 
     def try_plain(
         self,
@@ -108,27 +108,47 @@ class Launcher:
             return self._on_stream(batch, device, is_async)
         if device:
             # PyTorch shows a SYCL queue to Python, but not the Level Zero list behind it.
-            torch.accelerator.current_stream(device).synchronize()
+            _synchronize(device)
+        # The thread that copies a result may have another stream than the script.
+        for gpu in (it for it in batch.copied_to if it.type != "cpu"):
+            batch.copies.append(functools.partial(_synchronize, gpu))
         if not is_async:
             batch.run()
             return HostWork(self, batch.results)
         native = _native.Work()
         work = Work(native, batch.copies)
         if must_wait:
-            self.order.in_turn(None, lambda: self._post_late(batch, work))
+            post = functools.partial(self._comm.post, batch.calls, batch.owners, native)
+            self.order.make_in_turn(lambda: _try(post, work))
         else:
             self._comm.post(batch.calls, batch.owners, native)
         if batch.copies:
             # The results must be there before a later call ends, with no wait for this one.
             after: Callable[..., None] = self.order.in_turn if number else self.order.finisher.after
             after(native, work.is_completed)
-        return HostWork(self, batch.results, work, number)
+        made = HostWork(self, batch.results, work, number)
+        made.is_deferred = must_wait
+        return made
 
-    def _post_late(self, batch: TensorBatch, work: Work) -> None:
-        try:
-            self._comm.post(batch.calls, batch.owners, work._native)
-        except Exception as error:
-            work.refuse(error)
+    def launch_several(self, calls: Callable[[], None], results: list[Tensor]) -> HostWork:
+        """Starts blocking calls on the CPU that count as one collective."""
+        work = Work(_native.Work(), [])
+
+        def run() -> None:
+            calls()
+            self._comm.post([], (), work._native)
+
+        self.newest = self.collectives = self.collectives + 1
+        made = HostWork(self, results, work, self.newest)
+        made.is_deferred = True
+        self.order.run_in_turn(lambda: _try(run, work))
+        return made
+
+    def note_wait(self, waiter: torch.cuda.Stream, awaited: torch.cuda.Stream) -> None:
+        """The library cannot see PyTorch's events, and must fail the calls behind a failed one."""
+        # The group may have been destroyed.
+        with contextlib.suppress(ValueError):
+            self._wrap(waiter.cuda_stream)._follow(self._wrap(awaited.cuda_stream))
 
     def _needs_matching(self, call: Call) -> bool:
         """A stream can only receive a peer's next message."""
@@ -152,6 +172,7 @@ class Launcher:
                 self._side_streams[lane] = torch.cuda.Stream(device, priority=-1)
             stream = self._side_streams[lane]
             stream.wait_stream(current)
+            self.note_wait(stream, current)
         # The allocator reuses memory in a stream's order, so the tensors need not be held.
         work = self._comm.start(batch.calls, self._wrap(stream.cuda_stream), ())
         with torch.cuda.stream(stream):
@@ -163,11 +184,28 @@ class Launcher:
         return StreamWork(self, batch.results, Work(work, []), stream)
 
 
+def _synchronize(device: torch.device) -> None:
+    torch.accelerator.current_stream(device).synchronize()
+
+
+def _try(make: Callable[[], None], work: Work) -> None:
+    try:
+        make()
+    except Exception as error:
+        work._refuse(error)
+
+
 _ON_STREAMS: weakref.WeakSet[Launcher] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_ON_STREAMS.clear)
 
 
 @atexit.register
 def _drain_all() -> None:
-    for launcher in list(_ON_STREAMS):
-        launcher.drain()
+    try:
+        for launcher in list(_ON_STREAMS):
+            launcher.drain()
+    except AnycclError as error:
+        # An exception here would leave the exit status at 0.
+        print(f"anyccl error: a call on a GPU has failed: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)

@@ -26,7 +26,7 @@ def barrier(comm: _native.Communicator, timeout: timedelta, waits_for_all: bool)
                 f"it pass, and its log names the cause: {error}"
             ) from None
         return
-    deadline, missing = time.monotonic() + timeout.total_seconds(), []
+    deadline, missing = time.monotonic() + timeout.total_seconds(), list[str]()
     for peer, work in [(peer, post("recv", peer)) for peer in range(1, comm.size)]:
         if (waits_for_all or not missing) and not work.wait(deadline - time.monotonic()):
             missing.append(str(peer))

@@ -9,6 +9,7 @@ import atexit
 import itertools
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,7 +86,11 @@ class _Finisher:
 
     def _run(self) -> None:
         while token := self._queue.get():
-            self._actions.pop(token)()
+            try:
+                self._actions.pop(token)()
+            except Exception:
+                # Other works need this thread.
+                traceback.print_exc()
             with self._lock:
                 if self._is_closed and not self._actions:
                     self._thread = None
@@ -117,7 +122,11 @@ def _stop_all() -> None:
 
 class Order:
     def __init__(self, abort: Action) -> None:
-        self.finisher, self._abort = _Finisher(), abort
+        # A message's callback may have to wait for a turn.
+        self.finisher, self._for_messages, self._abort = _Finisher(), _Finisher(), abort
+        # The calls that wait for their turns, and the callbacks that come before any of them.
+        self._unmade: deque[Action] = deque()
+        self._waiting_callbacks: set[_Callbacks] = set()
         self._turns: deque[tuple[_native.Work | None, Action]] = deque()
         self._lock = threading.RLock()
         self._last_call = 0
@@ -170,6 +179,32 @@ class Order:
                     self._open = None
                     OUTSTANDING.discard(self)
 
+    def make_in_turn(self, make: Action) -> None:
+        def make_unless_hurried() -> None:
+            if self._unmade and self._unmade[0] is make:
+                self._unmade.popleft()()
+
+        with self._lock:
+            self._unmade.append(make)
+            self.in_turn(None, make_unless_hurried)
+
+    def hurry(self) -> None:
+        """Makes the calls that wait their turn, since a callback ahead of them waits for one."""
+        with self._lock:
+            unmade, self._unmade = self._unmade, deque()
+            for callbacks in self._waiting_callbacks:
+                callbacks.is_late = True
+        for make in unmade:
+            make()
+
+    def run_in_turn(self, calls: Action) -> None:
+        """Runs blocking calls that no other may come between."""
+        self.make_in_turn(lambda: self._run(_Callbacks(next(_clock), self, False), calls))
+
+    def close(self) -> None:
+        self.finisher.close()
+        self._for_messages.close()
+
     def await_turn(self) -> None:
         has_come = threading.Event()
         self.in_turn(None, has_come.set)
@@ -181,23 +216,25 @@ class Order:
         """Completes a collective's future. `is_last` says that the group has had no later one."""
         callbacks = _Callbacks(next(_clock), self, is_late=not is_last)
         with self._lock:
-            self.in_turn(work, lambda: _run(callbacks, complete))
+            self._waiting_callbacks.add(callbacks)
+            self.in_turn(work, lambda: self._run(callbacks, complete))
             self._open = (future, callbacks) if is_last else self._open
 
     def complete_apart(self, work: _native.Work, complete: Action) -> None:
         """Completes a message's future. No collective waits for that, lest the two deadlock."""
         callbacks = _Callbacks(next(_clock), None, is_late=False)
         OUTSTANDING.add(callbacks)
-        self.finisher.after(work, lambda: _run(callbacks, complete))
+        self._for_messages.after(work, lambda: self._run(callbacks, complete))
 
-
-def _run(callbacks: _Callbacks, complete: Action) -> None:
-    _thread.callbacks = callbacks
-    try:
-        complete()
-    finally:
-        _thread.callbacks = None
-        OUTSTANDING.discard(callbacks)
+    def _run(self, callbacks: _Callbacks, complete: Action) -> None:
+        outer, _thread.callbacks = getattr(_thread, "callbacks", None), callbacks
+        try:
+            complete()
+        finally:
+            _thread.callbacks = outer
+            OUTSTANDING.discard(callbacks)
+            with self._lock:
+                self._waiting_callbacks.discard(callbacks)
 
 
 def _mark_late(callbacks: _Callbacks) -> None:

@@ -8,7 +8,9 @@ from torch import Tensor
 from .._errors import MismatchError
 
 
-def all_reduce(tensor: Tensor, ranks: int, gather: Callable[[list[Tensor], Tensor], None]) -> None:
+def all_reduce(
+    tensor: Tensor, ranks: int, gather: Callable[[list[Tensor], Tensor], object]
+) -> None:
     own = tensor.detach().coalesce()
     indices, values = own.indices().t().contiguous(), own.values()
     # Python's hash of integers is the same in every process.

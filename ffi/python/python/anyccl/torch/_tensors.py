@@ -33,6 +33,7 @@ class TensorBatch(Batch[Tensor]):
         # The GPU of any tensor that is on one.
         self.device: torch.device | None = None
         self.has_host_tensors = self.has_meta_tensors = False
+        self.copied_to: set[torch.device] = set()
         # Why a coalesced batch is not to be run.
         self.refusal: Exception | None = None
 
@@ -83,6 +84,7 @@ class TensorBatch(Batch[Tensor]):
             _copy(staged, tensor)
         if access != "read":
             self.copies.append(lambda: _copy(tensor, staged))
+            self.copied_to.add(tensor.device)
         return staged
 
 
@@ -99,6 +101,3 @@ def _copy(target: Tensor, source: Tensor) -> None:
     # Any thread may do this, whatever mode the tensors were made in.
     with torch.inference_mode():
         target.data.copy_(source)
-    if source.is_cpu and not target.is_cpu:
-        # The script's stream may not be this thread's.
-        torch.accelerator.current_stream(target.device).synchronize()

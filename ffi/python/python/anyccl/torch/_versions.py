@@ -70,7 +70,7 @@ class _AsBackend(Backend):
     supports_coalescing = supports_splitting = True
 
     def __init__(self, store: object, rank: int, size: int) -> None:
-        Backend.__init__(self, rank, size)  # type: ignore[call-arg]
+        Backend.__init__(self, rank, size)
         self.names = "", ""
 
     def take_place_in(self, setting: Setting) -> None:
@@ -91,8 +91,9 @@ class _AsGroup(ProcessGroup):
             setattr(cls, earlier, getattr(cls, name))
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        ProcessGroup.__init__(self, rank, size)  # type: ignore[call-overload]
+        ProcessGroup.__init__(self, rank, size)
         self.names, self._store = ("", ""), store
+        self.splits = 0
         self._kinds: list[str] = []
         # With the backends that the device map gives to other devices.
         self._rest: ProcessGroup | None = None
@@ -189,7 +190,7 @@ def wrap(name: str, wrapper: Callable[[Callable[..., Any], dict[str, Any]], Any]
         bound.apply_defaults()
         return wrapper(original, bound.arguments)
 
-    for module in c10d, dist:
+    for module in c10d, dist, dist.device_mesh:
         if getattr(module, name, None) is original:
             setattr(module, name, wrapped)
 
@@ -200,11 +201,12 @@ def extend_pytorch(report: Callable[[ProcessGroup], str]) -> None:
         ProcessGroup.report = report
         return
     # These serve only PyTorch's own backends.
-    for name, own in [
+    replacements: list[tuple[str, Callable[..., Any]]] = [
         ("monitored_barrier", _monitored_barrier),
         ("_set_pg_timeout", lambda group, timeout: group.set_timeout(timeout)),
         ("split_group", _split_group),
-    ]:
+    ]
+    for name, own in replacements:
         wrap(name, functools.partial(_if_ours, own))
     wrap("_new_process_group_helper", _with_anyccl_last)
 
@@ -223,10 +225,24 @@ def _monitored_barrier(group: _AsGroup, timeout: timedelta | float | None, wait_
 def _split_group(parent_pg: _AsGroup, split_ranks: list[list[int]] | None, **options: Any) -> Any:
     if not split_ranks or not all(split_ranks):
         raise ValueError(f"split_ranks is {split_ranks}; expected lists of ranks")
-    own = next((ranks for ranks in split_ranks if parent_pg.rank() in ranks), None)
-    options["backend"] = options.get("backend") or dist.get_backend(parent_pg)
-    members = [dist.get_global_rank(parent_pg, rank) for rank in own or ()]
-    return dist.new_group(members, use_local_synchronization=True, **options) if own else None
+    # PyTorch's own names count a rank's groups, in which ranks differ.
+    parent_pg.splits += 1
+    if not (own := next((sorted(it) for it in split_ranks if parent_pg.rank() in it), None)):
+        return None
+    members = [dist.get_global_rank(parent_pg, rank) for rank in own]
+    group, _ = c10d._new_process_group_helper(
+        len(own),
+        own.index(parent_pg.rank()),
+        members,
+        options.get("backend") or dist.get_backend(parent_pg),
+        c10d._get_default_store(),
+        f"{parent_pg.group_name}:split:{parent_pg.splits}:{own[0]}",  # type: ignore[arg-type]
+        timeout=options["timeout"] or c10d.default_pg_timeout,
+        device_id=parent_pg.bound_device_id,
+        group_desc=options["group_desc"],
+    )
+    c10d._world.pg_group_ranks[group] = {it: rank for rank, it in enumerate(members)}
+    return group
 
 
 def _with_anyccl_last(original: Callable[..., Any], named: dict[str, Any]) -> Any:

@@ -29,6 +29,8 @@ class HostWork(torch.distributed.Work):
     # For a wait that names none.
     patience: timedelta | None = None
     request: Request | None = None
+    # Whether its calls had to wait their turn.
+    is_deferred = False
 
     def __init__(
         self,
@@ -46,8 +48,14 @@ class HostWork(torch.distributed.Work):
             report_wait(self.request)
             self.request = None
 
+    def _hurry(self) -> None:
+        is_held_up = self.is_deferred and self._launcher.order.is_in_own_callback()
+        if is_held_up and not self.is_completed():
+            self._launcher.order.hurry()
+
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
         self._report_wait()
+        self._hurry()
         limit = timeout or self.patience
         if self._work is None or limit is None:
             return self._work is None or self._work.wait()
@@ -102,6 +110,7 @@ class HostWork(torch.distributed.Work):
         future, native = ended.then(outcome), work._native if work else None
         # A callback that makes a call may wait for its future, which nothing else would complete.
         if is_in_callback():
+            self._hurry()
             ended.set_result(None)
         elif native and self._number is None:
             native.attend()
@@ -150,7 +159,8 @@ class StreamWork(HostWork):
         return True
 
     def synchronize(self) -> None:
-        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        (current := torch.cuda.current_stream(self._stream.device)).wait_event(self._event)
+        self._launcher.note_wait(current, self._stream)
 
     block_current_stream = synchronize
 
@@ -162,6 +172,7 @@ class StreamWork(HostWork):
         if self.exception():
             return super()._make_future()
         future: Future[Any] = Future(devices=[self._stream.device])
+        self._launcher.note_wait(torch.cuda.current_stream(self._stream.device), self._stream)
         # It notes where the current stream is, and holds its users' streams until then.
         with torch.cuda.stream(self._stream):
             future.set_result(self._results)
