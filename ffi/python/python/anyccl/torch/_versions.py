@@ -28,11 +28,21 @@ from torch.distributed import distributed_c10d as c10d  # noqa: E402
 
 
 def _can_subclass_backend() -> bool:
+    """Some versions allow it, but hide its works behind ones that never say that they are done."""
+
+    class Done(dist.Work):
+        def is_completed(self) -> bool:
+            return True
+
+    class Probe(Backend):
+        def barrier(self, opts: object) -> Done:
+            return Done()
+
     try:
-        type("Probe", (Backend,), {})(0, 1)
+        probe = Probe(0, 1)
     except TypeError:
         return False
-    return True
+    return bool(Backend.barrier(probe, dist.BarrierOptions()).is_completed())
 
 
 HAS_PYTHON_BACKENDS = _can_subclass_backend()
