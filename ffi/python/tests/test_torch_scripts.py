@@ -14,7 +14,7 @@ PRELUDE = """
 import sys, torch, torch.distributed as dist
 def say(*words):
     if dist.get_rank() == 0:
-        print(*words)
+        sys.stderr.write(f"said: {' '.join(map(str, words))}\\n")
 """
 
 
@@ -35,7 +35,9 @@ def run(script, ranks=2, **variables):
 class Scripts(unittest.TestCase):
     def prints(self, script, expected, **variables):
         ended = run(script, **variables)
-        self.assertEqual((ended.stdout, ended.returncode), (expected, 0), ended.stderr)
+        self.assertEqual(ended.returncode, 0, ended.stderr)
+        self.assertIn(f"said: {expected}", ended.stderr)
+        self.assertNotIn("anyccl warn", ended.stderr)
 
     def test_the_variable_replaces_the_backends_that_it_names(self):
         script = """
