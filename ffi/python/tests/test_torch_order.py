@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+import threading
 import time
 import unittest
 
@@ -86,6 +87,21 @@ class Callbacks(Case):
             dist.barrier(GLOO)
         self.assertTrue(future.wait())
         self.same(second, total(4, salt=1))
+
+    @on_host
+    def test_a_callback_starts_no_timer_that_could_outlive_the_interpreter(self):
+        def call(_):
+            work = dist.irecv(blank(1), 1, group)
+            work.get_future_result()
+            timers = [it for it in threading.enumerate() if isinstance(it, threading.Timer)]
+            return work, [it.daemon for it in timers]
+
+        group = dist.new_group()
+        future = start(own(4)).then(call) if RANK == 0 else None
+        dist.barrier(GLOO)
+        work, are_daemons = (future or start(own(4)).then(lambda _: (None, []))).wait()
+        dist.send(own(1), 0, group) if RANK == 1 else work and work.wait()
+        self.assertNotIn(True, are_daemons)
 
     @on_host
     def test_a_messages_callback_can_wait_its_turn(self):

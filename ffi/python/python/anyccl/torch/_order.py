@@ -69,10 +69,15 @@ class _Finisher:
 
     def eventually(self, work: _native.Work, action: Action) -> None:
         """The same with a delay, which saves a wake-up for each work that is waited for at once."""
+        if not threading.main_thread().is_alive():
+            return self.after(work, action)
         with self._lock:
             self._delayed.append((work, action))
             if len(self._delayed) == 1:
-                threading.Timer(_DELAY_SECONDS, self._take_up_delayed).start()
+                timer = threading.Timer(_DELAY_SECONDS, self._take_up_delayed)
+                # It would inherit that from a callback's thread, and outlive the interpreter.
+                timer.daemon = False
+                timer.start()
 
     def _take_up_delayed(self) -> None:
         with self._lock:
