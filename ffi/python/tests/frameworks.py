@@ -103,4 +103,8 @@ assert dist.get_world_size() == 2
 assert not torch.equal(weights["model.norm.weight"], START["model.norm.weight"])
 if RANK == 0:
     torch.save((str(dist.get_backend()), weights), result)
+if dist.get_backend() != "anyccl":
+    # Gloo may abort at exit, since the frameworks keep its group alive.
+    dist.barrier()
+    os._exit(0)
 dist.destroy_process_group()

@@ -48,6 +48,8 @@ class Scripts(unittest.TestCase):
                 dist.all_reduce(it := torch.ones(1), group=group)
                 assert it == 2
             say(*map(dist.get_backend, groups))
+            # Gloo may abort at exit if its group is still alive.
+            del group, groups
             dist.destroy_process_group()"""
         for asked, value, expected in [
             ("'nccl'", "nccl", "anyccl anyccl gloo cpu:gloo,cuda:anyccl"),

@@ -120,10 +120,13 @@ class _AsGroup(ProcessGroup):
 
     def _do_both(self, name: str, own: Callable[[], object]) -> None:
         own()
-        getattr(self._rest, name)()
+        # Only dropping Gloo joins its threads, and one that outlives the interpreter aborts it.
+        rest, self._rest = self._rest, None
+        if rest:
+            getattr(rest, name)()
 
     def _route(self, name: str, own: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if _device_in([*args, *kwargs.values()]).type in self._kinds:
+        if not self._rest or _device_in([*args, *kwargs.values()]).type in self._kinds:
             return own(*args, **kwargs)
         return getattr(self._rest, name)(*args, **kwargs)
 
