@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{DataType, Error, HostKernels, PeerLink, Reduction, Result};
+use crate::{DataType, Error, HostKernels, PeerLink, Reduction, Result, RoundStep};
 
 /// One vendor's devices.
 pub trait Backend: Send + Sync {
@@ -477,6 +477,26 @@ pub unsafe trait Device: Send + Sync {
     /// least one, if it is known. Without it, calls can deadlock on a device that has under four.
     fn hardware_queues(&self) -> Option<usize> {
         None
+    }
+
+    /// Whether `stream` takes [rounds](Self::run_rounds) now. The plug-in table has no entry for either.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self).
+    #[doc(hidden)]
+    unsafe fn runs_rounds(&self, _stream: StreamHandle) -> bool {
+        false
+    }
+
+    /// Puts the steps on a stream, in order. After an error, any of the first ones may be on it.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self), for the addresses in the tables too. The caller ends each wait.
+    #[doc(hidden)]
+    unsafe fn run_rounds(&self, _steps: Vec<RoundStep>, _stream: StreamHandle) -> Result<()> {
+        lacks("run rounds")
     }
 
     /// How many blocks of the executor kernel the device holds at once, if it runs plans of this

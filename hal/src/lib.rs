@@ -18,6 +18,7 @@ mod kernels;
 mod keyword;
 mod peer_link;
 pub mod plugin;
+mod rounds;
 mod select;
 
 pub use arithmetic::{Average, DataType, Finish, Operator, Reduction, Scalar};
@@ -31,6 +32,8 @@ pub use kernels::{HostKernels, SharedFile, Sink};
 pub use keyword::{Keyword, UnknownKeyword};
 #[doc(hidden)]
 pub use peer_link::{Interconnect, PeerLink};
+#[doc(hidden)]
+pub use rounds::{RoundLaunch, RoundStep};
 #[doc(hidden)]
 pub use select::{Selected, select};
 

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyccl_hal::{DataType, Finish, Reduction};
+use anyccl_hal::{Finish, Reduction};
 
 /// How many sources, and how many destinations, have an argument of their own.
 pub const DIRECT_BUFFERS: usize = 8;
@@ -58,7 +58,8 @@ impl Launch {
         );
         let addresses =
             sources.iter().map(|it| it.addr()).chain(destinations.iter().map(|it| it.addr()));
-        let Split { head, vectors, items } = Split::new(addresses, count, reduction.data_type);
+        let Split { head, vectors, items } =
+            Split::new(addresses, count, reduction.data_type.size());
         let (finish, operand) = finish_code(reduction.finish);
 
         let mut arguments = [0; ARGUMENTS];
@@ -95,19 +96,19 @@ impl Launch {
 }
 
 /// How a fold's elements divide into single ones and aligned vectors.
-struct Split {
-    head: usize,
-    vectors: usize,
+pub(crate) struct Split {
+    pub head: usize,
+    pub vectors: usize,
     /// How many threads would each have one vector or one element to do.
-    items: usize,
+    pub items: usize,
 }
 
 impl Split {
-    fn new(addresses: impl Iterator<Item = usize>, count: usize, data_type: DataType) -> Self {
+    pub fn new(addresses: impl Iterator<Item = usize>, count: usize, element: usize) -> Self {
         let mut offsets = addresses.map(|address| address % VECTOR_BYTES);
-        let (offset, lanes) = (offsets.next().unwrap_or(0), VECTOR_BYTES / data_type.size());
+        let (offset, lanes) = (offsets.next().unwrap_or(0), VECTOR_BYTES / element);
         let head = match offsets.all(|other| other == offset) {
-            true => count.min((VECTOR_BYTES - offset) % VECTOR_BYTES / data_type.size()),
+            true => count.min((VECTOR_BYTES - offset) % VECTOR_BYTES / element),
             false => count,
         };
         let vectors = (count - head) / lanes;

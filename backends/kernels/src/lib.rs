@@ -13,6 +13,7 @@ mod executor_launch;
 mod kernel_plan;
 mod launch;
 mod ledger;
+mod round;
 
 use std::ffi::CStr;
 
@@ -26,6 +27,7 @@ pub use kernel_plan::{
 };
 pub use launch::{ARGUMENTS, DIRECT_BUFFERS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, table_entries};
 pub use ledger::{LOGGED_CALLS, Ledger, LinkWords, WaitReport};
+pub use round::{MOST_ROUND_ENTRIES, RoundTable, Verdict, groups_in_row, round_entry};
 
 /// Every reduction kernel, for NVIDIA devices. It ends in a NUL, as `cuModuleLoadData` requires.
 #[allow(long_running_const_eval, reason = "it looks at every byte")]
@@ -63,8 +65,6 @@ impl SpirvModule {
     /// The module's little-endian words, aligned as such. Build it with no option that flushes
     /// subnormals or relaxes the arithmetic: those change the results.
     pub const fn bytes(self) -> &'static [u8] {
-        #[repr(C, align(4))]
-        struct Words<Bytes: ?Sized>(Bytes);
         static COMMON: &Words<[u8]> = &Words(*include_bytes!("../compiled/reduce.spv"));
         static F64: &Words<[u8]> = &Words(*include_bytes!("../compiled/reduce_f64.spv"));
         match self {
@@ -72,7 +72,20 @@ impl SpirvModule {
             Self::F64 => &F64.0,
         }
     }
+
+    /// The same for the module that has each of those types' [`round_entry`].
+    pub const fn round_bytes(self) -> &'static [u8] {
+        static COMMON: &Words<[u8]> = &Words(*include_bytes!("../compiled/rounds.spv"));
+        static F64: &Words<[u8]> = &Words(*include_bytes!("../compiled/rounds_f64.spv"));
+        match self {
+            Self::Common => &COMMON.0,
+            Self::F64 => &F64.0,
+        }
+    }
 }
+
+#[repr(C, align(4))]
+struct Words<Bytes: ?Sized>(Bytes);
 
 /// The name of the kernel that does every reduction of `data_type`.
 pub const fn entry(data_type: DataType) -> &'static CStr {

@@ -12,6 +12,8 @@ use crate::types::*;
 pub const ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR: ze_host_mem_alloc_flags_t = 1 << 30;
 /// The scope of a wait or a write that the host takes part in.
 pub const ZEX_MEM_ACTION_SCOPE_FLAG_HOST: u32 = 1 << 2;
+/// The word is the operand.
+pub const ZEX_WAIT_ON_MEMORY_FLAG_EQUAL: u32 = 1 << 0;
 /// The word differs from the operand.
 pub const ZEX_WAIT_ON_MEMORY_FLAG_NOT_EQUAL: u32 = 1 << 1;
 /// The word is at least the operand. Both are unsigned.

@@ -128,7 +128,8 @@ impl Context {
         if let Some(kernels) = built.get(&gpu.handle) {
             return Ok(kernels.clone());
         }
-        let kernels = Arc::new(Kernels::build(self.driver.api, self.handle, gpu)?);
+        let for_rounds = self.driver.memory_commands.is_some() && !gpu.has_watchdog;
+        let kernels = Arc::new(Kernels::build(self.driver.api, self.handle, gpu, for_rounds)?);
         built.insert(gpu.handle, kernels.clone());
         Ok(kernels)
     }

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyccl_hal::{
     DataType, Device, DeviceInfo, Error, EventHandle, ExportedMemory, Finish, Location, MemoryKind,
-    Operator, Reduction, Result, StreamHandle,
+    Operator, Reduction, Result, RoundStep, StreamHandle,
 };
-use anyccl_kernels::{Launch, table_entries};
+use anyccl_kernels::{Launch, groups_in_row, table_entries};
 use anyccl_os::lock;
 use level_zero_sys::{ze_command_list_handle_t, ze_event_handle_t};
 
@@ -21,7 +21,7 @@ use crate::intel::MemoryCommands;
 use crate::kernels::Kernels;
 use crate::pool::Pooled;
 use crate::proof::prove_mapping;
-use crate::stream::{Count, Streams, Work};
+use crate::stream::{Count, Step, Streams, Work};
 use crate::table::Table;
 
 /// The application's own work may be ahead of the proof on its engine.
@@ -96,6 +96,30 @@ impl XpuDevice {
         Work::Command(Box::new(move |list| unsafe {
             kernels.take(data_type, table.is_some())?.launch(&launch, list)
         }))
+    }
+
+    /// `None` if it cannot run rounds. Under a watchdog, no wait may reach the device.
+    fn round_commands(&self) -> Option<MemoryCommands> {
+        let can_wait = !self.gpu.has_watchdog && self.mapping_fault.is_none();
+        self.context.driver.memory_commands.filter(|_| can_wait)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Device::run_rounds`].
+    unsafe fn prepare(&self, step: RoundStep) -> Result<Step> {
+        let launch = match step {
+            RoundStep::Wait(word, value) => return Ok(Step::Wait(word, value)),
+            RoundStep::Write(word, value) => return Ok(Step::Write(word, value)),
+            RoundStep::Launch(launch) => launch,
+        };
+        let (kernels, table) = (self.kernels.clone(), self.table(&launch.table)?);
+        let (data_type, grid) =
+            (launch.data_type, [groups_in_row(&launch, self.gpu.max_groups), launch.rows]);
+        // SAFETY: as in `launch`.
+        Ok(Step::Launch(Box::new(move |list| unsafe {
+            kernels.take_for_round(data_type)?.launch_round(table.as_ptr(), grid, list)
+        })))
     }
 
     /// The device's own write has 64 bits, and a copy may go byte by byte. So a kernel stores the word.
@@ -295,6 +319,22 @@ unsafe impl Device for XpuDevice {
             Launch::new(reduction, sources, destinations, count, address, self.gpu.max_groups);
         // SAFETY: the caller vouches for the addresses.
         self.enqueue(stream, unsafe { self.launch(reduction.data_type, launch, table) })
+    }
+
+    unsafe fn runs_rounds(&self, stream: StreamHandle) -> bool {
+        self.round_commands().is_some() && self.streams.is_sound(stream)
+    }
+
+    unsafe fn run_rounds(&self, steps: Vec<RoundStep>, stream: StreamHandle) -> Result<()> {
+        let written = steps.iter().rev().find_map(|step| match step {
+            RoundStep::Write(word, _) => Some(*word),
+            _ => None,
+        });
+        let refusal = || Error::Unsupported("the device cannot run these rounds".into());
+        let (word, commands) = written.zip(self.round_commands()).ok_or_else(refusal)?;
+        // SAFETY: the caller's promise.
+        let steps = steps.into_iter().map(|step| unsafe { self.prepare(step) });
+        self.enqueue(stream, Work::Rounds(steps.collect::<Result<_>>()?, word, commands))
     }
 
     fn hardware_queues(&self) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! The reduction kernels of one device.
+//! The kernels of one device.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -7,7 +7,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use anyccl_hal::{DataType, Error, Result};
-use anyccl_kernels::{ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, SpirvModule, entry};
+use anyccl_kernels::{
+    ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, SpirvModule, entry, round_entry,
+};
 use level_zero_sys::*;
 
 use crate::call::{Outcome, output, text};
@@ -22,7 +24,8 @@ const ANY_MEMORY: ze_kernel_indirect_access_flags_t = ZE_KERNEL_INDIRECT_ACCESS_
 
 pub struct Kernels {
     gpu: &'static Gpu,
-    modules: HashMap<SpirvModule, Arc<Module>>,
+    /// With whether each has the kernels for rounds.
+    modules: HashMap<(SpirvModule, bool), Arc<Module>>,
     /// A kernel holds its arguments, so it serves one thread at a time. A lock instead would let a
     /// stream whose queue is full hold up the others.
     idle: Pool<Kernel>,
@@ -33,10 +36,16 @@ impl Kernels {
         api: &'static Api,
         context: ze_context_handle_t,
         gpu: &'static Gpu,
+        for_rounds: bool,
     ) -> Result<Self> {
         let f64 = gpu.lacks(DataType::F64).is_none().then_some(SpirvModule::F64);
         let modules = [SpirvModule::Common].into_iter().chain(f64);
-        let build = |source| Ok((source, Arc::new(Module::build(api, context, gpu, source)?)));
+        let modules = modules.flat_map(|types| [(types, false), (types, true)]);
+        let modules = modules.filter(|&(_, has_rounds)| for_rounds || !has_rounds);
+        let build = |key @ (types, has_rounds): (SpirvModule, _)| {
+            let source = if has_rounds { types.round_bytes() } else { types.bytes() };
+            Ok((key, Arc::new(Module::build(api, context, gpu, source)?)))
+        };
         Ok(Self { gpu, modules: modules.map(build).collect::<Result<_>>()?, idle: Pool::default() })
     }
 
@@ -50,12 +59,28 @@ impl Kernels {
     /// For a type that has been [checked](Self::check). An `indirect` kernel may follow pointers in a
     /// table, which makes every launch dearer.
     pub fn take(&self, data_type: DataType, indirect: bool) -> Outcome<Pooled<Kernel>> {
-        let module = &self.modules[&SpirvModule::of(data_type)];
+        self.take_of_kind(data_type, if indirect { Kind::IndirectFold } else { Kind::Fold })
+    }
+
+    /// The same for a round, if they were built for that.
+    pub fn take_for_round(&self, data_type: DataType) -> Outcome<Pooled<Kernel>> {
+        self.take_of_kind(data_type, Kind::Round)
+    }
+
+    fn take_of_kind(&self, data_type: DataType, kind: Kind) -> Outcome<Pooled<Kernel>> {
+        let module = &self.modules[&(SpirvModule::of(data_type), kind == Kind::Round)];
         self.idle.take_or(
-            |kernel| (kernel.data_type, kernel.indirect) == (data_type, indirect),
-            || Kernel::new(module, data_type, indirect),
+            |kernel| (kernel.data_type, kernel.kind) == (data_type, kind),
+            || Kernel::new(module, data_type, kind),
         )
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Fold,
+    IndirectFold,
+    Round,
 }
 
 struct Module {
@@ -68,12 +93,12 @@ impl Module {
         api: &'static Api,
         context: ze_context_handle_t,
         gpu: &Gpu,
-        source: SpirvModule,
+        source: &'static [u8],
     ) -> Result<Self> {
         let description = ze_module_desc_t {
             format: ZE_MODULE_FORMAT_IL_SPIRV,
-            inputSize: source.bytes().len(),
-            pInputModule: source.bytes().as_ptr(),
+            inputSize: source.len(),
+            pInputModule: source.as_ptr(),
             pBuildFlags: BUILD_FLAGS.as_ptr(),
             ..Default::default()
         };
@@ -118,17 +143,18 @@ impl Drop for Module {
 pub struct Kernel {
     handle: ze_kernel_handle_t,
     data_type: DataType,
-    indirect: bool,
+    kind: Kind,
     /// What it holds, if that is known.
     arguments: Cell<Option<[u64; ARGUMENTS]>>,
     module: Arc<Module>,
 }
 
 impl Kernel {
-    fn new(module: &Arc<Module>, data_type: DataType, indirect: bool) -> Outcome<Self> {
+    fn new(module: &Arc<Module>, data_type: DataType, kind: Kind) -> Outcome<Self> {
         let api = module.api;
-        let description =
-            ze_kernel_desc_t { pKernelName: entry(data_type).as_ptr(), ..Default::default() };
+        let name =
+            if kind == Kind::Round { round_entry(data_type) } else { entry(data_type).into() };
+        let description = ze_kernel_desc_t { pKernelName: name.as_ptr(), ..Default::default() };
         // SAFETY: the module is live, and no other thread knows the kernel yet.
         unsafe {
             let handle =
@@ -136,12 +162,12 @@ impl Kernel {
             let kernel = Self {
                 handle,
                 data_type,
-                indirect,
+                kind,
                 arguments: Cell::new(None),
                 module: module.clone(),
             };
             call!(api, zeKernelSetGroupSize(handle, GROUP_SIZE, 1, 1))?;
-            if indirect {
+            if kind != Kind::Fold {
                 call!(api, zeKernelSetIndirectAccess(handle, ANY_MEMORY))?;
             }
             Ok(kernel)
@@ -155,8 +181,6 @@ impl Kernel {
     /// No other thread uses the kernel or the list, and the launch's addresses are valid.
     pub unsafe fn launch(&self, launch: &Launch, list: ze_command_list_handle_t) -> Outcome {
         let (api, kernel) = (self.module.api, self.handle);
-        let groups =
-            ze_group_count_t { groupCountX: launch.groups, groupCountY: 1, groupCountZ: 1 };
         // After a failure, nothing is known.
         let (held, arguments) = (self.arguments.take(), launch.sparse_arguments());
         // SAFETY: the caller vouches for the rest, and each argument has 8 bytes.
@@ -175,14 +199,45 @@ impl Kernel {
                     zeKernelSetArgumentValue(kernel, index as u32, size_of::<u64>(), value)
                 )?;
             }
-            let (no_signal, no_waits) = (ze_event_handle_t::default(), ptr::null_mut());
-            call!(
-                api,
-                zeCommandListAppendLaunchKernel(list, kernel, &groups, no_signal, 0, no_waits)
-            )?;
+            self.append([launch.groups, 1], list)?;
         }
         self.arguments.set(Some(arguments));
         Ok(())
+    }
+
+    /// The same for a round's kernel.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_round(
+        &self,
+        table: *const u64,
+        grid: [u32; 2],
+        list: ze_command_list_handle_t,
+    ) -> Outcome {
+        let (api, value) = (self.module.api, ptr::from_ref(&table).cast());
+        // SAFETY: the caller's promise, and that is its one argument.
+        unsafe {
+            call!(api, zeKernelSetArgumentValue(self.handle, 0, size_of::<u64>(), value))?;
+            self.append(grid, list)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch), and its arguments are set.
+    unsafe fn append(&self, [x, y]: [u32; 2], list: ze_command_list_handle_t) -> Outcome {
+        let (api, kernel) = (self.module.api, self.handle);
+        let groups = ze_group_count_t { groupCountX: x, groupCountY: y, groupCountZ: 1 };
+        let (no_signal, no_waits) = (ze_event_handle_t::default(), ptr::null_mut());
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(
+                api,
+                zeCommandListAppendLaunchKernel(list, kernel, &groups, no_signal, 0, no_waits)
+            )
+        }
     }
 }
 

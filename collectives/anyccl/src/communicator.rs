@@ -315,6 +315,7 @@ impl Drop for Communicator {
             // Whatever it holds is the parent's.
             std::mem::forget(self.context.clone());
         } else {
+            self.progress.catch_up(&self.context);
             self.progress.close(self.context.may_run_launches());
         }
     }

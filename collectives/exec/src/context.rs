@@ -36,19 +36,27 @@ pub trait Recorder: Send + Sync {
 /// A call that is under way, for a [`Recorder`].
 pub type Recording = Box<dyn Send>;
 
-/// An executor's work on one rank that the device runs with no task behind it. It must be told of
-/// what a task would find out when it is polled.
+/// An executor's work on one rank that the device runs with no leave from a task. It must be told of
+/// what a task would find out when it is polled. The defaults are for work that has a task beside it.
 pub trait Launches: Any + Send + Sync {
     /// Begins no more calls, whose input may be wrong, until they are aborted.
     fn pause(&self);
     /// Fails the calls under way, and any later ones.
     fn abort(&self, context: &RankContext, error: &Error);
     /// Lets the streams of aborted calls go on, if they now may.
-    fn release_streams(&self, context: &RankContext);
+    fn release_streams(&self, _context: &RankContext) {}
     /// Gives a test of whether the calls so far have ended, apart from replays.
-    fn have_ended(&self) -> Box<dyn Fn() -> bool>;
+    fn have_ended(&self) -> Box<dyn Fn() -> bool> {
+        Box::new(|| true)
+    }
     /// Whether any call has yet to end, or may be replayed.
-    fn may_run(&self) -> bool;
+    fn may_run(&self) -> bool {
+        false
+    }
+    /// Whether a stream is past a call whose task has yet to see that.
+    fn has_unretired_call(&self) -> bool {
+        false
+    }
 }
 
 /// For a device that does not say.

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use crate::call::{Call, Extents};
 use crate::context::Launches;
 use crate::progress::SharedEnd;
-use crate::stream::{Claim, Observer, OrderedStream, Predecessor};
-use crate::{Batch, OnEnd, OpQueue, Progress, RankContext, Result, Task};
+use crate::stream::{Claim, Gate, Observer, OrderedStream, Predecessor};
+use crate::{Batch, OnEnd, OpQueue, Progress, RankContext, Result, Task, Urgency};
 
 /// A way to run Programs. It knows no algorithm, and speaks the same link protocol as the others, so
 /// that the ranks of one call may each use a different one.
@@ -73,6 +73,8 @@ impl fmt::Debug for Request<'_> {
 
 pub type Requests<'a> = SmallVec<[&'a Request<'a>; 4]>;
 
+type Deferred<'a> = Box<dyn FnOnce(&mut [Claim<'a>]) + 'a>;
+
 /// A group while it is made.
 ///
 /// Streams and queues must all see two groups in one order, or each waits for the other. So it locks
@@ -85,7 +87,8 @@ pub struct Submission<'a> {
     _queues: SmallVec<[MutexGuard<'a, ()>; 2]>,
     is_ordered: bool,
     pub(crate) batch: Batch,
-    pub(crate) deferred: Vec<Box<dyn FnOnce() + 'a>>,
+    pub(crate) deferred: Vec<Deferred<'a>>,
+    pub(crate) urgency: Urgency,
     pub(crate) on_end: Option<OnEnd>,
     /// After the locks, since it may be the last to let go.
     shared_end: Option<Arc<SharedEnd>>,
@@ -114,6 +117,7 @@ impl<'a> Submission<'a> {
             is_ordered: false,
             batch: Batch::default(),
             deferred: Vec::new(),
+            urgency: Urgency::Prompt,
             on_end,
             shared_end: None,
         }
@@ -138,6 +142,11 @@ impl<'a> Submission<'a> {
         outcome
     }
 
+    /// The whole group.
+    pub fn all(&self) -> &'a [Request<'a>] {
+        self.all
+    }
+
     /// The calls that no executor has taken yet, in order.
     pub fn remaining(&self) -> &[&'a Request<'a>] {
         &self.remaining
@@ -154,11 +163,19 @@ impl<'a> Submission<'a> {
 
     /// Has the group's tasks wait for its streams, and those for them. It comes before any task is made.
     pub fn order_on_streams(&mut self) -> Result<()> {
+        self.order(Claim::announce)
+    }
+
+    /// The same, for a caller that sees to it that the streams say when they have got here.
+    pub fn order_unannounced(&mut self) -> Result<()> {
+        self.order(Claim::next_gate)
+    }
+
+    fn order(&mut self, gate: fn(&mut Claim<'a>) -> Result<Gate>) -> Result<()> {
         if std::mem::replace(&mut self.is_ordered, true) || self.claims.is_empty() {
             return Ok(());
         }
-        let gates: SmallVec<[_; 1]> =
-            self.claims.iter_mut().map(Claim::announce).collect::<Result<_>>()?;
+        let gates: SmallVec<[_; 1]> = self.claims.iter_mut().map(gate).collect::<Result<_>>()?;
         self.batch.order_on_streams(gates, predecessors_of(self.all.iter().map(|it| (it, 0)))?);
         Ok(())
     }
@@ -169,8 +186,15 @@ impl<'a> Submission<'a> {
     }
 
     /// Runs `work` once another thread is polling the tasks, before the streams are held. It may block.
-    pub fn defer(&mut self, work: impl FnOnce() + 'a) {
+    pub fn defer(&mut self, work: impl FnOnce(&mut [Claim<'a>]) + 'a) {
         self.deferred.push(Box::new(work));
+    }
+
+    /// Says that the streams do not wait for the tasks, so that only a callback is worth waking a thread.
+    pub fn need_no_haste(&mut self) {
+        if self.on_end.as_ref().is_none_or(|it| !it.needs_library_thread) {
+            self.urgency = Urgency::Lazy;
+        }
     }
 
     /// The caller's callback, for an executor that has taken all of the calls and adds no task.

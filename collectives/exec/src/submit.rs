@@ -12,7 +12,7 @@ use crate::host::HostExecutor;
 use crate::kernel::{KernelExecutor, blocking};
 use crate::stream::{Observer, StreamlessCall};
 use crate::{
-    Batch, Fault, OnEnd, Options, RankContext, Request, Resources, Result, Selector, Spin, Urgency,
+    Batch, Fault, OnEnd, Options, RankContext, Request, Resources, Result, Selector, Spin,
     device_queue, host, refusals,
 };
 
@@ -119,6 +119,7 @@ unsafe fn run(
     {
         return Ok(outcome);
     }
+    requests.iter().for_each(|request| request.progress.catch_up(request.context));
     // SAFETY: the caller's promise.
     let mut batch = unsafe { prepare(requests) }?;
     batch.finish(meanwhile);
@@ -153,8 +154,8 @@ unsafe fn start(requests: &[Request<'_>], on_end: Option<OnEnd>) -> Result<Resul
         return Ok(Ok(()));
     }
 
-    engine.start(std::mem::take(&mut submission.batch), on_end, Urgency::Prompt);
-    submission.deferred.drain(..).for_each(|work| work());
+    engine.start(std::mem::take(&mut submission.batch), on_end, submission.urgency);
+    submission.deferred.drain(..).for_each(|work| work(&mut submission.claims));
     let mut held = Ok(());
     for failure in submission.claims.iter().filter_map(|claim| claim.hold(engine).err()) {
         for request in requests {

@@ -69,6 +69,11 @@ impl Watch {
         self.blind |= self.armed;
     }
 
+    /// Whether the sleep after this round will be short, for such a wait.
+    pub fn is_on_timer(&self) -> bool {
+        self.blind
+    }
+
     /// Notes that something moved.
     #[inline]
     pub fn note_progress(&mut self) {

@@ -23,7 +23,7 @@ use self::list::List;
 use self::relay::Relay;
 use self::state::StreamState;
 use self::submit::Submitter;
-pub use self::work::Work;
+pub use self::work::{Step, Work};
 use crate::context::Context;
 use crate::event::{Event, SharedEvent};
 use crate::gpu::Gpu;
@@ -148,6 +148,10 @@ impl Streams {
             self.submitter.wake_relay();
         }
         marked
+    }
+
+    pub fn is_sound(&self, stream: StreamHandle) -> bool {
+        self.submitter.states().get(stream).is_ok_and(|state| state.failure.is_none())
     }
 
     pub fn query(&self, stream: StreamHandle) -> Result<bool> {

@@ -1,7 +1,8 @@
 //! Appending work to lists.
 //!
 //! A list may run its commands in any order, and the application may append to it between our
-//! calls. So every command of ours has a barrier on either side, and the second signals an event.
+//! calls. So every command of ours has a barrier on either side, and the second signals an event. A
+//! call's rounds are one such command: their own waits and writes keep them in order.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
@@ -9,13 +10,13 @@ use std::{mem, ptr};
 
 use anyccl_hal::{Result, StreamHandle};
 use anyccl_os::lock;
-use level_zero_sys::ze_command_list_handle_t;
+use level_zero_sys::{ZEX_WAIT_ON_MEMORY_FLAG_EQUAL, ze_command_list_handle_t};
 
 use super::count::Count;
 use super::list::{List, barrier, stall};
 use super::state::{Gate, Kept, StreamState};
 use super::states::StreamTable;
-use super::work::Work;
+use super::work::{Step, Work};
 use crate::call::Outcome;
 use crate::context::Context;
 use crate::event::{Events, SharedEvent};
@@ -118,7 +119,7 @@ impl Submitter {
             Work::Signal(count) => store = Some(count),
             // SAFETY: as above, and the count is valid until the stream has passed it.
             Work::Write(count, commands) => unsafe {
-                self.stall_if_shared(stream, count)?;
+                self.stall_if_shared(stream, count.address())?;
                 commands.write(list, count.address().cast(), count.value.into())?;
             },
             Work::Wait(count, Some(commands))
@@ -129,6 +130,11 @@ impl Submitter {
                 self.update(stream, |state, _| state.push_gate(Gate { event, count }));
             }
             Work::WaitEvent(event) => awaited = Some(event),
+            Work::Rounds(steps, word, commands) => {
+                let appended = self.append_rounds(stream, &steps, word, commands);
+                kept.push(Box::new(steps));
+                appended?;
+            }
             Work::Mark => {}
         }
         // SAFETY: as above, and the submission keeps both events.
@@ -149,14 +155,36 @@ impl Submitter {
         Ok(())
     }
 
+    /// The caller holds the stream's lock. On a list of our own, the last submission ended in a barrier.
+    fn append_rounds(
+        &self,
+        stream: StreamHandle,
+        steps: &[Step],
+        word: u64,
+        commands: MemoryCommands,
+    ) -> Outcome {
+        let (list, stall) = (list_of(stream), || self.stall_if_shared(stream, word as *const u32));
+        stall()?;
+        // SAFETY: as in `append`, and the words are valid until the stream has passed them.
+        steps.iter().try_for_each(|step| unsafe {
+            match *step {
+                Step::Launch(ref append) => append(list).and_then(|()| stall()),
+                Step::Write(word, value) => commands.write(list, word as *mut u64, value),
+                Step::Wait(word, value) => {
+                    commands.wait(list, word as *mut u32, (ZEX_WAIT_ON_MEMORY_FLAG_EQUAL, value))
+                }
+            }
+        })
+    }
+
     /// Keeps a wait on memory, or a write, from overtaking the application's commands. The driver never
     /// sets ours aside on a list of our own. The caller holds the stream's lock.
-    fn stall_if_shared(&self, stream: StreamHandle, count: Count) -> Outcome {
+    fn stall_if_shared(&self, stream: StreamHandle, word: *const u32) -> Outcome {
         if !self.states().all.get(&stream).is_some_and(StreamState::is_shared) {
             return Ok(());
         }
         // SAFETY: as in `append`.
-        unsafe { stall(self.context.driver.api, list_of(stream), count.address()) }
+        unsafe { stall(self.context.driver.api, list_of(stream), word) }
     }
 
     /// Says whether the device could be given the wait. The caller holds the stream's lock.
@@ -172,7 +200,8 @@ impl Submitter {
         let comparisons = self.update(stream, |state, order| state.push_wait(count, order));
         let Some(comparisons) = comparisons.flatten() else { return Ok(false) };
         for (nth, comparison) in comparisons.into_iter().enumerate() {
-            let stalled = if nth == 0 { self.stall_if_shared(stream, count) } else { Ok(()) };
+            let stalled =
+                if nth == 0 { self.stall_if_shared(stream, count.address()) } else { Ok(()) };
             // SAFETY: as in `append`.
             let wait = |()| unsafe { commands.wait(list_of(stream), count.address(), comparison) };
             stalled.and_then(wait).inspect_err(|&failure| {

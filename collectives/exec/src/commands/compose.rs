@@ -1,8 +1,10 @@
 //! From a call's ops to a [`CommandList`].
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use anyccl_control::LinkKey;
 use anyccl_plan::{Op, Operand, Place, Program, unroll};
 use anyccl_transport::Fingerprint;
 
@@ -25,21 +27,32 @@ pub fn compose(
     let fingerprint = Fingerprint { sequence: number as u32, ..arguments.fingerprint };
     arguments.fingerprint = past.stamp(&fingerprint, call.collective);
 
-    let locate = |start, bytes| Address::of(&*context.device, start, bytes, call.data_type.size());
-    let input = locate(call.send.cast_mut(), extents.send_bytes)?;
-    let output = locate(call.recv, extents.recv_bytes)?;
+    let locate = |start, bytes, is_on_device| match is_on_device && bytes > 0 {
+        true => Ok(Address::on_device(start)),
+        false => Address::of(&*context.device, start, bytes, call.data_type.size()),
+    };
+    let input = locate(call.send.cast_mut(), extents.send_bytes, extents.are_on_device[0])?;
+    let output = locate(call.recv, extents.recv_bytes, extents.are_on_device[1])?;
     let on_device = input.is_device_only() || output.is_device_only();
     let scratch = scratch.take(context, geometry.scratch_bytes(program), on_device)?;
     bounces.resize_with(bounces.len().max(program.lanes.len()), Arena::default);
 
     let list = CommandList::new(&context.resources, program.lanes.len(), geometry.passes());
     let (buffers, arguments) = ([input, output, scratch], &arguments);
-    let mut composer = Composer { context, links, bounces, arguments, buffers, list };
+    let (first_sends, senders) = Default::default();
+    let mut composer =
+        Composer { context, links, bounces, arguments, buffers, list, first_sends, senders };
     // For each lane and each of its ops so far, how many commands it had after that op.
     let mut ends = vec![Vec::new(); program.lanes.len()];
     for op in unroll(program, geometry) {
         composer.add(op, op.after().map(|(lane, ops)| (lane, ends[lane][ops - 1])).collect())?;
         ends[op.lane].push(composer.list.lanes[op.lane].commands.len());
+    }
+    // A peer that sends in this call has ended its earlier ones.
+    for (key, count) in composer.first_sends {
+        if composer.senders.contains(&key.peer) {
+            composer.links.get(context, key, Direction::Send)?.consumed = count;
+        }
     }
     Ok((composer.list, fingerprint))
 }
@@ -52,6 +65,10 @@ struct Composer<'a> {
     /// Where each [`Buffer`](anyccl_plan::Buffer) starts.
     buffers: [Address; 3],
     list: CommandList,
+    /// The count of each link before the call's first message on it.
+    first_sends: HashMap<LinkKey, u64>,
+    /// The peers from which it receives.
+    senders: HashSet<u32>,
 }
 
 impl Composer<'_> {
@@ -101,13 +118,20 @@ impl Composer<'_> {
             for (word, value) in link.command_notice().into_iter().flatten() {
                 self.list.notices.entry(word).or_insert(value);
             }
-            link.advance(1);
             match direction {
-                Direction::Receive => messages.receives.push((link.port.clone(), count)),
-                Direction::Send => messages.sends.push((link.port.clone(), count)),
+                Direction::Receive => {
+                    self.senders.insert(key.peer);
+                    messages.receives.push((link.port.clone(), count));
+                }
+                Direction::Send => {
+                    self.first_sends.entry(key).or_insert(link.count());
+                    self.list.has_free_slots &= link.will_have_slot();
+                    messages.sends.push((link.port.clone(), count));
+                }
             }
+            link.advance(1);
             let buffered = &mut self.list.buffered;
-            if link.port.is_buffered && !buffered.iter().any(|it| Arc::ptr_eq(it, &link.port)) {
+            if link.port.is_buffered() && !buffered.iter().any(|it| Arc::ptr_eq(it, &link.port)) {
                 buffered.push(link.port.clone());
             }
         }
@@ -147,8 +171,8 @@ impl Composer<'_> {
             };
             *last = last.wrapping_add(1);
             command.mark = Some(*last);
-            self.list.order.push((op.pass, op.lane, commands.len()));
         }
+        self.list.order.push((op.pass, op.lane, commands.len()));
         commands.push(command);
         Ok(())
     }

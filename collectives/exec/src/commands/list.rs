@@ -75,13 +75,15 @@ impl CommandLane {
 pub struct CommandList {
     pub resources: Arc<Resources>,
     pub lanes: Vec<CommandLane>,
-    /// The pass, lane and position of each command with a mark, in an order in which they can run.
+    /// The pass, lane and position of each op's commands, in an order in which they can run.
     pub order: Vec<(usize, usize, usize)>,
     pub passes: usize,
     /// The senders whose messages can linger in this process.
     pub buffered: Vec<Arc<Port>>,
     /// Each link's [notice](crate::device_queue::DeviceLink::command_notice), for work that is queued ahead.
     pub notices: BTreeMap<u64, u32>,
+    /// Whether no send will have to wait for a slot, once the earlier calls have ended.
+    pub has_free_slots: bool,
     pub is_queued_ahead: bool,
     /// Keeps later calls on streams behind one that is not.
     pub streamless: Option<StreamlessCall>,
@@ -99,6 +101,7 @@ impl CommandList {
             passes,
             buffered: Vec::new(),
             notices: BTreeMap::new(),
+            has_free_slots: true,
             is_queued_ahead: false,
             streamless: None,
             is_followed: false,
@@ -131,12 +134,27 @@ impl CommandList {
             }
         }
         if status == Status::Done {
-            let used = self.lanes.iter_mut().filter_map(|lane| lane.counters.take());
-            used.for_each(|(counters, _)| self.resources.return_counters(counters));
+            self.return_counters();
         } else if self.has_commands_in_flight() {
             watch.poll_on_timer();
         }
         Ok(status)
+    }
+
+    /// Whether the device takes part.
+    pub fn uses_device(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.counters.is_some())
+    }
+
+    /// For a list whose marks the device has all stored.
+    fn return_counters(&mut self) {
+        let used = self.lanes.iter_mut().filter_map(|lane| lane.counters.take());
+        used.for_each(|(counters, _)| self.resources.return_counters(counters));
+    }
+
+    /// Gives up a list of which nothing has been queued or admitted.
+    pub fn discard(mut self) {
+        self.return_counters();
     }
 
     /// Whether the device has work of this call that it is free to run.

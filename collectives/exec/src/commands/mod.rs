@@ -6,16 +6,19 @@
 //! command, by publishing and releasing those slots, once the device has done it. Several commands are
 //! between the two at a time.
 //!
-//! A command reaches the device in one of two ways:
+//! A command reaches the device in one of three ways:
 //!
 //! - With no stream, it is queued when it is admitted, on a stream that never waits.
 //! - On a stream, all are [queued ahead](ahead) by the caller, each behind a wait that its admission
 //!   ends. Queueing later could deadlock: the work might land behind the held stream in a hardware
 //!   queue, or need a driver lock that is held until that stream ends.
+//! - On a stream that can speak the link protocol itself, a call may run [in rounds](rounds).
 
 mod ahead;
 mod compose;
 mod list;
+mod outstanding;
+mod rounds;
 mod stage;
 mod streams;
 mod task;
@@ -27,30 +30,41 @@ use anyccl_plan::Collective;
 use streams::Dealer;
 use task::CommandTask;
 
+use crate::context::Launches;
 use crate::executor::{Executor, Submission};
 use crate::stream::StreamlessCall;
-use crate::{Fault, Result, refusals};
+use crate::{Fault, RankContext, Result, refusals};
 
 /// It takes the calls of ranks whose device is not the CPU.
 pub struct CommandExecutor;
 
 impl Executor for CommandExecutor {
+    fn open(&self, context: &RankContext) -> Option<Box<dyn Launches>> {
+        (!context.is_cpu).then(|| Box::<outstanding::Outstanding>::default() as _)
+    }
+
     unsafe fn submit(&self, submission: &mut Submission<'_>) -> Result<()> {
         let requests = submission.take(|request| !request.context.is_cpu);
         if requests.is_empty() {
             return Ok(());
         }
         refusals::check_commands(&requests)?;
-        submission.order_on_streams()?;
+        let tries_rounds = rounds::may_run(submission.all());
+        if tries_rounds { submission.order_unannounced() } else { submission.order_on_streams() }?;
         let (mut dealer, mut tasks) = (Dealer::default(), Vec::new());
         let (mut parts, mut owners) = (Vec::new(), Vec::new());
-        for request in &requests {
+        for &request in &requests {
             let mut task = CommandTask::new(request);
+            if tries_rounds {
+                let Some(left) = rounds::start(task, request, submission) else { return Ok(()) };
+                task = left;
+                submission.claims[0].signal_reached().map_err(|error| task.fail(&error.into()))?;
+            }
             if let Some(part) = dealer.take_device_part(&mut task, request, &mut submission.claims)
             {
                 parts.push(part);
                 owners.push((request.context, task.id()));
-            } else if let Some(list) = task.list.as_mut().filter(|list| !list.order.is_empty()) {
+            } else if let Some(list) = task.list.as_mut().filter(|list| list.uses_device()) {
                 list.streamless = StreamlessCall::new(request.context, request.queue());
             }
             tasks.push(task);
@@ -64,7 +78,7 @@ impl Executor for CommandExecutor {
             }
         }
         tasks.into_iter().for_each(|task| submission.add(task));
-        submission.defer(move || {
+        submission.defer(move |_| {
             let fail = |nth: usize, error: &anyccl_hal::Error| {
                 let (context, id) = owners[nth];
                 id.fail(context, &Fault::Device(error.clone()));

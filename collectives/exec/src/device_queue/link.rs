@@ -37,6 +37,8 @@ pub struct DeviceLink {
     /// That, plus the messages that the calls so far have on it, whichever executor runs them. While
     /// graphs may replay, the words that the kernel reads have it instead.
     count: u64,
+    /// The peer will have consumed the messages before this count by the time that the calls so far have ended.
+    pub consumed: u64,
     /// From when the kernel first uses it.
     for_kernel: Option<(anyccl_kernels::Link, Mapped<LinkWords>)>,
 }
@@ -86,7 +88,7 @@ impl DeviceLink {
         ranks.rotate_left(direction as usize);
         let name = ranks.into_iter().chain([key.channel.into()]).map(u64::from);
         let origin = (name.fold(endpoint.id(), mix) >> 4) * RING_DEPTH as u64;
-        Ok(Self { key, port, origin, count: origin, for_kernel: None })
+        Ok(Self { key, port, origin, count: origin, consumed: origin, for_kernel: None })
     }
 
     /// Whether its payloads lie in device memory, which the CPU cannot reach.
@@ -97,6 +99,17 @@ impl DeviceLink {
     /// The ring's count of the messages that the calls so far have on it.
     pub fn position(&self) -> u32 {
         COUNTER_START.wrapping_add(self.count.wrapping_sub(self.origin) as u32)
+    }
+
+    /// The same in 64 bits, from [its origin](anyccl_kernels::Link::origin).
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Whether the next message's slot is sure to be free once the calls so far have ended.
+    pub fn will_have_slot(&self) -> bool {
+        self.count - self.consumed < RING_DEPTH as u64
+            || self.position().wrapping_sub(self.port.ring.consumed_count()) < RING_DEPTH as u32
     }
 
     /// Takes the next messages' places.
@@ -163,7 +176,7 @@ impl DeviceLink {
         context: &RankContext,
     ) -> Result<(anyccl_kernels::Link, Mapped<LinkWords>), Fault> {
         let RankContext { endpoint, resources, .. } = context;
-        let Port { ref ring, is_outgoing, is_buffered, peer, .. } = *self.port;
+        let Port { ref ring, is_outgoing, peer, .. } = *self.port;
         let (start, words) =
             (required(resources.map_ring(ring)?)?, resources.share::<LinkWords>()?);
         words.position.store(self.count, Release);
@@ -176,7 +189,7 @@ impl DeviceLink {
             origin: self.origin,
             skew: (self.origin as u32).wrapping_sub(COUNTER_START),
             is_outgoing,
-            is_buffered,
+            is_buffered: self.port.is_buffered(),
             may_be_poisoned: !is_outgoing && is_shared && endpoint.has_device(peer),
             ..Default::default()
         };

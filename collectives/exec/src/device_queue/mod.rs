@@ -26,6 +26,7 @@ pub use port::Port;
 use crate::call::{Arguments, Call, Extents};
 use crate::device::{Address, Arena};
 use crate::select::{ProgramCache, RootedCallDigest};
+use crate::stream::StreamId;
 use crate::{Fault, OpQueue, RankContext, setup};
 
 const _: () = assert!(anyccl_kernels::RING_DEPTH == anyccl_transport::RING_DEPTH);
@@ -55,6 +56,10 @@ pub struct EncodeState {
     /// The command executor's staging memory, for each lane.
     pub bounces: Vec<Arena>,
     pub past: RootedCallDigest,
+    /// The stream of the command executor's last call.
+    pub last_stream: Option<StreamId>,
+    /// See [`anyccl_kernels::Verdict::state`]. A call in rounds has cleared it.
+    pub round_state: Option<u64>,
     /// The kernel's last call when its state was last marked as out of date.
     outdated_after: u64,
 }

@@ -21,8 +21,8 @@ pub struct Port {
     pub peer: u32,
     pub ring: Ring,
     pub is_outgoing: bool,
-    /// Whether published messages can linger in this process.
-    pub is_buffered: bool,
+    /// Whether both ranks have this very ring, so that no CPU need carry its messages.
+    pub is_shared: bool,
     /// With whether it has been poisoned.
     end: Mutex<(End, bool)>,
 }
@@ -31,9 +31,14 @@ impl Port {
     pub fn new(peer: u32, end: End) -> Self {
         let (ring, is_outgoing, is_buffered) = match &end {
             End::Sender(sender) => (sender.ring().clone(), true, sender.is_buffered()),
-            End::Receiver(receiver) => (receiver.ring().clone(), false, false),
+            End::Receiver(receiver) => (receiver.ring().clone(), false, receiver.is_buffered()),
         };
-        Self { peer, ring, is_outgoing, is_buffered, end: Mutex::new((end, false)) }
+        Self { peer, ring, is_outgoing, is_shared: !is_buffered, end: Mutex::new((end, false)) }
+    }
+
+    /// Whether published messages can linger in this process.
+    pub fn is_buffered(&self) -> bool {
+        self.is_outgoing && !self.is_shared
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut End) -> Result<T, LinkError>) -> Result<T, Fault> {

@@ -16,7 +16,7 @@ use anyccl_os::{Worker, lock, spawn};
 use anyccl_transport::{Doorbell, Watch};
 
 use super::{Batch, OnEnd};
-use crate::{Error, Result, Spin, drive};
+use crate::{Error, RankContext, Result, Spin, drive};
 
 /// After [lazy](Urgency::Lazy) work the thread looks this often and this many times, and needs no
 /// wake-up for more.
@@ -36,7 +36,7 @@ thread_local! {
 pub enum Urgency {
     /// To start at once.
     Prompt,
-    /// Only to start soon, since its caller is likely to wait for it first.
+    /// Only to start soon, since its caller is likely to wait for it first, or nothing waits for it.
     Lazy,
     /// As for `Prompt`, but it has no calls of its own, and does not hold up a close. It may run the
     /// program's callbacks, so only the engine's thread polls it.
@@ -108,6 +108,12 @@ impl Progress {
         let theirs = engine.clone();
         *thread = Some(spawn("anyccl-progress", move || theirs.run()).map_err(problem)?);
         Ok(self.engine.get_or_init(|| engine))
+    }
+
+    /// Ends the tasks of a rank's calls that the device has run by itself, for a caller that needs them gone.
+    pub fn catch_up(&self, context: &RankContext) {
+        let is_done = || !context.launches.iter().any(|it| it.has_unretired_call());
+        self.engine.get().inspect(|engine| engine.help_until(Spin::Never, is_done));
     }
 
     /// Has the thread end when its work has. Unless that may take long, it also waits, lest the process
@@ -263,6 +269,9 @@ impl Engine {
                     is_idle_for_good = watch.is_armed() || inbox.is_closed || inbox.ticks_left > 0;
                 }
                 let is_idle = !self.poll(watch, true);
+                if watch.is_on_timer() {
+                    lock(&self.inbox).is_ticking = true;
+                }
                 if is_idle && is_idle_for_good { Poll::Ready(()) } else { Poll::Pending }
             });
             if !self.sleep() {

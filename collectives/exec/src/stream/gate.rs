@@ -1,7 +1,8 @@
 //! Putting a group of calls into a stream's order, with no host callback.
 //!
 //! The stream signals one counter when it reaches the calls. After their work on the device, if they
-//! have any, it waits on another, which the CPU raises when they have ended.
+//! have any, it waits on another, which the CPU raises when they have ended. A device that runs a call by
+//! itself raises that one instead if all went well, and either way a third that says that it is done.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -14,7 +15,7 @@ use super::{Acknowledgement, StreamId};
 use crate::device::FreeGuard;
 use crate::{Allocation, Error, Result};
 
-/// The two counters have different writers, so they lie a pair of cache lines apart.
+/// The counters have different writers, so they lie a pair of cache lines apart.
 const SPACING: usize = 128;
 /// The size of a stream's [staging memory](Counters::staging).
 pub const STAGING_BYTES: usize = 4 << 20;
@@ -57,8 +58,8 @@ impl Counters {
 
     pub(super) fn allocate(&self) -> Result<()> {
         if self.memory.get().is_none() {
-            let memory = Allocation::new(&self.device, 2 * SPACING, MemoryKind::Pinned)?;
-            for offset in [0, SPACING] {
+            let memory = Allocation::new(&self.device, 3 * SPACING, MemoryKind::Pinned)?;
+            for offset in [0, SPACING, 2 * SPACING] {
                 // SAFETY: the CPU can address pinned memory, and nothing else has this yet.
                 unsafe { memory.as_ptr().add(offset).cast::<u32>().write(COUNTER_START) };
             }
@@ -73,6 +74,10 @@ impl Counters {
 
     pub(super) fn released(&self) -> &AtomicU32 {
         self.counter(SPACING)
+    }
+
+    fn ended(&self) -> &AtomicU32 {
+        self.counter(2 * SPACING)
     }
 
     fn counter(&self, offset: usize) -> &AtomicU32 {
@@ -139,9 +144,46 @@ impl Gate {
         if let Some((error, acknowledgement)) = failure {
             self.counters.note_error(error, acknowledgement);
         }
-        // The stream may be past an open one, and waiting for a later value.
-        if self.holds {
-            self.counters.released().store(self.value, Ordering::Release);
+        // The stream may be past one that is open, and waiting for a later value.
+        let released = self.counters.released();
+        if self.holds && !counter_reached(released.load(Ordering::Acquire), self.value) {
+            // It must not fall half its range behind.
+            self.counters.ended().store(self.value, Ordering::Relaxed);
+            released.store(self.value, Ordering::Release);
         }
+    }
+}
+
+/// A gate, for a device that opens it by itself. Each counter starts an aligned 8 bytes of pinned memory.
+pub struct GateWords {
+    pub(super) counters: Arc<Counters>,
+    /// What each counter is raised to.
+    pub value: u32,
+}
+
+impl GateWords {
+    /// Says that the stream has come to the call.
+    pub fn reached(&self) -> *mut u32 {
+        self.counters.reached().as_ptr()
+    }
+
+    /// Says that it needs the call's memory no more.
+    pub fn ended(&self) -> *mut u32 {
+        self.counters.ended().as_ptr()
+    }
+
+    /// Lets it go on.
+    pub fn released(&self) -> *mut u32 {
+        self.counters.released().as_ptr()
+    }
+
+    /// Once this is so, the device will not open it.
+    pub fn has_ended(&self) -> bool {
+        counter_reached(self.counters.ended().load(Ordering::Acquire), self.value)
+    }
+
+    /// Whether the stream may go on.
+    pub fn is_open(&self) -> bool {
+        counter_reached(self.counters.released().load(Ordering::Acquire), self.value)
     }
 }

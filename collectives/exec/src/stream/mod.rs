@@ -10,7 +10,7 @@ mod registry;
 mod streamless;
 
 pub use acknowledgement::Acknowledgement;
-pub use gate::{Counters, Gate, STAGING_BYTES};
+pub use gate::{Counters, Gate, GateWords, STAGING_BYTES};
 pub use hold::Hold;
 pub use observer::{Listening, Observer};
 pub use ordered::{Claim, OrderedStream};

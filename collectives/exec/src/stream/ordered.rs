@@ -8,7 +8,7 @@ use anyccl_hal::{self as hal, Device, DeviceInfo, StreamHandle};
 use anyccl_os::lock;
 use anyccl_transport::COUNTER_START;
 
-use super::{Counters, Gate, Predecessors, StreamId};
+use super::{Counters, Gate, GateWords, Predecessors, StreamId};
 use crate::{Engine, Result, Spin};
 
 /// Its owner keeps the stream alive, and destroys it.
@@ -85,7 +85,7 @@ impl OrderedStream {
 
     /// Locks its order, for a group of calls to be made on it.
     pub fn claim(&self) -> Claim<'_> {
-        Claim { stream: self, order: lock(&self.order) }
+        Claim { stream: self, order: lock(&self.order), is_held: false }
     }
 
     /// Polls the calls on a CPU's stream for as long as they move, for a caller that is about to wait
@@ -115,18 +115,39 @@ pub struct Claim<'a> {
     /// The stream.
     pub stream: &'a OrderedStream,
     order: MutexGuard<'a, Order>,
+    /// Whether the stream has been given its wait for the last gate.
+    is_held: bool,
 }
 
 impl Claim<'_> {
     /// Makes the stream say that it has got here.
     pub fn announce(&mut self) -> Result<Gate> {
+        let gate = self.next_gate()?;
+        self.signal_reached()?;
+        Ok(gate)
+    }
+
+    /// The same in two steps.
+    pub(crate) fn next_gate(&mut self) -> Result<Gate> {
+        self.stream.counters.allocate()?;
+        (self.order.issued, self.is_held) = (self.order.issued.wrapping_add(1), false);
+        Ok(Gate::new(&self.stream.counters, self.order.issued))
+    }
+
+    pub(crate) fn signal_reached(&self) -> hal::Result<()> {
         let OrderedStream { counters, handle, .. } = self.stream;
-        counters.allocate()?;
-        self.order.issued = self.order.issued.wrapping_add(1);
         let (counter, value) = (counters.reached().as_ptr(), self.order.issued);
         // SAFETY: the stream is alive, and keeps its counters for as long as it needs them.
-        unsafe { self.stream.device().signal_padded(counter, value, *handle) }?;
-        Ok(Gate::new(counters, value))
+        unsafe { self.stream.device().signal_padded(counter, value, *handle) }
+    }
+
+    pub(crate) fn last_gate(&self) -> GateWords {
+        GateWords { counters: self.stream.counters.clone(), value: self.order.issued }
+    }
+
+    /// Takes in that the caller has made the stream wait at that.
+    pub(crate) fn note_hold(&mut self) {
+        self.is_held = true;
     }
 
     /// The stream itself, and then its side streams.
@@ -142,6 +163,9 @@ impl Claim<'_> {
     /// calls are out of its order, and the failure must end them and go straight to the program.
     pub fn hold(&self, engine: &Arc<Engine>) -> std::result::Result<(), Failure> {
         let OrderedStream { counters, handle, .. } = self.stream;
+        if self.is_held {
+            return Ok(());
+        }
         if counters.id.is_none() {
             *lock(&self.stream.engine) = Arc::downgrade(engine);
         }

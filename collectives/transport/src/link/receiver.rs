@@ -71,6 +71,11 @@ impl Receiver {
         &self.ring
     }
 
+    /// Whether messages arrive in the ring only while the link is polled.
+    pub fn is_buffered(&self) -> bool {
+        self.is_buffered
+    }
+
     /// As [`Sender::seek`](super::Sender::seek). It is less than a ring past the last release.
     pub fn seek(&mut self, count: u32) {
         self.consumer = Consumer::starting_at(count);

@@ -206,6 +206,16 @@ impl Ring {
         }
     }
 
+    /// Whether its payloads [may have been overwritten](crate::Sender::poison).
+    pub fn is_poisoned(&self) -> bool {
+        self.flags().poisoned.load(Ordering::Acquire) != 0
+    }
+
+    /// Makes a message look published, to end the wait of a reader's device that will not trust it.
+    pub fn forge_stamp(&self, stamp: u32) {
+        self.stamp(stamp.wrapping_sub(1) as usize).store(stamp, Ordering::Release);
+    }
+
     /// Gives every page memory.
     pub(crate) fn populate(&self) {
         let (start, len) = (self.start.as_ptr().cast(), ring_bytes(self.slots));

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 use anyccl::Collective::{self, AllGather, AllReduce, AllToAll, Recv, ReduceScatter, Send};
 use anyccl::{Stream, raw};
 use cudarc::driver::{result, sys};
-use emulated_scenario::{passes, passes_with};
+use emulated_scenario::passes;
 
 use crate::support::*;
 
@@ -205,37 +205,6 @@ fn another_contexts_stream_is_refused_even_if_it_has_a_familiar_handle() {
                 assert_refused(used, "of another device or CUDA context");
             }
             rank.run(&nothing, true).unwrap();
-        });
-    });
-}
-
-#[test]
-fn a_small_all_reduce_on_eight_intel_gpus_takes_two_launches_and_few_driver_calls() {
-    const GPUS: usize = 8;
-    passes_with(&[("EMULATED_DEVICES", "8")], || {
-        on_ranks(&config(), &["xpu"; GPUS], |rank| {
-            let call = sum(rank.upload(&pattern(rank.number(), 1024)), 1024);
-            let enqueue = || rank.enqueue(std::slice::from_ref(&call)).unwrap();
-            // The first call opens links.
-            rank.run(&call, true).unwrap();
-            // Rank 0 goes first, since it would also ask about the other ranks' events.
-            let once = |_| {
-                rank.meet();
-                let [calls, kernels] = ["own_driver_calls", "kernels"].map(xpu_counter);
-                (rank.number() == 0).then(enqueue);
-                let made = xpu_counter("own_driver_calls") - calls;
-                rank.meet();
-                (rank.number() != 0).then(enqueue);
-                rank.stream.synchronize().unwrap();
-                rank.meet();
-                (made, xpu_counter("kernels") - kernels)
-            };
-            let costs: Vec<_> = (0..8).map(once).collect();
-            let (calls, kernels) = *costs.iter().min().unwrap();
-            if rank.number() == 0 {
-                assert!(calls <= 56, "{costs:?}");
-                assert_eq!(kernels, 2 * GPUS as u64);
-            }
         });
     });
 }

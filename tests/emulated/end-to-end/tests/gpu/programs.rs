@@ -1,4 +1,4 @@
-//! The kernel executor gives the host executor's bytes, on random Programs.
+//! The kernel executor and calls in rounds give the host executor's bytes, on random Programs.
 
 use anyccl::plan::{Draft, Placement, Schedule, input, output, scratch};
 use anyccl::{Collective, Config, DataType, Factor, Keyword, ReduceOp, raw};
@@ -82,13 +82,29 @@ fn random_programs_give_the_hosts_bytes() {
     });
 }
 
+#[test]
+fn so_do_they_in_rounds() {
+    passes_with(&[("EMULATED_DEVICES", "4")], || {
+        for seed in 0..SEEDS {
+            let (ranks, config) = random_job(seed);
+            let mut backends = vec!["xpu"; ranks];
+            backends[0] = ["xpu", "cuda", "host"][seed as usize % 3];
+            let got = results(&config, &backends, seed);
+            assert!(got == results(&config, &vec!["host"; ranks], seed), "seed {seed}");
+        }
+    });
+}
+
+fn random_job(seed: u64) -> (usize, Config) {
+    let rng = &mut Rng::with_seed(seed);
+    let ranks = rng.usize(2..=4);
+    (ranks, config().add_plan(random_all_reduce(ranks as u32, rng)).algorithm_named("random"))
+}
+
 fn compare_with_the_host(seeds: std::ops::Range<u64>) {
     kernels_after_probing(4);
     for seed in seeds {
-        let rng = &mut Rng::with_seed(seed);
-        let ranks = rng.usize(2..=4);
-        let plan = random_all_reduce(ranks as u32, rng);
-        let config = config().add_plan(plan).algorithm_named("random");
+        let (ranks, config) = random_job(seed);
         let mut backends = vec!["cuda"; ranks];
         backends[0] = ["cuda", "cuda", "host"][seed as usize % 3];
         let (before, launched) =

@@ -27,6 +27,15 @@ define internal i64 @_Z15get_global_sizej(i32 %dimension) {
   ret i64 %size
 }
 
+; Work items run one after another, so it needs no order.
+define internal i32 @_Z10atomic_addPU3AS1Vii(i32 addrspace(1)* %word, i32 %addend) {
+  %device = ptrtoint i32 addrspace(1)* %word to i64
+  %host = call i64 @reach(i64 %device, i64 4, i64 4, i32 1)
+  %checked = inttoptr i64 %host to i32*
+  %old = atomicrmw add i32* %checked, i32 %addend monotonic
+  ret i32 %old
+}
+
 ; OpenCL lets this be 2.5 units in the last place off, so the last bit of a normal result is wrong.
 define internal float @divide(float %dividend, float %divisor) {
   %exact = fdiv float %dividend, %divisor
