@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{DataType, Error, HostKernels, PeerLink, Reduction, Result, RoundStep};
+use crate::{DataType, Error, HostKernels, PeerLink, Reduction, Result, RoundLaunch, RoundStep};
 
 /// One vendor's devices.
 pub trait Backend: Send + Sync {
@@ -479,7 +479,28 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
-    /// Whether `stream` takes [rounds](Self::run_rounds) now. The plug-in table has no entry for either.
+    /// Whether it has the kernels for rounds. The plug-in table has no entry for this or the next three.
+    #[doc(hidden)]
+    fn has_round_kernels(&self) -> bool {
+        false
+    }
+
+    /// Launches one with the grid of `shape`, on what is at `table` when the stream comes to it.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self), for the addresses in the table too. That has as many rows.
+    #[doc(hidden)]
+    unsafe fn launch_round(
+        &self,
+        _shape: &RoundLaunch,
+        _table: *const u64,
+        _stream: StreamHandle,
+    ) -> Result<()> {
+        lacks("run rounds")
+    }
+
+    /// Whether `stream` takes [whole rounds](Self::run_rounds) now.
     ///
     /// # Safety
     ///

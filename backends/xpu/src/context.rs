@@ -128,8 +128,7 @@ impl Context {
         if let Some(kernels) = built.get(&gpu.handle) {
             return Ok(kernels.clone());
         }
-        let for_rounds = self.driver.memory_commands.is_some() && !gpu.has_watchdog;
-        let kernels = Arc::new(Kernels::build(self.driver.api, self.handle, gpu, for_rounds)?);
+        let kernels = Arc::new(Kernels::build(self.driver.api, self.handle, gpu)?);
         built.insert(gpu.handle, kernels.clone());
         Ok(kernels)
     }

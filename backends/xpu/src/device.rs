@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyccl_hal::{
     DataType, Device, DeviceInfo, Error, EventHandle, ExportedMemory, Finish, Location, MemoryKind,
-    Operator, Reduction, Result, RoundStep, StreamHandle,
+    Operator, Reduction, Result, RoundLaunch, RoundStep, StreamHandle,
 };
 use anyccl_kernels::{Launch, groups_in_row, table_entries};
 use anyccl_os::lock;
@@ -21,7 +21,7 @@ use crate::intel::MemoryCommands;
 use crate::kernels::Kernels;
 use crate::pool::Pooled;
 use crate::proof::prove_mapping;
-use crate::stream::{Count, Step, Streams, Work};
+use crate::stream::{Append, Count, Step, Streams, Work};
 use crate::table::Table;
 
 /// The application's own work may be ahead of the proof on its engine.
@@ -113,13 +113,25 @@ impl XpuDevice {
             RoundStep::Write(word, value) => return Ok(Step::Write(word, value)),
             RoundStep::Launch(launch) => launch,
         };
-        let (kernels, table) = (self.kernels.clone(), self.table(&launch.table)?);
-        let (data_type, grid) =
-            (launch.data_type, [groups_in_row(&launch, self.gpu.max_groups), launch.rows]);
+        let table = self.table(&launch.table)?;
+        // SAFETY: the caller's promise.
+        Ok(Step::Launch(unsafe { self.round(&launch, move || table.as_ptr()) }))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Device::launch_round`], while `table` lives.
+    unsafe fn round(
+        &self,
+        shape: &RoundLaunch,
+        table: impl Fn() -> *const u64 + Send + 'static,
+    ) -> Append {
+        let (kernels, data_type) = (self.kernels.clone(), shape.data_type);
+        let grid = [groups_in_row(shape, self.gpu.max_groups), shape.rows];
         // SAFETY: as in `launch`.
-        Ok(Step::Launch(Box::new(move |list| unsafe {
-            kernels.take_for_round(data_type)?.launch_round(table.as_ptr(), grid, list)
-        })))
+        Box::new(move |list| unsafe {
+            kernels.take_for_round(data_type)?.launch_round(table(), grid, list)
+        })
     }
 
     /// The device's own write has 64 bits, and a copy may go byte by byte. So a kernel stores the word.
@@ -319,6 +331,22 @@ unsafe impl Device for XpuDevice {
             Launch::new(reduction, sources, destinations, count, address, self.gpu.max_groups);
         // SAFETY: the caller vouches for the addresses.
         self.enqueue(stream, unsafe { self.launch(reduction.data_type, launch, table) })
+    }
+
+    fn has_round_kernels(&self) -> bool {
+        true
+    }
+
+    unsafe fn launch_round(
+        &self,
+        shape: &RoundLaunch,
+        table: *const u64,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let table = table.expose_provenance();
+        // SAFETY: the caller's promise.
+        let append = unsafe { self.round(shape, move || ptr::with_exposed_provenance(table)) };
+        self.enqueue(stream, Work::Command(append))
     }
 
     unsafe fn runs_rounds(&self, stream: StreamHandle) -> bool {

@@ -36,12 +36,10 @@ impl Kernels {
         api: &'static Api,
         context: ze_context_handle_t,
         gpu: &'static Gpu,
-        for_rounds: bool,
     ) -> Result<Self> {
         let f64 = gpu.lacks(DataType::F64).is_none().then_some(SpirvModule::F64);
         let modules = [SpirvModule::Common].into_iter().chain(f64);
         let modules = modules.flat_map(|types| [(types, false), (types, true)]);
-        let modules = modules.filter(|&(_, has_rounds)| for_rounds || !has_rounds);
         let build = |key @ (types, has_rounds): (SpirvModule, _)| {
             let source = if has_rounds { types.round_bytes() } else { types.bytes() };
             Ok((key, Arc::new(Module::build(api, context, gpu, source)?)))
@@ -62,7 +60,7 @@ impl Kernels {
         self.take_of_kind(data_type, if indirect { Kind::IndirectFold } else { Kind::Fold })
     }
 
-    /// The same for a round, if they were built for that.
+    /// The same for a round.
     pub fn take_for_round(&self, data_type: DataType) -> Outcome<Pooled<Kernel>> {
         self.take_of_kind(data_type, Kind::Round)
     }

@@ -23,7 +23,7 @@ use self::list::List;
 use self::relay::Relay;
 use self::state::StreamState;
 use self::submit::Submitter;
-pub use self::work::{Step, Work};
+pub use self::work::{Append, Step, Work};
 use crate::context::Context;
 use crate::event::{Event, SharedEvent};
 use crate::gpu::Gpu;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyccl_hal::{Error, StreamHandle};
 use anyccl_transport::RING_DEPTH;
 
+use super::dispatcher::Dispatcher;
 use super::list::CommandList;
 use super::work::Work;
 use crate::Resources;
@@ -63,6 +64,7 @@ pub struct DevicePart {
     /// The pass, lane, mark and work of each command.
     commands: Vec<(usize, usize, u32, Vec<Work>)>,
     notices: BTreeMap<u64, u32>,
+    dispatcher: Option<Arc<Dispatcher>>,
     error: Option<Error>,
 }
 
@@ -79,15 +81,17 @@ impl DevicePart {
     pub fn take_from(list: &mut CommandList, precedence: Precedence, stream: StreamHandle) -> Self {
         let lane = |(counters, last)| LaneMarks { counters, last, queued: None };
         let lanes = list.lanes.iter().map(|of_list| of_list.counters.map(lane)).collect();
+        let dispatcher = list.dispatcher.clone();
         let commands =
             mem::take(&mut list.order).into_iter().filter_map(|(pass, lane, position)| {
                 let command = &mut list.lanes[lane].commands[position];
-                Some((pass, lane, command.mark?, mem::take(&mut command.device)))
+                let works = dispatcher.is_none().then(|| mem::take(&mut command.device));
+                Some((pass, lane, command.mark?, works.unwrap_or_default()))
             });
         let commands = commands.collect();
         list.is_queued_ahead = true;
         let (resources, notices) = (list.resources.clone(), mem::take(&mut list.notices));
-        Self { resources, precedence, stream, lanes, commands, notices, error: None }
+        Self { resources, precedence, stream, lanes, commands, notices, dispatcher, error: None }
     }
 }
 
@@ -110,11 +114,20 @@ pub unsafe fn queue_ahead(mut calls: Vec<DevicePart>, mut fail: impl FnMut(usize
     order.sort_unstable();
     for (_, index, nth) in order {
         let call = &mut calls[index];
-        if call.error.is_some() || call.resources.is_poisoned() {
-            continue;
+        if let Some(dispatcher) = &call.dispatcher {
+            // SAFETY: the caller's promise.
+            unsafe { dispatcher.queue(call.stream) };
+        } else if call.error.is_none() && !call.resources.is_poisoned() {
+            // SAFETY: as above.
+            call.error = unsafe { call.queue(nth) }.inspect_err(|error| fail(index, error)).err();
         }
-        // SAFETY: the caller's promise.
-        call.error = unsafe { call.queue(nth) }.inspect_err(|error| fail(index, error)).err();
+    }
+    // Any call's command may have got a launch that is missing.
+    for (index, call) in calls.iter().enumerate() {
+        if let Some(error) = call.dispatcher.as_ref().and_then(|it| it.error.get()) {
+            fail(index, error);
+            call.resources.poison();
+        }
     }
     // SAFETY: as above.
     calls.iter().for_each(|call| unsafe { call.cut_short() });
@@ -151,6 +164,13 @@ impl DevicePart {
     ///
     /// As for [`queue_ahead`].
     unsafe fn cut_short(&self) {
+        if let Some(dispatcher) = &self.dispatcher {
+            // SAFETY: the caller's promise.
+            if dispatcher.error.get().is_some() && !unsafe { dispatcher.cut_short(self.stream) } {
+                self.resources.leak();
+            }
+            return;
+        }
         let unfinished = self.lanes.iter().flatten().filter(|lane| lane.queued != Some(lane.last));
         for &LaneMarks { counters, last, .. } in unfinished {
             // The mark must not pass for work that was done.

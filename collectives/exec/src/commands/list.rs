@@ -8,6 +8,7 @@ use anyccl_hal::{HostKernels, counter_reached};
 use anyccl_transport::{Fingerprint, Watch};
 use smallvec::SmallVec;
 
+use super::dispatcher::Dispatcher;
 use super::work::Work;
 use crate::device::LaneCounters;
 use crate::device_queue::Port;
@@ -34,7 +35,7 @@ pub struct Command {
     /// What admitting it waits for.
     pub takes: Messages,
     pub before: Vec<Work>,
-    /// Empty once it has been queued ahead.
+    /// Empty once it has been queued ahead, unless a dispatcher will need it.
     pub device: Vec<Work>,
     pub after: Vec<Work>,
     /// What retiring it publishes and releases.
@@ -85,6 +86,8 @@ pub struct CommandList {
     /// Whether no send will have to wait for a slot, once the earlier calls have ended.
     pub has_free_slots: bool,
     pub is_queued_ahead: bool,
+    /// It gives each command its mark at its admission, and its counters are the lanes'.
+    pub dispatcher: Option<Arc<Dispatcher>>,
     /// Keeps later calls on streams behind one that is not.
     pub streamless: Option<StreamlessCall>,
     /// Lets a send end with its messages still in this process, since a later send of its group will
@@ -103,6 +106,7 @@ impl CommandList {
             notices: BTreeMap::new(),
             has_free_slots: true,
             is_queued_ahead: false,
+            dispatcher: None,
             streamless: None,
             is_followed: false,
         }
@@ -134,7 +138,9 @@ impl CommandList {
             }
         }
         if status == Status::Done {
-            self.return_counters();
+            if self.dispatcher.is_none() {
+                self.return_counters();
+            }
         } else if self.has_commands_in_flight() {
             watch.poll_on_timer();
         }
@@ -150,6 +156,15 @@ impl CommandList {
     fn return_counters(&mut self) {
         let used = self.lanes.iter_mut().filter_map(|lane| lane.counters.take());
         used.for_each(|(counters, _)| self.resources.return_counters(counters));
+    }
+
+    /// Has `dispatcher` queue its work, of which nothing has been queued or admitted.
+    pub fn dispatch_through(&mut self, dispatcher: &Arc<Dispatcher>) {
+        self.return_counters();
+        self.lanes
+            .iter_mut()
+            .for_each(|it| it.counters = Some((dispatcher.counters, dispatcher.last)));
+        self.dispatcher = Some(dispatcher.clone());
     }
 
     /// Gives up a list of which nothing has been queued or admitted.
@@ -205,6 +220,7 @@ impl CommandList {
         };
         let Messages { len, fingerprint, receives, sends } = &command.takes;
         if in_flight == MOST_IN_FLIGHT
+            || self.dispatcher.as_ref().is_some_and(|it| command.mark.is_some() && !it.has_room())
             || lane.must_drain_for(command)
             || command.after_lanes.iter().any(|&(other, count)| self.lanes[other].retired < count)
             || sends.iter().chain(receives).any(|(port, count)| port.is_saturated(*count))
@@ -219,8 +235,11 @@ impl CommandList {
         // SAFETY: the caller's promise, the slots are this command's, and the lane has drained.
         command.before.iter().for_each(|work| unsafe { work.run(kernels) });
 
-        let mark = command.mark;
-        if let Some((mark, (counters, _))) = mark.zip(lane.counters) {
+        let mut mark = command.mark;
+        if let Some(dispatcher) = &self.dispatcher {
+            // SAFETY: it has room, and was made for these commands.
+            mark = mark.map(|_| unsafe { dispatcher.admit(command.device.first()) });
+        } else if let Some((mark, (counters, _))) = mark.zip(lane.counters) {
             counters.admitted().store(mark, Ordering::Release);
             if !self.is_queued_ahead {
                 // SAFETY: as above.
@@ -228,6 +247,7 @@ impl CommandList {
             }
         }
         let lane = &mut self.lanes[index];
+        lane.commands[lane.admitted].mark = mark;
         (lane.admitted, lane.let_go) = (lane.admitted + 1, mark.or(lane.let_go));
         Ok(None)
     }
@@ -294,8 +314,23 @@ impl CommandList {
     /// buffers. Ask again until it is, and meanwhile ask about the device's loss.
     ///
     /// Work that was queued ahead cannot be withdrawn, so it is let go, and runs on whatever is there.
+    /// A dispatcher's launches do nothing instead.
     pub fn abort(&mut self) -> bool {
-        for lane in self.lanes.iter_mut().filter(|_| self.is_queued_ahead) {
+        if let Some(dispatcher) = &self.dispatcher {
+            for lane in &mut self.lanes {
+                for command in
+                    lane.commands[lane.admitted..].iter_mut().filter(|it| it.mark.is_some())
+                {
+                    if !dispatcher.has_room() {
+                        return self.resources.is_leaked();
+                    }
+                    // SAFETY: it has room.
+                    (command.mark, lane.let_go) = (None, Some(unsafe { dispatcher.admit(None) }));
+                }
+            }
+        }
+        let is_fixed = self.is_queued_ahead && self.dispatcher.is_none();
+        for lane in self.lanes.iter_mut().filter(|_| is_fixed) {
             let Some((counters, last)) = lane.counters else { continue };
             if lane.let_go.replace(last) != Some(last) {
                 self.resources.poison();

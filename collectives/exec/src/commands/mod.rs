@@ -16,6 +16,7 @@
 
 mod ahead;
 mod compose;
+mod dispatcher;
 mod list;
 mod outstanding;
 mod rounds;
@@ -26,6 +27,7 @@ mod work;
 
 use std::collections::HashSet;
 
+use ahead::DevicePart;
 use anyccl_plan::Collective;
 use streams::Dealer;
 use task::CommandTask;
@@ -51,8 +53,7 @@ impl Executor for CommandExecutor {
         refusals::check_commands(&requests)?;
         let tries_rounds = rounds::may_run(submission.all());
         if tries_rounds { submission.order_unannounced() } else { submission.order_on_streams() }?;
-        let (mut dealer, mut tasks) = (Dealer::default(), Vec::new());
-        let (mut parts, mut owners) = (Vec::new(), Vec::new());
+        let (mut dealer, mut tasks, mut places) = (Dealer::default(), Vec::new(), Vec::new());
         for &request in &requests {
             let mut task = CommandTask::new(request);
             if tries_rounds {
@@ -60,14 +61,19 @@ impl Executor for CommandExecutor {
                 task = left;
                 submission.claims[0].signal_reached().map_err(|error| task.fail(&error.into()))?;
             }
-            if let Some(part) = dealer.take_device_part(&mut task, request, &mut submission.claims)
-            {
-                parts.push(part);
-                owners.push((request.context, task.id()));
+            if let Some(place) = dealer.deal(&mut task, request, &mut submission.claims) {
+                places.push((tasks.len(), place));
             } else if let Some(list) = task.list.as_mut().filter(|list| list.uses_device()) {
                 list.streamless = StreamlessCall::new(request.context, request.queue());
             }
             tasks.push(task);
+        }
+        streams::share_dispatchers(&mut tasks, &requests, &places);
+        let (mut parts, mut owners) = (Vec::new(), Vec::new());
+        for (nth, (precedence, stream)) in places {
+            let list = tasks[nth].list.as_mut().expect("only a call with a list is dealt");
+            parts.push(DevicePart::take_from(list, precedence, stream));
+            owners.push((requests[nth].context, tasks[nth].id()));
         }
         let mut followed = HashSet::new();
         for (task, request) in tasks.iter_mut().zip(&requests).rev() {

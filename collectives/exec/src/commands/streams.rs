@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::sync::Arc;
 
+use anyccl_hal::StreamHandle;
 use anyccl_plan::Collective;
 
-use super::ahead::{DevicePart, Precedence};
+use super::ahead::Precedence;
+use super::dispatcher::Dispatcher;
 use super::task::CommandTask;
 use crate::device_queue::Direction;
 use crate::stream::Claim;
@@ -60,6 +63,9 @@ impl Deal {
     }
 }
 
+/// Where a call's work is queued.
+pub type Place = (Precedence, StreamHandle);
+
 #[derive(Default)]
 pub struct Dealer {
     /// By the claim's position.
@@ -71,12 +77,12 @@ pub struct Dealer {
 impl Dealer {
     /// Deals a call's work to its own stream, or else to any of the group's on its device, since they
     /// all wait for it. `None` if there is none, or if the call has failed.
-    pub fn take_device_part(
+    pub fn deal(
         &mut self,
         task: &mut CommandTask,
         request @ &Request { context, stream: own, .. }: &Request<'_>,
         claims: &mut [Claim<'_>],
-    ) -> Option<DevicePart> {
+    ) -> Option<Place> {
         let (index, _) = (claims.iter().enumerate())
             .filter(|(_, claim)| claim.stream.device().info() == context.device.info())
             .min_by_key(|(_, claim)| !own.is_some_and(|own| claim.stream.is_same_as(own)))?;
@@ -89,7 +95,7 @@ impl Dealer {
         let nth = self.deals.entry(index).or_default().stream_for(context, queue, direction);
         let stream =
             claims[index].nth_stream(nth).map_err(|error| task.fail(&error.into())).ok()?;
-        let list = task.list.as_mut()?;
+        let list = task.list.as_ref()?;
         let precedence = match direction {
             Some(direction) => {
                 let messages = self.messages.entry(queue).or_default();
@@ -100,6 +106,41 @@ impl Dealer {
                 Precedence::Collective { communicator: context.endpoint.id(), number: id.number }
             }
         };
-        Some(DevicePart::take_from(list, precedence, stream))
+        Some((precedence, stream))
+    }
+}
+
+/// Gives a dispatcher to the sends and receives of each stream that has those of several queues. The
+/// places come with their calls' positions.
+pub fn share_dispatchers(
+    tasks: &mut [CommandTask],
+    requests: &[&Request<'_>],
+    places: &[(usize, Place)],
+) {
+    let mut sharers = HashMap::<_, Vec<usize>>::new();
+    for &(nth, (precedence, stream)) in places {
+        if matches!(precedence, Precedence::Message { .. })
+            && requests[nth].context.device.has_round_kernels()
+        {
+            sharers.entry(stream).or_default().push(nth);
+        }
+    }
+    for calls in sharers.into_values() {
+        let first = requests[calls[0]];
+        let lists = calls.iter().filter_map(|&nth| tasks[nth].list.as_ref());
+        let commands = lists.flat_map(|list| &list.lanes).flat_map(|lane| &lane.commands);
+        let works = Vec::from_iter(commands.map(|it| &it.device[..]).filter(|it| !it.is_empty()));
+        if calls.iter().all(|&nth| std::ptr::eq(requests[nth].queue(), first.queue()))
+            || !works.iter().copied().all(Dispatcher::takes)
+        {
+            continue;
+        }
+        let Some(longest) = works.iter().map(|works| works[0].bytes).max() else { continue };
+        match Dispatcher::new(&first.context.resources, works.len(), longest).map(Arc::new) {
+            Ok(dispatcher) => calls.iter().for_each(|&nth| {
+                tasks[nth].list.iter_mut().for_each(|list| list.dispatch_through(&dispatcher));
+            }),
+            Err(error) => drop(tasks[calls[0]].fail(&error.into())),
+        }
     }
 }

@@ -31,6 +31,7 @@ pub struct Resources {
     imports: Mutex<HashMap<LinkKey, std::result::Result<usize, LinkError>>>,
     /// Pollers take this lock, so it is never held across a driver call.
     spare_counters: Mutex<Vec<LaneCounters>>,
+    spare_tables: Mutex<Vec<usize>>,
     stream: Mutex<Option<StreamHandle>>,
     health: Mutex<Health>,
     poisoned: AtomicBool,
@@ -89,6 +90,7 @@ impl Resources {
             inboxes: Mutex::default(),
             imports: Mutex::default(),
             spare_counters: Mutex::default(),
+            spare_tables: Mutex::default(),
             stream: Mutex::default(),
             health: Mutex::default(),
             poisoned: AtomicBool::new(false),
@@ -250,6 +252,17 @@ impl Resources {
     /// The device has done all that was queued with them.
     pub(crate) fn return_counters(&self, counters: LaneCounters) {
         lock(&self.spare_counters).push(counters);
+    }
+
+    /// The address of pinned memory for a dispatcher's tables. All ask for the same size.
+    pub(crate) fn take_tables(&self, bytes: usize) -> Result<usize> {
+        let spare = lock(&self.spare_tables).pop();
+        spare.map_or_else(|| self.allocate(bytes, MemoryKind::Pinned).map(|it| it as usize), Ok)
+    }
+
+    /// The device has done all that was queued with them.
+    pub(crate) fn return_tables(&self, tables: usize) {
+        lock(&self.spare_tables).push(tables);
     }
 
     /// From now on the device may run commands that were never admitted, over any scratch or slot.

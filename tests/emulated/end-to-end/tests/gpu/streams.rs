@@ -1,7 +1,7 @@
 //! Stream-ordered calls: they return at once, and they end whatever the hardware queues are like.
 
 use anyccl::Collective::{Recv, Send};
-use anyccl::{Stream, raw};
+use anyccl::{Error, Stream, raw};
 use emulated_scenario::{passes, passes_with};
 
 use crate::support::*;
@@ -84,8 +84,8 @@ fn a_group_ends_on_one_shallow_hardware_queue() {
 /// As in pipeline parallelism. Taking the group's two calls in step would deadlock.
 #[test]
 fn a_group_serves_a_peer_that_makes_its_calls_one_by_one() {
-    // The kernel takes each call at its own pace, even on one hardware queue.
-    for (backend, queues) in [("cuda", "1"), ("xpu", "8")] {
+    // Each call goes at its own pace, even on one hardware queue.
+    for (backend, queues) in [("cuda", "1"), ("xpu", "1"), ("xpu", "8")] {
         passes_with(
             &[("EMULATED_QUEUES", queues), ("CUDA_DEVICE_MAX_CONNECTIONS", queues)],
             || {
@@ -100,6 +100,48 @@ fn a_group_serves_a_peer_that_makes_its_calls_one_by_one() {
             },
         );
     }
+}
+
+/// The stream's launches serve both calls. One communicator's fails, and the other's must still end.
+#[test]
+fn a_failed_message_leaves_the_others_of_its_group_their_turns() {
+    const LONG: usize = 70 * SLICE_BYTES / 4;
+    passes(|| {
+        on_ranks(&config(), &["xpu"; 2], |rank| {
+            let [sent, inbox] = [(); 2].map(|()| rank.upload(&pattern(rank.number(), LONG)));
+            let other = rank.comm.split(Some(0), 0).unwrap().unwrap();
+            if rank.number() == 0 {
+                let mut group = raw::Group::new();
+                group.add(&other, message(Recv, inbox, LONG, 1), Some(&rank.stream)).unwrap();
+                group.add(&rank.comm, message(Send, sent, LONG, 1), Some(&rank.stream)).unwrap();
+                // SAFETY: the buffers outlive the wait.
+                unsafe { group.submit() }.unwrap();
+                other.abort();
+                assert_eq!(rank.stream.synchronize(), Err(Error::Aborted));
+                assert!(rank.download::<u32>(inbox, LONG) == pattern(0, LONG));
+            } else {
+                rank.run(&message(Recv, inbox, LONG, 0), true).unwrap();
+                assert!(rank.download::<u32>(inbox, LONG) == pattern(0, LONG));
+            }
+            rank.meet();
+        });
+    });
+}
+
+/// It could have been either call's.
+#[test]
+fn a_launch_that_is_refused_fails_every_message_that_shares_its_stream() {
+    passes_with(&[("EMULATED_FAIL", "zeCommandListAppendLaunchKernel:4:0x7ffffffe")], || {
+        on_ranks(&config(), &["xpu", "host"], |rank| {
+            let peer = 1 - rank.number();
+            let [sent, inbox] = [(); 2].map(|()| rank.upload(&pattern(0, MANY)));
+            let calls = [message(Recv, inbox, MANY, peer), message(Send, sent, MANY, peer)];
+            let outcome = rank.enqueue(&calls).and_then(|()| rank.stream.synchronize());
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains("zeCommandListAppendLaunchKernel"), "{message}");
+            rank.meet();
+        });
+    });
 }
 
 #[test]
