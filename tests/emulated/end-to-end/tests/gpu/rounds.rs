@@ -77,7 +77,7 @@ fn a_small_all_reduce_on_eight_gpus_takes_two_launches_and_few_driver_calls_and_
                     assert!(woken == 0 && calls <= most, "{costs:?}");
                     assert_eq!(kernels, 2 * GPUS as u64);
                 }
-                rank.stream.native();
+                rank.stream.native().unwrap();
             }
             assert_eq!(rank.download::<u32>(output, COUNT), sum_of_patterns(GPUS, COUNT));
         });
@@ -88,7 +88,7 @@ fn a_small_all_reduce_on_eight_gpus_takes_two_launches_and_few_driver_calls_and_
 #[test]
 fn calls_end_while_no_thread_of_the_library_runs() {
     const RANKS: usize = 3;
-    side_by_side(&["one-shot", "direct"], |&algorithm| {
+    side_by_side(&["one_shot", "direct"], |&algorithm| {
         passes_with(THREE, || {
             on_ranks(&config().algorithm_named(algorithm), &["xpu"; RANKS], |rank| {
                 let (number, all) = (rank.number(), RANKS * COUNT);
