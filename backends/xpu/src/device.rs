@@ -98,10 +98,11 @@ impl XpuDevice {
         }))
     }
 
-    /// `None` if it cannot run rounds. Under a watchdog, no wait may reach the device.
+    /// `None` if it cannot run rounds. Under a watchdog no wait may reach the device, and each of several
+    /// tiles would make a write for itself.
     fn round_commands(&self) -> Option<MemoryCommands> {
         let can_wait = !self.gpu.has_watchdog && self.mapping_fault.is_none();
-        self.context.driver.memory_commands.filter(|_| can_wait)
+        self.context.driver.memory_commands.filter(|_| can_wait && self.gpu.tiles.len() < 2)
     }
 
     /// # Safety

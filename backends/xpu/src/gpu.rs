@@ -39,7 +39,7 @@ pub struct Gpu {
     pub shares_memory: bool,
     /// Whether a wait on the device may last only seconds.
     pub has_watchdog: bool,
-    tiles: Vec<ze_device_handle_t>,
+    pub tiles: Vec<ze_device_handle_t>,
     /// `None` if it has no `f64`.
     f64: Option<ze_device_fp_flags_t>,
     f32: ze_device_fp_flags_t,

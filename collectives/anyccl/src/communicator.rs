@@ -245,6 +245,7 @@ impl Communicator {
         let have_ended = self.context.have_calls_ended();
         let is_over = || have_ended() || self.context.endpoint.has_failed();
         Observer::new([&self.context], StreamId::new(&*self.context.device, None)).wait(|| {
+            self.progress.catch_up(&self.context);
             self.help_until(is_over);
             drive(Spin::Never, None, |watch| {
                 watch.poll_on_timer();

@@ -2,7 +2,7 @@
 //!
 //! A list may run its commands in any order, and the application may append to it between our
 //! calls. So every command of ours has a barrier on either side, and the second signals an event. A
-//! call's rounds are one such command: their own waits and writes keep them in order.
+//! call's rounds are one such command: within it, only a launch needs a barrier.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
@@ -163,12 +163,18 @@ impl Submitter {
         word: u64,
         commands: MemoryCommands,
     ) -> Outcome {
-        let (list, stall) = (list_of(stream), || self.stall_if_shared(stream, word as *const u32));
-        stall()?;
+        let (api, list, word) = (self.context.driver.api, list_of(stream), word as *const u32);
+        let may_be_in_order = self.states().all.get(&stream).is_some_and(|it| it.list.is_none());
+        self.stall_if_shared(stream, word)?;
         // SAFETY: as in `append`, and the words are valid until the stream has passed them.
         steps.iter().try_for_each(|step| unsafe {
             match *step {
-                Step::Launch(ref append) => append(list).and_then(|()| stall()),
+                Step::Launch(ref append) => {
+                    append(list)?;
+                    // A write to memory does not flush the kernel's stores, as this does.
+                    barrier(api, list, None, None)?;
+                    if may_be_in_order { stall(api, list, word) } else { Ok(()) }
+                }
                 Step::Write(word, value) => commands.write(list, word as *mut u64, value),
                 Step::Wait(word, value) => {
                     commands.wait(list, word as *mut u32, (ZEX_WAIT_ON_MEMORY_FLAG_EQUAL, value))

@@ -22,7 +22,7 @@ pub struct Outstanding {
 #[derive(Default)]
 struct State {
     is_halted: bool,
-    /// Each lasts as long as its call's task.
+    /// Each lasts until its engine has counted the call as ended.
     gates: VecDeque<Weak<GateWords>>,
     /// All that any call has sent on, by address.
     senders: HashMap<usize, Arc<Port>>,

@@ -83,16 +83,23 @@ impl Dealer {
         request @ &Request { context, stream: own, .. }: &Request<'_>,
         claims: &mut [Claim<'_>],
     ) -> Option<Place> {
-        let (index, _) = (claims.iter().enumerate())
-            .filter(|(_, claim)| claim.stream.device().info() == context.device.info())
-            .min_by_key(|(_, claim)| !own.is_some_and(|own| claim.stream.is_same_as(own)))?;
         let (id, queue) = (task.id(), request.queue().address());
         let direction = match id.collective {
             Collective::Send => Some(Direction::Send),
             Collective::Recv => Some(Direction::Receive),
             _ => None,
         };
-        let nth = self.deals.entry(index).or_default().stream_for(context, queue, direction);
+        // Two dispatchers in one hardware queue would be in a fixed order again.
+        let is_dispatched = direction.is_some() && context.device.has_round_kernels();
+        let own = own.filter(|_| !is_dispatched);
+        let (index, _) = (claims.iter().enumerate())
+            .filter(|(_, claim)| claim.stream.device().info() == context.device.info())
+            .min_by_key(|(_, claim)| !own.is_some_and(|own| claim.stream.is_same_as(own)))?;
+        let deal = self.deals.entry(index).or_default();
+        let nth = match is_dispatched {
+            true => deal.stream_for(context, 0, Some(Direction::Send)),
+            false => deal.stream_for(context, queue, direction),
+        };
         let stream =
             claims[index].nth_stream(nth).map_err(|error| task.fail(&error.into())).ok()?;
         let list = task.list.as_ref()?;

@@ -11,7 +11,7 @@ use anyccl_transport::Watch;
 use smallvec::SmallVec;
 
 use super::Task;
-use crate::stream::{Acknowledgement, Gate, Hold, Predecessor};
+use crate::stream::{Acknowledgement, Gate, GateWords, Hold, Predecessor};
 use crate::{Error, RankContext, Result, Spin, drive};
 
 /// The tasks of one group.
@@ -54,6 +54,11 @@ impl Batch {
     ) {
         self.gates.extend(gates);
         self.predecessors.extend(predecessors);
+    }
+
+    /// The gate of a batch that has one stream.
+    pub(crate) fn share_gate(&mut self) -> Arc<GateWords> {
+        self.gates[0].share()
     }
 
     fn tasks(&self) -> impl Iterator<Item = &dyn Task> {

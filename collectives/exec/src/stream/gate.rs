@@ -107,18 +107,25 @@ pub struct Gate {
     counters: Arc<Counters>,
     value: u32,
     holds: bool,
+    words: Option<Arc<GateWords>>,
     _free_guard: Option<FreeGuard>,
 }
 
 impl Gate {
     pub(super) fn new(counters: &Arc<Counters>, value: u32) -> Self {
         let _free_guard = counters.id.map(|_| FreeGuard::new());
-        Self { counters: counters.clone(), value, holds: true, _free_guard }
+        Self { counters: counters.clone(), value, holds: true, words: None, _free_guard }
     }
 
     /// The same place, for a stream that is not to be held there.
     pub fn left_open(self) -> Self {
         Self { holds: false, ..self }
+    }
+
+    /// It keeps them until its release.
+    pub(crate) fn share(&mut self) -> Arc<GateWords> {
+        let words = GateWords { counters: self.counters.clone(), value: self.value };
+        self.words.insert(Arc::new(words)).clone()
     }
 
     /// Equal for the gates of one stream.
@@ -156,7 +163,7 @@ impl Gate {
 
 /// A gate, for a device that opens it by itself. Each counter starts an aligned 8 bytes of pinned memory.
 pub struct GateWords {
-    pub(super) counters: Arc<Counters>,
+    counters: Arc<Counters>,
     /// What each counter is raised to.
     pub value: u32,
 }
@@ -175,6 +182,12 @@ impl GateWords {
     /// Lets it go on.
     pub fn released(&self) -> *mut u32 {
         self.counters.released().as_ptr()
+    }
+
+    /// For a stream that has run all its work, and could not be made to say so.
+    pub fn end_from_cpu(&self) {
+        self.counters.ended().store(self.value, Ordering::Release);
+        self.counters.reached().store(self.value, Ordering::Release);
     }
 
     /// Once this is so, the device will not open it.

@@ -8,7 +8,7 @@ use anyccl_hal::{self as hal, Device, DeviceInfo, StreamHandle};
 use anyccl_os::lock;
 use anyccl_transport::COUNTER_START;
 
-use super::{Counters, Gate, GateWords, Predecessors, StreamId};
+use super::{Counters, Gate, Predecessors, StreamId};
 use crate::{Engine, Result, Spin};
 
 /// Its owner keeps the stream alive, and destroys it.
@@ -141,11 +141,7 @@ impl Claim<'_> {
         unsafe { self.stream.device().signal_padded(counter, value, *handle) }
     }
 
-    pub(crate) fn last_gate(&self) -> GateWords {
-        GateWords { counters: self.stream.counters.clone(), value: self.order.issued }
-    }
-
-    /// Takes in that the caller has made the stream wait at that.
+    /// Takes in that the caller has made the stream wait at that gate.
     pub(crate) fn note_hold(&mut self) {
         self.is_held = true;
     }

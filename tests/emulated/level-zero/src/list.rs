@@ -38,6 +38,8 @@ pub struct List {
     is_in_order: bool,
     /// Whether relaxed ordering could have set a command aside since the last stalling one.
     may_be_reordered: AtomicBool,
+    /// Whether a kernel has been launched with nothing behind it that flushes its stores.
+    pub has_unflushed_kernel: AtomicBool,
     commands: Usage,
     /// What has been appended and not submitted. It is held during an append.
     unsubmitted: Mutex<Vec<Command>>,
@@ -134,6 +136,7 @@ pub unsafe extern "C" fn zeCommandListCreateImmediate(
             is_synchronous: desc.mode == MODE_SYNCHRONOUS,
             is_in_order: desc.flags & IN_ORDER != 0,
             may_be_reordered: AtomicBool::new(false),
+            has_unflushed_kernel: AtomicBool::new(false),
             commands: Usage::default(),
             unsubmitted: Mutex::default(),
         };
@@ -157,7 +160,9 @@ pub unsafe extern "C" fn zeCommandListAppendBarrier(
     call("zeCommandListAppendBarrier", |_| {
         // SAFETY: the caller passes that many.
         let waits = unsafe { array(waits, wait_count as usize) }?;
-        object(&LISTS, list.0)?.append(None, signal, waits)
+        let list = object(&LISTS, list.0)?;
+        list.has_unflushed_kernel.store(false, Relaxed);
+        list.append(None, signal, waits)
     })
 }
 
@@ -215,6 +220,7 @@ pub unsafe extern "C" fn zeCommandListAppendLaunchKernel(
         let list = object(&LISTS, list.0)?;
         rule(list.runs_kernels, "the list's group does not run kernels")?;
         let launch = Launch::new(driver, list.context, list.device, kernel, given(groups)?)?;
+        list.has_unflushed_kernel.fetch_or(!list.is_in_order && signal.0.is_null(), Relaxed);
         list.append(Some(Box::new(|_| launch.run())), signal, waits)
     })
 }

@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use emulated_machine::Span;
 use level_zero_sys::*;
@@ -49,7 +49,8 @@ pub unsafe extern "C" fn zexCommandListAppendWaitOnMemory(
     })
 }
 
-/// It is the write that ends a `PIPE_CONTROL`, which always has 64 bits.
+/// It is the write that ends a `PIPE_CONTROL`, which always has 64 bits. Unlike a barrier's, that
+/// sets neither `hdcPipelineFlush` nor `unTypedDataPortCacheFlush`.
 pub unsafe extern "C" fn zexCommandListAppendWriteToMemory(
     list: ze_command_list_handle_t,
     desc: *const zex_write_to_mem_desc_t,
@@ -59,6 +60,7 @@ pub unsafe extern "C" fn zexCommandListAppendWriteToMemory(
     call("zexCommandListAppendWriteToMemory", |driver| {
         // SAFETY: the caller passes a descriptor.
         let (list, desc) = (object(&LISTS, list.0)?, given(unsafe { desc.as_ref() })?);
+        rule(!list.has_unflushed_kernel.load(Relaxed), "it may overtake a kernel's stores")?;
         let (span, pending) = find(driver, &list, word, size_of::<u64>())?;
         let (cache, flushes) = (&list.device.cache, desc.writeScope != 0);
         let write = move |_| {

@@ -9,8 +9,6 @@ mod split;
 mod steps;
 mod task;
 
-use std::sync::Arc;
-
 use steps::Words;
 use task::RoundTask;
 
@@ -42,7 +40,7 @@ pub fn start<'a>(
     else {
         return Some(call);
     };
-    let gate = Arc::new(submission.claims[0].last_gate());
+    let gate = submission.batch.share_gate();
     let state = &mut anyccl_os::lock(&request.queue().state::<DeviceQueue>().encode_state);
     let prepare = || {
         let is_new = state.round_state.is_none();
@@ -92,6 +90,8 @@ fn cut_short(
     // SAFETY: the stream is alive, and keeps its counters for as long as it needs them.
     let signal = |word| unsafe { device.signal_padded(word, gate.value, stream) };
     if [gate.reached(), gate.ended()].into_iter().try_for_each(signal).is_err() {
-        context.resources.leak();
+        // SAFETY: as above.
+        unsafe { device.synchronize_stream(stream) }.unwrap_or_else(|_| context.resources.leak());
+        gate.end_from_cpu();
     }
 }

@@ -128,13 +128,16 @@ impl Task for RoundTask {
     }
 
     fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
-        if self.failure.is_none() && !self.gate.is_open() {
-            self.failure = self.follow(watch).err();
+        if self.failure.is_none() {
+            let is_open = self.gate.is_open();
+            self.failure = if is_open { self.notice_loss(watch) } else { self.follow(watch) }.err();
         }
         // A stream that has gone on had all its messages, whatever has failed meanwhile.
         let is_over =
             if self.failure.is_some() { self.drain(watch) } else { self.gate.has_ended() };
-        if is_over && self.gate.is_open() && (self.call.begin() || self.context().status().is_err())
+        if self.gate.has_ended()
+            && self.gate.is_open()
+            && (self.call.begin() || self.context().status().is_err())
         {
             self.wake_readers(watch);
             for (port, ..) in &self.messages.receives {
@@ -155,11 +158,6 @@ impl Task for RoundTask {
     }
 
     fn notice_loss(&self, watch: &Watch) -> Result<()> {
-        let context = self.context();
-        // The stream may then never say that it has come to the call, or is past it.
-        if context.resources.is_leaked() {
-            context.status()?;
-        }
         self.call.notice_loss(watch)
     }
 }

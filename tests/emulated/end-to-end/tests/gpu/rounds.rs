@@ -69,7 +69,7 @@ fn a_small_all_reduce_on_eight_gpus_takes_two_launches_and_few_driver_calls_and_
                 (woken, made, xpu_counter("kernels") - kernels)
             };
             // The second time the application has the list, and may append to it.
-            for most in [26, 29] {
+            for most in [28, 29] {
                 // After a pause of 50 ms, as on a busy machine, the progress thread is woken once.
                 let costs: Vec<_> = (0..8).map(once).collect();
                 let (woken, calls, kernels) = *costs.iter().min().unwrap();
