@@ -24,4 +24,6 @@ pub struct RoundLaunch {
     pub rows: u32,
     /// How many work items its longest row could use.
     pub items: usize,
+    /// Device memory to which the stream first copies the table, for a grid that would read it too often.
+    pub staging: Option<u64>,
 }

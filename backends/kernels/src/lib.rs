@@ -27,7 +27,10 @@ pub use kernel_plan::{
 };
 pub use launch::{ARGUMENTS, DIRECT_BUFFERS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, table_entries};
 pub use ledger::{LOGGED_CALLS, Ledger, LinkWords, WaitReport};
-pub use round::{MOST_ROUND_ENTRIES, RoundTable, Verdict, groups_in_row, round_entry};
+pub use round::{
+    MOST_ROUND_ENTRIES, MOST_UNSTAGED_ITEMS, ROUND_GROUP_SIZE, RoundTable, Verdict, groups_in_row,
+    round_entry,
+};
 
 /// Every reduction kernel, for NVIDIA devices. It ends in a NUL, as `cuModuleLoadData` requires.
 #[allow(long_running_const_eval, reason = "it looks at every byte")]

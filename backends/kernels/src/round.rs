@@ -10,11 +10,16 @@ use anyccl_hal::{DataType, Keyword, Operator, Reduction, RoundLaunch};
 
 use crate::launch::{GROUP_SIZE, Split, finish_code};
 
+/// The work items in a group. Most rows are short.
+pub const ROUND_GROUP_SIZE: u32 = 64;
+/// A launch with longer rows should not read its table from host memory.
+pub const MOST_UNSTAGED_ITEMS: usize = 1024;
+
 const ROW_WORDS: usize = 16;
 const COPY: u64 = Operator::Xor as u64 + 1;
 const FLAGS_AT_ONCE: usize = 8;
 /// The state has 20 bits to count work items, and 12 for the checks that fail.
-const MOST_GROUPS: u32 = (1 << 20) / GROUP_SIZE - 1;
+const MOST_GROUPS: u32 = (1 << 20) / ROUND_GROUP_SIZE - 1;
 /// The most checks of a round, and the most copies and folds.
 pub const MOST_ROUND_ENTRIES: usize = 2048;
 
@@ -23,10 +28,11 @@ pub fn round_entry(data_type: DataType) -> CString {
     CString::new(format!("round_{}", data_type.name())).expect("a name has no NUL")
 }
 
-/// The groups of [`GROUP_SIZE`] in each row of a launch's grid.
+/// The groups in each row of a launch's grid, on a device that `max_groups` of [`GROUP_SIZE`] fill.
 pub fn groups_in_row(launch: &RoundLaunch, max_groups: NonZeroU32) -> u32 {
-    let most = (max_groups.get().min(MOST_GROUPS) / launch.rows).max(1);
-    launch.items.div_ceil(GROUP_SIZE as usize).clamp(1, most as usize) as u32
+    let fill = max_groups.get().saturating_mul(GROUP_SIZE / ROUND_GROUP_SIZE);
+    let most = (fill.min(MOST_GROUPS) / launch.rows).max(1);
+    launch.items.div_ceil(ROUND_GROUP_SIZE as usize).clamp(1, most as usize) as u32
 }
 
 /// What one launch does. Its copies, folds, stores and checks are all done side by side.
@@ -119,6 +125,6 @@ impl RoundTable {
         }
         table[start - ROW_WORDS + lists.len()] = state;
         let data_type = data_type.unwrap_or(DataType::U8);
-        RoundLaunch { data_type, table, rows: rows.len() as u32 + 1, items }
+        RoundLaunch { data_type, table, rows: rows.len() as u32 + 1, items, staging: None }
     }
 }

@@ -1,6 +1,7 @@
 //! One open device, as the HAL sees it.
 
 use std::ffi::c_void;
+use std::num::NonZeroU32;
 use std::ptr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
@@ -21,7 +22,7 @@ use crate::intel::MemoryCommands;
 use crate::kernels::Kernels;
 use crate::pool::Pooled;
 use crate::proof::prove_mapping;
-use crate::stream::{Append, Count, Step, Streams, Work};
+use crate::stream::{Append, Count, Step, Streams, Work, barrier};
 use crate::table::Table;
 
 /// The application's own work may be ahead of the proof on its engine.
@@ -127,11 +128,21 @@ impl XpuDevice {
         shape: &RoundLaunch,
         table: impl Fn() -> *const u64 + Send + 'static,
     ) -> Append {
-        let (kernels, data_type) = (self.kernels.clone(), shape.data_type);
+        let (kernels, api) = (self.kernels.clone(), self.context.driver.api);
+        let (&RoundLaunch { data_type, staging, .. }, words) = (shape, shape.table.len());
         let grid = [groups_in_row(shape, self.gpu.max_groups), shape.rows];
         // SAFETY: as in `launch`.
         Box::new(move |list| unsafe {
-            kernels.take_for_round(data_type)?.launch_round(table(), grid, list)
+            let mut table = table();
+            // The driver might make a copy this small at once, on the CPU.
+            if let Some(staging) = staging {
+                let (from, to, how) = ([table.cast()], [staging as *mut u8], copy(DataType::U64));
+                let launch = Launch::new(&how, &from, &to, words, ptr::null(), NonZeroU32::MIN);
+                kernels.take(how.data_type, false)?.launch(&launch, list)?;
+                barrier(api, list, None, None)?;
+                table = staging as *const u64;
+            }
+            kernels.take_for_round(data_type)?.launch_round(table, grid, list)
         })
     }
 
@@ -142,14 +153,18 @@ impl XpuDevice {
     /// As for [`Device::signal`], and the device reaches the counter.
     unsafe fn store_by_kernel(&self, count: Count, stream: StreamHandle) -> Result<()> {
         let value = self.table(&[count.value.into()])?;
-        let copy =
-            Reduction { data_type: DataType::U32, operator: Operator::Sum, finish: Finish::Keep };
+        let copy = copy(DataType::U32);
         let (from, to) = ([value.as_ptr().cast()], [count.address().cast()]);
         let launch = Launch::new(&copy, &from, &to, 1, ptr::null(), self.gpu.max_groups);
         // SAFETY: the caller vouches for the counter, and the work keeps the value.
         let launch = unsafe { self.launch(copy.data_type, launch, Some(value)) };
         self.streams.enqueue_store(stream, launch)
     }
+}
+
+/// The sum of one source of integers.
+fn copy(data_type: DataType) -> Reduction {
+    Reduction { data_type, operator: Operator::Sum, finish: Finish::Keep }
 }
 
 /// # Safety

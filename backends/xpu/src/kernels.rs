@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use anyccl_hal::{DataType, Error, Result};
 use anyccl_kernels::{
-    ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, SpirvModule, entry, round_entry,
+    ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, ROUND_GROUP_SIZE, SpirvModule, entry,
+    round_entry,
 };
 use level_zero_sys::*;
 
@@ -164,7 +165,8 @@ impl Kernel {
                 arguments: Cell::new(None),
                 module: module.clone(),
             };
-            call!(api, zeKernelSetGroupSize(handle, GROUP_SIZE, 1, 1))?;
+            let size = if kind == Kind::Round { ROUND_GROUP_SIZE } else { GROUP_SIZE };
+            call!(api, zeKernelSetGroupSize(handle, size, 1, 1))?;
             if kind != Kind::Fold {
                 call!(api, zeKernelSetIndirectAccess(handle, ANY_MEMORY))?;
             }

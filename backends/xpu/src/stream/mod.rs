@@ -20,6 +20,7 @@ use level_zero_sys::ze_command_list_handle_t;
 pub use self::count::Count;
 use self::health::HealthCheck;
 use self::list::List;
+pub use self::list::barrier;
 use self::relay::Relay;
 use self::state::StreamState;
 use self::submit::Submitter;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use anyccl_hal::{Error, Result, RoundLaunch, StreamHandle, counter_reached};
-use anyccl_kernels::RoundTable;
+use anyccl_kernels::{MOST_UNSTAGED_ITEMS, RoundTable};
 
 use super::work::Work;
 use crate::Resources;
@@ -24,7 +24,8 @@ const TABLE_WORDS: usize = 64;
 pub struct Dispatcher {
     resources: Arc<Resources>,
     pub counters: LaneCounters,
-    tables: usize,
+    /// Where they lie, and where a large launch's is staged.
+    tables: [u64; 2],
     /// The grid of every launch.
     shape: RoundLaunch,
     /// The marks of its last launch, of the last that has been queued, and of the last admitted.
@@ -56,14 +57,16 @@ impl Dispatcher {
 
     /// For so many commands, of which none copies more than `longest`.
     pub fn new(resources: &Arc<Resources>, commands: usize, longest: usize) -> Result<Self> {
-        let tables = resources.take_tables(TABLES as usize * TABLE_WORDS * size_of::<u64>())?;
+        let tables = resources.take_tables(TABLES as usize, TABLE_WORDS * size_of::<u64>())?;
+        let mut shape = table_for(None, longest);
+        shape.staging = (shape.items > MOST_UNSTAGED_ITEMS).then_some(tables[1]);
         let counters = resources.take_counters()?;
         let first = counters.done().load(Relaxed);
         Ok(Self {
             resources: resources.clone(),
             counters,
             tables,
-            shape: table_for(None, longest),
+            shape,
             last: first.wrapping_add(commands as u32),
             queued: AtomicU32::new(first),
             admitted: AtomicU32::new(first),
@@ -73,7 +76,7 @@ impl Dispatcher {
     }
 
     fn table(&self, mark: u32) -> *mut u64 {
-        (self.tables as *mut u64).wrapping_add((mark % TABLES) as usize * TABLE_WORDS)
+        (self.tables[0] as *mut u64).wrapping_add((mark % TABLES) as usize * TABLE_WORDS)
     }
 
     /// Queues the next launch. After an error it queues no more, and none of its commands can be trusted.

@@ -31,7 +31,7 @@ pub struct Resources {
     imports: Mutex<HashMap<LinkKey, std::result::Result<usize, LinkError>>>,
     /// Pollers take this lock, so it is never held across a driver call.
     spare_counters: Mutex<Vec<LaneCounters>>,
-    spare_tables: Mutex<Vec<usize>>,
+    spare_tables: Mutex<Vec<[u64; 2]>>,
     stream: Mutex<Option<StreamHandle>>,
     health: Mutex<Health>,
     poisoned: AtomicBool,
@@ -254,14 +254,16 @@ impl Resources {
         lock(&self.spare_counters).push(counters);
     }
 
-    /// The address of pinned memory for a dispatcher's tables. All ask for the same size.
-    pub(crate) fn take_tables(&self, bytes: usize) -> Result<usize> {
-        let spare = lock(&self.spare_tables).pop();
-        spare.map_or_else(|| self.allocate(bytes, MemoryKind::Pinned).map(|it| it as usize), Ok)
+    /// Pinned memory for so many of a dispatcher's tables, and device memory for one. All ask for the same.
+    pub(crate) fn take_tables(&self, tables: usize, bytes: usize) -> Result<[u64; 2]> {
+        if let Some(spare) = lock(&self.spare_tables).pop() {
+            return Ok(spare);
+        }
+        Ok([self.allocate(tables * bytes, MemoryKind::Pinned)? as u64, self.kernel_state(bytes)?])
     }
 
     /// The device has done all that was queued with them.
-    pub(crate) fn return_tables(&self, tables: usize) {
+    pub(crate) fn return_tables(&self, tables: [u64; 2]) {
         lock(&self.spare_tables).push(tables);
     }
 

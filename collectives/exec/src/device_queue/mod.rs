@@ -60,6 +60,8 @@ pub struct EncodeState {
     pub last_stream: Option<StreamId>,
     /// See [`anyccl_kernels::Verdict::state`]. A call in rounds has cleared it.
     pub round_state: Option<u64>,
+    /// Device memory for the tables of such a call.
+    pub round_tables: Arena,
     /// The kernel's last call when its state was last marked as out of date.
     outdated_after: u64,
 }

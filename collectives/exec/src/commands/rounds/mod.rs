@@ -42,11 +42,12 @@ pub fn start<'a>(
     };
     let gate = submission.batch.share_gate();
     let state = &mut anyccl_os::lock(&request.queue().state::<DeviceQueue>().encode_state);
-    let prepare = || {
+    let mut prepare = || {
         let is_new = state.round_state.is_none();
         let own = state.round_state.map_or_else(|| context.resources.kernel_state(8), Ok)?;
         let words = Words { gate: &gate, halt: outstanding.halt_word(context)?, state: own };
-        steps::encode(&rounds, &context.resources, words, is_new).map(|steps| (own, steps))
+        let mut steps = steps::encode(&rounds, &context.resources, words, is_new)?;
+        steps::stage(&mut steps, &mut state.round_tables, &context.resources).map(|()| (own, steps))
     };
     let (own, steps) = match prepare() {
         Ok(prepared) => prepared,

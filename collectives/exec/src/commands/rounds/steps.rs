@@ -1,13 +1,13 @@
 //! From a call's rounds to the commands of its stream.
 
-use anyccl_hal::{Result, RoundStep};
-use anyccl_kernels::{RoundTable, Verdict};
+use anyccl_hal::{MemoryKind, Result, RoundStep};
+use anyccl_kernels::{MOST_UNSTAGED_ITEMS, RoundTable, Verdict};
 use anyccl_transport::{RING_DEPTH, Ring};
 
 use super::split::Round;
 use crate::Resources;
 use crate::commands::list::Messages;
-use crate::device::required;
+use crate::device::{Arena, required};
 use crate::device_queue::Port;
 use crate::stream::GateWords;
 
@@ -100,4 +100,18 @@ pub fn encode(
     }
     steps.extend([write(gate.ended()), RoundStep::Wait(gate.released() as u64, gate.value)]);
     Ok(steps)
+}
+
+/// Finds device memory for the tables of the large launches. It is the queue's, whose calls use it in turn.
+pub fn stage(steps: &mut [RoundStep], memory: &mut Arena, resources: &Resources) -> Result<()> {
+    memory.reset();
+    for step in steps {
+        if let RoundStep::Launch(launch) = step
+            && launch.items > MOST_UNSTAGED_ITEMS
+        {
+            let allocate = |bytes| resources.allocate(bytes, MemoryKind::Device);
+            launch.staging = Some(memory.take(size_of_val(&launch.table[..]), allocate)? as u64);
+        }
+    }
+    Ok(())
 }

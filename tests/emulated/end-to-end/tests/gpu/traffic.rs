@@ -8,10 +8,10 @@ use crate::support::*;
 const RUNNERS: [(&str, Runner); 3] =
     [("cuda", Runner::Commands), ("cuda", Runner::Kernel), ("xpu", Runner::Commands)];
 
-/// Whether `host` bytes are just the payloads that cross the host. The executor kernel also reads its
-/// plans and the messages' heads there, which are under a hundredth of all that it `moved`.
-fn are_only(payloads: u64, host: u64, moved: u64, runner: Runner) -> bool {
-    let steering = if runner == Runner::Kernel { moved / 100 } else { 0 };
+/// Whether `host` bytes are just the payloads that cross the host. The executor kernel and the kernels for
+/// rounds also read their plans and the messages' heads there, which are under a hundredth of all that it `moved`.
+fn are_only(payloads: u64, host: u64, moved: u64, way: (&str, Runner)) -> bool {
+    let steering = if way == ("cuda", Runner::Commands) { 0 } else { moved / 100 };
     (payloads..=payloads + steering).contains(&host)
 }
 
@@ -66,7 +66,7 @@ fn payloads_between_ranks_of_one_vendor_never_cross_the_host() {
         passes_with(&[MANY_QUEUES], || {
             let names = ["host_bytes", "device_bytes", "kernels"];
             let [host, device, kernels] = measure(&[backend.0; 3], backend, names, every_operation);
-            assert!(are_only(0, host, device, backend.1), "{host} bytes");
+            assert!(are_only(0, host, device, backend), "{host} bytes");
             assert!(device > 4 * MANY as u64 && kernels > 0, "{device} bytes, {kernels} kernels");
         });
     }
@@ -93,14 +93,20 @@ fn a_mixed_all_reduce_takes_only_each_islands_sums_through_the_host() {
     let backends = ["cuda", "xpu", "cuda", "xpu", "xpu", "cuda", "xpu", "xpu"];
     for backend in RUNNERS {
         passes_with(&[MANY_QUEUES], || {
-            let [host] = measure(&backends, backend, ["host_bytes"], |rank| {
-                let chosen = rank.comm.algorithm_for(Collective::AllReduce, 4 * COUNT, None);
-                assert_eq!(chosen, Algorithm::Hierarchical);
-                let buffer = rank.upload(&pattern(rank.number(), COUNT));
-                Box::new(move |rank| rank.run(&sum(buffer, COUNT), true).unwrap())
-            });
-            let payloads = 2 * 4 * COUNT as u64;
-            assert!(are_only(payloads, host, payloads, backend.1), "{host} bytes");
+            let traffic = |on_stream| {
+                measure(&backends, backend, ["host_bytes", "device_bytes"], |rank| {
+                    let chosen = rank.comm.algorithm_for(Collective::AllReduce, 4 * COUNT, None);
+                    assert_eq!(chosen, Algorithm::Hierarchical);
+                    let buffer = rank.upload(&pattern(rank.number(), COUNT));
+                    Box::new(move |rank| rank.run(&sum(buffer, COUNT), on_stream).unwrap())
+                })
+            };
+            let (payloads, [host, device]) = (2 * 4 * COUNT as u64, traffic(true));
+            // Each of Intel's five ranks reads a table for each round. With no stream there are none.
+            let has_rounds = backend.0 == "xpu";
+            let moved = if has_rounds { device } else { payloads };
+            assert!(are_only(payloads, host, moved, backend), "{host} bytes");
+            assert!(!has_rounds || traffic(false)[0] == payloads);
         });
     }
 }
