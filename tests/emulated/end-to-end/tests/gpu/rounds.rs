@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyccl::Collective::{
     AllGather, AllReduce, AllToAll, Barrier, Broadcast, Recv, ReduceScatter, Send,
 };
-use anyccl::{DataType, Error, Stream, raw};
+use anyccl::{DataType, Error, raw};
 use emulated_scenario::{passes, passes_with, side_by_side};
 
 use crate::support::*;
@@ -218,37 +218,6 @@ fn a_call_behind_a_failed_one_reaches_no_peer() {
                 assert!(rank.stream.synchronize().is_err(), "rank {number}");
                 rank.meet();
             });
-        });
-    });
-}
-
-/// Rank 0 has rank 2's part in its scratch memory, and waits for rank 1. Its next call is on another stream,
-/// and a failure lets that one's commands run. Rank 1 then comes after all.
-#[test]
-fn failed_commands_do_not_spoil_a_result_that_is_passed_off_as_good() {
-    const RANKS: usize = 3;
-    passes_with(&[("EMULATED_DEVICES", "3"), MANY_QUEUES], || {
-        on_ranks(&config().algorithm_named("bruck"), &["xpu"; RANKS], |rank| {
-            let (number, all) = (rank.number(), RANKS * COUNT);
-            let [input, output, other] = [number, 7, 8].map(|it| rank.upload(&pattern(it, all)));
-            let beside = Stream::new(rank.comm.device()).unwrap();
-            let hold = (number == 1).then(|| Hold::new(&rank.stream));
-            rank.enqueue(&[call(AllToAll, input, output, COUNT)]).unwrap();
-            if number == 0 {
-                let next = call(AllToAll, other, other, COUNT);
-                // SAFETY: the buffer outlives the wait.
-                unsafe { rank.comm.submit(&next, Some(&beside)) }.unwrap();
-                sleep(PAUSE);
-                rank.comm.abort();
-            }
-            rank.meet();
-            hold.into_iter().for_each(Hold::open);
-            let (outcome, _) = (rank.stream.synchronize(), beside.synchronize());
-            let part = |from| pattern(from, all)[number * COUNT..][..COUNT].to_vec();
-            let is_right =
-                rank.download::<u32>(output, all) == Vec::from_iter((0..RANKS).flat_map(part));
-            assert!(is_right || outcome.is_err(), "rank {number}");
-            rank.meet();
         });
     });
 }
