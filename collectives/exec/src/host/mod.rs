@@ -15,10 +15,10 @@ use anyccl_transport::{Fingerprint, Watch};
 pub use interpreter::{HostProgram, Interpreter};
 pub use links::Links;
 use queue::HostQueue;
-use smallvec::SmallVec;
 
 use crate::call::{Call, Extents};
 use crate::executor::{Executor, Submission};
+use crate::queue::Lines;
 use crate::queued_call::QueuedCall;
 use crate::{Fault, OpQueue, RankContext, Request, Result, Spin, Task, drive};
 
@@ -68,24 +68,25 @@ pub unsafe fn run(
 ///
 /// As for [`submit`](crate::submit()).
 pub(crate) unsafe fn run_all(requests: &[Request<'_>], mut meanwhile: impl FnMut()) -> Result<()> {
-    let mut calls = SmallVec::<[_; 4]>::new();
+    let mut calls = Lines::default();
     for request in requests {
-        calls.push(Some(Blocking::new(request.context, &request.call, request.extents)));
+        calls.push(Blocking::new(request.context, &request.call, request.extents));
     }
     let most = if calls.len() == 1 { Spin::OnOne } else { Spin::OnMany };
     let spin = requests.iter().map(|request| request.context.spin).fold(most, Spin::min);
-    let (mut left, mut first_error) = (calls.len(), None);
+    let queue_of = |it: &Blocking<'_>| Some(it.running.queued.queue(it.context).address());
+    let mut first_error = None;
     drive(spin, None, |watch| {
         watch.is_armed().then(&mut meanwhile);
-        for call in &mut calls {
+        let is_running = calls.poll(queue_of, |call| {
             // SAFETY: the caller's promise.
             if let Some(Poll::Ready(outcome)) = call.as_mut().map(|it| unsafe { it.poll(watch) }) {
-                (*call, left) = (None, left - 1);
+                *call = None;
                 outcome.unwrap_or_else(|error| _ = first_error.get_or_insert(error));
                 watch.note_progress();
             }
-        }
-        if left == 0 { Poll::Ready(()) } else { Poll::Pending }
+        });
+        if is_running { Poll::Pending } else { Poll::Ready(()) }
     });
     first_error.map_or(Ok(()), Err)
 }

@@ -11,14 +11,14 @@ use anyccl_transport::Watch;
 use smallvec::SmallVec;
 
 use super::Task;
+use crate::queue::Lines;
 use crate::stream::{Acknowledgement, Gate, GateWords, Hold, Predecessor};
 use crate::{Error, RankContext, Result, Spin, drive};
 
 /// The tasks of one group.
 #[derive(Default)]
 pub struct Batch {
-    /// Those that have ended leave a gap, so that the others need not move.
-    tasks: SmallVec<[Option<Box<dyn Task>>; 2]>,
+    tasks: Lines<Box<dyn Task>>,
     gates: SmallVec<[Gate; 1]>,
     predecessors: SmallVec<[Predecessor; 1]>,
     failed: Option<Box<Failed>>,
@@ -43,7 +43,7 @@ impl Batch {
     }
 
     pub(crate) fn add(&mut self, task: impl Task + 'static) {
-        self.tasks.push(Some(Box::new(task)));
+        self.tasks.push(Box::new(task));
     }
 
     /// Has it start when streams reach these gates, which it then opens at its end.
@@ -62,18 +62,18 @@ impl Batch {
     }
 
     fn tasks(&self) -> impl Iterator<Item = &dyn Task> {
-        self.tasks.iter().flatten().map(|task| &**task)
+        self.tasks.iter().map(|task| &**task)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.tasks.is_empty()
+        self.tasks.len() == 0
     }
 
     /// Equal for batches of which the later cannot move until the earlier has ended.
     pub(crate) fn line(&self) -> Option<usize> {
-        match (self.gates.first(), &self.tasks[..]) {
+        match (self.gates.first(), self.tasks.len()) {
             (Some(gate), _) => Some(gate.stream_address()),
-            (None, [Some(only)]) => only.queue_address(),
+            (None, 1) => self.tasks().next()?.queue_address(),
             (None, _) => None,
         }
     }
@@ -120,21 +120,18 @@ impl Batch {
             watch.poll_on_timer();
             return Poll::Pending;
         }
-        let mut is_running = false;
-        for entry in &mut self.tasks {
-            let Some(task) = entry else { continue };
+        let step = |entry: &mut Option<Box<dyn Task>>| {
+            let Some(task) = entry else { return };
             // A backend's kernel or a log subscriber may panic. The other calls must still end.
             let polled = catch_unwind(AssertUnwindSafe(|| poll(&mut **task, watch)))
                 .unwrap_or_else(|_| Poll::Ready(Err(task.context().cut_short(task.name()))));
-            let Poll::Ready(outcome) = polled else {
-                is_running = true;
-                continue;
-            };
+            let Poll::Ready(outcome) = polled else { return };
             watch.note_progress();
             if let (Some(task), Err(error)) = (entry.take(), outcome) {
                 self.failed.get_or_insert_default().aborting.push((task, error));
             }
-        }
+        };
+        let mut is_running = self.tasks.poll(|task| task.queue_address(), step);
         if let Some(failed) = &mut self.failed {
             is_running |= failed.poll(&self.gates, &self.predecessors, watch);
         }

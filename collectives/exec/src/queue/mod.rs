@@ -1,5 +1,6 @@
 //! Calls that could be mistaken for each other share a queue, and run in its order.
 
+mod lines;
 mod tickets;
 
 use std::any::Any;
@@ -8,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyccl_control::{Awaited, CallLog, Endpoint, QueueId};
 use anyccl_plan::Collective;
 use anyccl_transport::{Fingerprint, Watch};
+pub(crate) use lines::Lines;
 pub use tickets::{Ticket, Tickets};
 
 /// A rank's collectives, or its sends to one peer, or its receives from one.
