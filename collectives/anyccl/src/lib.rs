@@ -40,6 +40,7 @@ mod communicator;
 mod config;
 mod device;
 mod join;
+mod local_reduce;
 mod matching;
 pub mod raw;
 mod recorder;

@@ -151,11 +151,15 @@ impl Stream {
     ///
     /// The ranges do not overlap, and stay valid and free of conflicting access until it has run.
     pub unsafe fn copy(&self, destination: *mut u8, source: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.queue_for_program(|| unsafe { self.queue_copy(destination, source, bytes) })
+    }
+
+    pub(crate) fn queue_for_program(&self, queue: impl FnOnce() -> Result<()>) -> Result<()> {
         Error::check_not_forked(self.origin)?;
         let observer = Observer::of_queueing(self.ordered.id());
         let listening = observer.listen();
-        // SAFETY: the caller's promise.
-        unsafe { self.queue_copy(destination, source, bytes) }?;
+        queue()?;
         drop(listening);
         // After an error the caller takes the ranges for its own again.
         observer.conclude(Ok(())).inspect_err(|_| drop(self.observer.wait(|| self.drain())))

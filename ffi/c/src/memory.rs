@@ -11,9 +11,10 @@ use crate::communicator::{anycclComm_t, device_of};
 use crate::config;
 use crate::config::anycclConfig_t;
 use crate::copy::copy_now;
-use crate::enums::anycclResult_t;
+use crate::enums::{RawDataType, RawRedOp, anycclResult_t};
 use crate::failure::{Failure, Result, guard};
 use crate::handle::Lease;
+use crate::operators;
 use crate::pointers::{Out, required};
 use crate::stream::anycclStream_t;
 
@@ -105,5 +106,24 @@ pub unsafe extern "C" fn anycclMemcpy(
                 None => copy_now(&device_of(comm)?, dst, src, bytes),
             }
         }
+    })
+}
+
+/// Makes each element of `inoutbuff` the result of `op` on it and on that of `inbuff`. No other
+/// rank takes part, so `op` is no average and no created operator. The ranges are apart, and the
+/// stream's device reaches both. `stream` is not NULL. A group does not defer it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn anycclReduceLocal(
+    inbuff: *const c_void,
+    inoutbuff: *mut c_void,
+    count: usize,
+    datatype: RawDataType,
+    op: RawRedOp,
+    stream: anycclStream_t,
+) -> anycclResult_t {
+    // SAFETY: the header's contract.
+    guard("anycclReduceLocal", || unsafe {
+        let (stream, how) = (Lease::of(stream)?, (datatype.checked()?, operators::binary(op)?));
+        Ok(stream.0.reduce_into(inoutbuff.cast(), inbuff.cast(), count, how)?)
     })
 }

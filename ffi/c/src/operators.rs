@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use anyccl::{DataType, Device, Event, Factor, ReduceOp, Stream};
+use anyccl::{DataType, Device, Event, Factor, ReduceOp, Stream, hal};
 
 use crate::enums::{RawRedOp, anycclRedOp_t};
 use crate::failure::{Failure, Result};
@@ -71,6 +71,16 @@ impl DeviceScalar {
 fn pre_mul_sum(data_type: DataType, value: &[u8]) -> Result<ReduceOp> {
     let factor = Factor::from_bytes(data_type, value);
     factor.map(ReduceOp::PreMulSum).ok_or_else(|| Failure::invalid("the scalar is too short"))
+}
+
+/// An operator that combines two values, whatever the number of ranks.
+pub fn binary(RawRedOp(number): RawRedOp) -> Result<hal::Operator> {
+    use hal::Operator::*;
+    let known = [SUM, PROD, MAX, MIN, BIT_AND, BIT_OR, BIT_XOR];
+    let found = known.into_iter().zip([Sum, Prod, Max, Min, And, Or, Xor]).find(|it| it.0 == number);
+    found.map(|it| it.1).ok_or_else(|| {
+        Failure::invalid(format_args!("operator {number} has no meaning within one rank"))
+    })
 }
 
 /// One communicator's created operators, by their number less `FIRST_CREATED`.

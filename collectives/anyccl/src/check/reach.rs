@@ -46,6 +46,16 @@ pub fn locate(
     locate_with(start, bytes, element, device, None, &mut KnownMemory::default())
 }
 
+/// As [`locate`], for a buffer of work on `stream`.
+pub fn locate_for(
+    start: *const u8,
+    bytes: usize,
+    element: usize,
+    stream: &OrderedStream,
+) -> Result<std::result::Result<Location, String>> {
+    locate_with(start, bytes, element, stream.device(), Some(stream), &mut KnownMemory::default())
+}
+
 fn locate_with(
     start: *const u8,
     bytes: usize,

@@ -71,10 +71,30 @@ static void device_scalar(anycclComm_t comm, int rank) {
   OK(anycclMemFree(scalar, comm));
 }
 
+static void within_one_rank(anycclComm_t comm) {
+  int32_t in[2] = {3, -4}, inout[3] = {5, 6, 7};
+  anycclStream_t stream;
+  OK(anycclStreamCreate(&stream, comm));
+  OK(anycclReduceLocal(in, inout, 2, anycclInt32, anycclProd, stream));
+  OK(anycclReduceLocal(in, inout, 2, anycclInt32, anycclMax, stream));
+  OK(anycclReduceLocal(NULL, NULL, 0, anycclInt32, anycclSum, stream));
+  OK(anycclStreamSynchronize(stream));
+  CHECK(inout[0] == 15 && inout[1] == -4 && inout[2] == 7);
+  REFUSED(anycclReduceLocal(in, inout, 2, anycclInt32, anycclAvg, stream), "within one rank");
+  REFUSED(anycclReduceLocal(in, inout, 2, anycclFloat32, anycclBitOr, stream), "not defined on f32");
+  REFUSED(anycclReduceLocal(inout + 1, inout, 2, anycclInt32, anycclSum, stream), "overlap");
+  REFUSED(anycclReduceLocal(in, inout, SIZE_MAX, anycclInt32, anycclSum, stream), "overflows");
+  REFUSED(anycclReduceLocal(NULL, inout, 2, anycclInt32, anycclSum, stream), "the input buffer");
+  REFUSED(anycclReduceLocal(in, (char *)inout + 1, 1, anycclInt32, anycclSum, stream), "aligned");
+  REFUSED(anycclReduceLocal(in, inout, 2, anycclInt32, anycclSum, NULL), "stream");
+  OK(anycclStreamDestroy(stream));
+}
+
 static void one_rank(anycclComm_t comm, int rank) {
   built_in(comm, rank);
   host_scalar(comm, rank);
   device_scalar(comm, rank);
+  within_one_rank(comm);
 }
 
 void test_operators(void) { on_each_rank(one_rank); }
