@@ -2,7 +2,7 @@
 
 #include "abi.h"
 
-/* CUDA's other name for the null stream, so that a group knows the two for one. */
+/* The other name for the null stream. */
 #define LEGACY_STREAM ((cudaStream_t)1)
 
 static ncclResult_t check_type(anycclDataType_t type) {
@@ -10,37 +10,37 @@ static ncclResult_t check_type(anycclDataType_t type) {
   return refuse(anycclInvalidArgument, "the data type is none of NCCL's");
 }
 
-static ncclResult_t wrap(anycclStream_t *wrapped, anycclDataType_t type, ncclComm_t comm,
-                         cudaStream_t stream) {
+ncclResult_t wrap(anycclStream_t *wrapped, anycclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
   if (!comm) return refuse(anycclInvalidArgument, "the communicator is NULL");
   if (is_suspended(comm)) return refuse(anycclInvalidUsage, "the communicator is suspended");
   if (check_type(type)) return anycclInvalidArgument;
-  ncclResult_t result = translate(anycclStreamWrapNative(wrapped, stream ? stream : LEGACY_STREAM, comm));
+  if (!stream || stream == LEGACY_STREAM) stream = vendor.default_stream;
+  ncclResult_t result = translate(anycclStreamWrapNative(wrapped, stream, comm));
   return result ? refuse(result, NULL) : result;
 }
 
-/* A wrapper lasts for one call, since nothing says when the program destroys its stream. */
-#define ON_STREAM(function, ...)                                           \
-  {                                                                        \
-    anycclStream_t wrapped;                                                \
-    ncclResult_t result = wrap(&wrapped, type, comm, stream);              \
-    if (result) return result;                                             \
-    result = translate(function(__VA_ARGS__, comm, wrapped));              \
-    anycclStreamDestroy(wrapped);                                          \
-    return result;                                                         \
-  }
+/* Moving such numbers is fine, since that never looks at their bits. */
+static ncclResult_t check_reducible(anycclDataType_t type, ncclComm_t comm) {
+  int device;
+  bool is_float8 = type == anycclFloat8e4m3 || type == anycclFloat8e5m2;
+  if (!is_float8 || !vendor.has_our_float8 || anycclCommDevice(comm, &device)) return anycclSuccess;
+  if (vendor.has_our_float8(device)) return anycclSuccess;
+  return refuse(anycclInvalidArgument,
+                "on this GPU and runtime the library's 8-bit floats are the fnuz ones, which anyccl "
+                "can move but not reduce; convert them to a wider type");
+}
 
-#define BUFFERS const void *send, void *receive, size_t count, anycclDataType_t type
-#define WHERE ncclComm_t comm, cudaStream_t stream
+#define REDUCING(...) \
+  { if (check_reducible(type, comm)) return anycclInvalidArgument; ON_STREAM(__VA_ARGS__) }
 
 EXPORT ncclResult_t ncclAllReduce(BUFFERS, anycclRedOp_t op, WHERE)
-ON_STREAM(anycclAllReduce, send, receive, count, type, op)
+REDUCING(anycclAllReduce, send, receive, count, type, op)
 
 EXPORT ncclResult_t ncclReduce(BUFFERS, anycclRedOp_t op, int root, WHERE)
-ON_STREAM(anycclReduce, send, receive, count, type, op, root)
+REDUCING(anycclReduce, send, receive, count, type, op, root)
 
 EXPORT ncclResult_t ncclReduceScatter(BUFFERS, anycclRedOp_t op, WHERE)
-ON_STREAM(anycclReduceScatter, send, receive, count, type, op)
+REDUCING(anycclReduceScatter, send, receive, count, type, op)
 
 EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, WHERE)
 ON_STREAM(anycclBroadcast, send, receive, count, type, root)
@@ -100,11 +100,21 @@ UNLESS_CONFIGURED(ncclScatter, type, root)
 
 EXPORT ncclResult_t ncclGroupStart(void) { return start_group(anycclGroupStart()); }
 
-EXPORT ncclResult_t ncclGroupEnd(void) { return end_group(anycclGroupEnd()); }
+_Thread_local ncclResult_t (*after_group)(bool has_run);
+
+static ncclResult_t conclude(ncclResult_t result, bool is_real) {
+  ncclResult_t (*then)(bool) = after_group;
+  if (!then || is_in_group()) return result;
+  after_group = NULL;
+  ncclResult_t later = then(is_real && !result);
+  return result ? result : later;
+}
+
+EXPORT ncclResult_t ncclGroupEnd(void) { return conclude(end_group(anycclGroupEnd()), true); }
 
 EXPORT ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info) {
   double seconds;
-  ncclResult_t result = end_group(anycclGroupEstimateEnd(&seconds));
+  ncclResult_t result = conclude(end_group(anycclGroupEstimateEnd(&seconds)), false);
   if (!is_initialised(info, NCCL_SIMULATION_MAGIC, sizeof *info)) {
     return refuse(anycclInvalidArgument, "the info did not come from NCCL_SIM_INFO_INITIALIZER");
   }

@@ -17,7 +17,7 @@ static ncclResult_t check_config(const void *config) {
 }
 
 EXPORT ncclResult_t ncclGetUniqueId(anycclUniqueId *id) {
-  anycclConfig_t ours = on_cuda();
+  anycclConfig_t ours = on_backend();
   return translate(anycclGetUniqueIdConfig(id, &ours));
 }
 

@@ -2,9 +2,6 @@
 
 #include "abi.h"
 
-#define REFUSED(name, why) \
-  EXPORT ncclResult_t name(void) { return refuse(anycclInvalidUsage, #name ": " why); }
-
 #define DEVICE_API(name) \
   REFUSED(name, "this is anyccl, which does not have NCCL's device API; it has windows of its own")
 
@@ -18,7 +15,7 @@ DEVICE_API(ncclGetMultimemDeviceLeInfo)
 DEVICE_API(ncclGetPeerDeviceLeInfo)
 DEVICE_API(ncclGetPeerDevicePointer)
 
-#define UNSERVED(name) REFUSED(name, "this is anyccl, whose drop-in for NCCL does not have this call")
+#define UNSERVED(name) REFUSED(name, "this is anyccl, whose drop-in does not have this call")
 
 UNSERVED(ncclCommGetUniqueId)
 UNSERVED(ncclCommGrow)

@@ -22,7 +22,7 @@ static const char *unless_set(const char *ours, const char *theirs) {
 
 static bool is_on(const char *value) { return value && strtoll(value, NULL, 0) != 0; }
 
-static void choose_log_level(void) {
+void follow_nccl_debug(void) {
   static const struct {
     const char *theirs, *ours;
   } levels[] = {{"VERSION", "warn"}, {"WARN", "warn"}, {"INFO", "info"}, {"TRACE", "debug"}};
@@ -30,24 +30,29 @@ static void choose_log_level(void) {
   for (size_t nth = 0; wish && nth < sizeof levels / sizeof *levels; nth++) {
     if (strcasecmp(wish, levels[nth].theirs) != 0) continue;
     anycclSetLogLevel(levels[nth].ours);
-    fprintf(stderr, "anyccl %d.%d.%d stands in for NCCL %d.%d.%d\n", ANYCCL_MAJOR, ANYCCL_MINOR,
-            ANYCCL_PATCH, NCCL_VERSION_CODE / 10000, NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100);
+    fprintf(stderr, "anyccl %d.%d.%d stands in for %s %d.%d.%d\n", ANYCCL_MAJOR, ANYCCL_MINOR, ANYCCL_PATCH,
+            vendor.library, NCCL_VERSION_CODE / 10000, NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100);
   }
 }
 
-/* Null unless the program has loaded the driver. It stays loaded. */
-static void *driver_function(const char *name) {
-  void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+static void *open_driver(int flags) {
+  void *driver = NULL;
+  for (const char *const *file = vendor.drivers; *file && !driver; file++) driver = dlopen(*file, flags);
+  return driver;
+}
+
+void *driver_function(const char *name) {
+  void *driver = open_driver(RTLD_LAZY | RTLD_NOLOAD);
   if (!driver) return NULL;
   void *function = dlsym(driver, name);
   dlclose(driver);
   return function;
 }
 
-/* As for the CUDA runtime, a thread that has chosen no device has the first. */
+/* As for the vendors' runtimes, a thread that has chosen no device has the first. */
 static int current_device(void) {
   int device, (*get_device)(int *);
-  *(void **)&get_device = driver_function("cuCtxGetDevice");
+  *(void **)&get_device = driver_function(vendor.get_device);
   return get_device && get_device(&device) == 0 ? device : 0;
 }
 
@@ -55,11 +60,11 @@ static int current_device(void) {
 static bool all_devices_are_peers(void) {
   int count, can, (*init)(unsigned), (*get_count)(int *), (*can_access)(int *, int, int);
   /* The program may not have used the driver yet. It stays loaded, as the backend is about to need it. */
-  void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  *(void **)&init = driver ? dlsym(driver, "cuInit") : NULL;
+  if (!driver_function(vendor.init)) open_driver(RTLD_LAZY);
+  *(void **)&init = driver_function(vendor.init);
   if (!init || init(0) != 0) return false;
-  *(void **)&get_count = driver_function("cuDeviceGetCount");
-  *(void **)&can_access = driver_function("cuDeviceCanAccessPeer");
+  *(void **)&get_count = driver_function(vendor.get_device_count);
+  *(void **)&can_access = driver_function(vendor.can_access_peer);
   if (!get_count || !can_access || get_count(&count) != 0 || count < 2) return false;
   for (int one = 0; one < count; one++) {
     for (int other = 0; other < count; other++) {
@@ -75,11 +80,11 @@ static bool avoids_shared_memory(const anycclConfig_t *config) {
   return is_asked && (config->peerAccess == 0 || !all_devices_are_peers());
 }
 
-anycclConfig_t on_cuda(void) {
+anycclConfig_t on_backend(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, choose_log_level);
+  pthread_once(&once, follow_nccl_debug);
   anycclConfig_t config = ANYCCL_CONFIG_INITIALIZER;
-  config.backend = "cuda";
+  config.backend = vendor.backend;
   config.interfaces = unless_set("ANYCCL_IFNAME", "NCCL_SOCKET_IFNAME");
   if (is_on(unless_set("ANYCCL_RDMA", "NCCL_IB_DISABLE"))) config.rdma = 0;
   if (is_on(unless_set("ANYCCL_PEER_ACCESS", "NCCL_P2P_DISABLE"))) config.peerAccess = 0;
@@ -87,7 +92,7 @@ anycclConfig_t on_cuda(void) {
 }
 
 anycclConfig_t on_current_device(void) {
-  anycclConfig_t config = on_cuda();
+  anycclConfig_t config = on_backend();
   config.device = current_device();
   return config;
 }
@@ -103,7 +108,7 @@ anycclConfig_t for_rank(int rank, HostLabel *label) {
 }
 
 anycclConfig_t for_all_ranks(void) {
-  anycclConfig_t config = on_cuda();
+  anycclConfig_t config = on_backend();
   if (avoids_shared_memory(&config)) config.transport = "tcp";
   return config;
 }
