@@ -23,6 +23,12 @@ pub trait Backend: Send + Sync {
 
     /// Opens a device, in the application's own context where the vendor has such a thing.
     fn open(&self, index: usize) -> Result<Arc<dyn Device>>;
+
+    /// The vendor's own library, if it has NCCL's interface. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn vendor(&self) -> Option<&'static crate::Vendor> {
+        None
+    }
 }
 
 /// What identifies and describes a device.

@@ -19,6 +19,7 @@ mod keyword;
 mod peer_link;
 pub mod plugin;
 mod select;
+mod vendor;
 
 pub use arithmetic::{Average, DataType, Finish, Operator, Reduction, Scalar};
 pub use device::{
@@ -33,6 +34,8 @@ pub use keyword::{Keyword, UnknownKeyword};
 pub use peer_link::{Interconnect, PeerLink};
 #[doc(hidden)]
 pub use select::{Selected, select};
+#[doc(hidden)]
+pub use vendor::Vendor;
 
 /// What a caught panic said.
 #[doc(hidden)]
