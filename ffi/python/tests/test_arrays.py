@@ -6,6 +6,7 @@ import struct
 import sys
 import unittest
 
+import ml_dtypes
 import numpy as np
 from numpy.testing import assert_array_equal as same
 
@@ -37,15 +38,15 @@ class OldDlpack(OnlyDlpack):
         self.__dlpack__ = lambda stream=None: data.__dlpack__()
 
 
-class BytePairs(OldDlpack):
-    """Says that each 16-bit element is a vector of two bytes."""
+class Retyped(OldDlpack):
+    """Says that each element has so many lanes of 8 bits, of the type with DLPack's `code`."""
 
-    def __init__(self, data):
+    def __init__(self, data, code=1, lanes=1):
         super().__init__(data)
-        capsule, bits_offset = data.__dlpack__(), 21
+        capsule, type_offset = data.__dlpack__(), 20
         signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        ctypes.memmove(tensor + bits_offset, struct.pack("<BH", 8, 2), 3)
+        ctypes.memmove(tensor + type_offset, struct.pack("<BBH", code, 8, lanes), 4)
         self.__dlpack__ = lambda stream=None: capsule
 
 
@@ -59,9 +60,24 @@ class Calls(unittest.TestCase):
                     same(it, fold.reduce(stacked(2, 3, dtype=dtype), dtype=dtype))
 
     def test_vectors_are_moved_but_not_reduced_as_numbers(self):
-        dist.broadcast(BytePairs(it := values(RANK, 5, dtype="uint16") * 257), 0)
+        dist.broadcast(pairs := Retyped(it := values(RANK, 5, dtype="uint16") * 257, lanes=2), 0)
         same(it, values(0, 5) * 257)
-        self.assertRaisesRegex(TypeError, "not defined on uint8x2", dist.all_reduce, BytePairs(it))
+        self.assertRaisesRegex(TypeError, "not defined on uint8x2", dist.all_reduce, pairs)
+
+    def test_fnuz_floats_are_moved_but_not_reduced_as_ours(self):
+        ours = {"float8_e4m3fn": 10, "float8_e5m2": 12}
+        fnuz = {"float8_e4m3b11fnuz": 9, "float8_e4m3fnuz": 11, "float8_e5m2fnuz": 13}
+        for name, code in (ours | fnuz).items():
+            dtype = getattr(ml_dtypes, name)
+            for through_dlpack in False, True:
+                it = np.full(5, RANK + 1, dtype)
+                given = Retyped(it.view("uint8"), code) if through_dlpack else it
+                if name in ours:
+                    dist.all_reduce(given, "max")
+                else:
+                    self.assertRaisesRegex(TypeError, f"defined on {name}", dist.all_reduce, given)
+                    dist.broadcast(given, LAST)
+                same(it.astype("f"), RANKS)
 
     def test_averages_and_factors(self):
         dist.all_reduce(it := values(RANK, 4, dtype=np.complex64) * RANKS * 1j, "avg")

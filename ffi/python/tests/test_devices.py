@@ -1,4 +1,4 @@
-"""DLPack device pointers, as ranks under ci/emulate on cuda, xpu and host in turn."""
+"""DLPack device pointers, as ranks under ci/emulate on two vendors' GPUs and the host in turn."""
 
 import contextlib
 import ctypes
@@ -23,6 +23,7 @@ from anyccl._tags import TagUse
 dist.init_process_group(timeout=120, device=0, release_on_failure=os.environ["RANK"] == "3")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
 BACKEND = os.environ["ANYCCL_BACKEND"]
+HAS_STREAMS = BACKEND in ("cuda", "rocm")
 TOTAL = sum(range(1, RANKS + 1))
 
 
@@ -31,12 +32,13 @@ def checked(status):
 
 
 class Cuda:
-    KIND, NOT_READY = 2, 600
+    KIND, NOT_READY, DEFAULT_STREAM = 2, 600, 1
 
     def __init__(self):
         self.driver, context = ctypes.CDLL("libcuda.so.1"), c_void_p()
         checked(self.driver.cuDevicePrimaryCtxRetain(byref(context), 0))
         checked(self.driver.cuCtxSetCurrent(context))
+        self.query, self.wait = self.driver.cuStreamQuery, self.driver.cuStreamSynchronize
 
     def allocate(self, size):
         checked(self.driver.cuMemAlloc_v2(byref(address := c_void_p()), c_size_t(size)))
@@ -45,6 +47,23 @@ class Cuda:
     def copy(self, target, source, size):
         checked(self.driver.cuMemcpyAsync(c_void_p(target), c_void_p(source), c_size_t(size), None))
         checked(self.driver.cuStreamSynchronize(None))
+
+
+class Hip:
+    KIND, NOT_READY, DEFAULT_STREAM = 10, 600, 0
+
+    def __init__(self):
+        self.driver = ctypes.CDLL("libamdhip64.so.7")
+        self.query, self.wait = self.driver.hipStreamQuery, self.driver.hipStreamSynchronize
+
+    def allocate(self, size):
+        checked(self.driver.hipMalloc(byref(address := c_void_p()), c_size_t(size)))
+        return address.value
+
+    def copy(self, target, source, size):
+        ends, any_way = (c_void_p(target), c_void_p(source)), 4
+        checked(self.driver.hipMemcpyAsync(*ends, c_size_t(size), any_way, None))
+        checked(self.wait(None))
 
 
 class Library:
@@ -65,7 +84,7 @@ class Library:
         dist.batch_isend_irecv(calls)[0].wait()
 
 
-DRIVER = Cuda() if BACKEND == "cuda" else Library()
+DRIVER = {"cuda": Cuda, "rocm": Hip}.get(BACKEND, Library)()
 
 
 class ManagedTensor(ctypes.Structure):
@@ -135,33 +154,48 @@ class Devices(unittest.TestCase):
             dist.barrier(gate)
         stream.synchronize()
         same(whole.read(), TOTAL)
-        self.assertEqual(whole.streams, [stream.handle if BACKEND == "cuda" else None])
+        self.assertEqual(whole.streams, [stream.handle if HAS_STREAMS else None])
 
     def test_a_failed_call_holds_its_stream_unless_the_rank_says_that_it_will_ask(self):
         group, stream, it = dist.new_group(range(RANKS)), dist.new_stream(), DeviceArray((9,))
-        if BACKEND != "cuda":
+        if not HAS_STREAMS:
             dist.barrier()
             dist.abort_process_group(group)
             return
         work, handle = dist.all_reduce(it, group=group, stream=stream), c_void_p(stream.handle)
         dist.barrier()
         if RANK == 3:
-            checked(DRIVER.driver.cuStreamSynchronize(handle))
+            checked(DRIVER.wait(handle))
         else:
             while not work.is_completed():
                 time.sleep(0.01)
             # That told the program of no failure.
             time.sleep(1)
-            self.assertEqual(DRIVER.driver.cuStreamQuery(handle), Cuda.NOT_READY)
+            self.assertEqual(DRIVER.query(handle), DRIVER.NOT_READY)
         self.assertRaises(RemoteError, work.wait)
-        checked(DRIVER.driver.cuStreamSynchronize(handle))
+        checked(DRIVER.wait(handle))
 
     def test_the_applications_own_stream(self):
-        stream = dist.new_stream(0 if BACKEND == "cuda" else None)
-        dist.broadcast(it := DeviceArray((9,), RANK + 1), 0, stream=stream).wait()
-        same(it.read(), 1)
-        # DLPack has a number of its own for CUDA's legacy stream.
-        self.assertEqual(it.streams, [1 if BACKEND == "cuda" else None])
+        # The default stream has two handles, and DLPack allows each vendor only one.
+        for handle in 0, 1:
+            stream = dist.new_stream(handle if HAS_STREAMS else None)
+            dist.broadcast(it := DeviceArray((9,), RANK + 1), 0, stream=stream).wait()
+            same(it.read(), 1)
+            self.assertEqual(it.streams, [DRIVER.DEFAULT_STREAM if HAS_STREAMS else None])
+
+    def test_another_vendors_array_is_not_given_this_ones_stream(self):
+        for kind in {Cuda.KIND, Hip.KIND} - {DRIVER.KIND}:
+            it = DeviceArray((9,))
+            it.__dlpack_device__ = lambda kind=kind: (kind, 0)
+            ArrayBatch(communicator(0), dist.new_stream()).buffer(it, "array", "read")
+            self.assertEqual(it.streams, [None])
+
+    def test_each_vendors_pinned_memory_is_no_devices(self):
+        for kind in 3, 11:
+            it = DeviceArray((9,))
+            it.__dlpack_device__ = lambda kind=kind: (kind, 0)
+            buffer = ArrayBatch(communicator(0)).buffer(it, "array", "read")
+            self.assertEqual(buffer.place, "pinned memory")
 
     def test_pure_functions_with_the_callers_allocator(self):
         source = DeviceArray((2 * RANKS,), RANK + 1)
@@ -205,7 +239,7 @@ from test_devices import DRIVER, DeviceArray
 communicator(0).set_timeout(1)
 anyccl._watchdog.watch(dist, communicator(0), ends_process=True)
 dist.irecv(DeviceArray((9,)), 0, stream=(stream := dist.new_stream()))
-DRIVER.driver.cuStreamSynchronize(ctypes.c_void_p(stream.handle))
+DRIVER.wait(ctypes.c_void_p(stream.handle))
 print("the wait has returned")
 """
 
@@ -312,13 +346,13 @@ class UnderPyTorch(unittest.TestCase):
 
     def test_a_plain_tensor_goes_on_a_stream_in_one_step(self):
         it, stream = Tensor((9,), RANK + 1), dist.new_stream()
-        if BACKEND == "cuda":
+        if HAS_STREAMS:
             calls = _native.TensorCalls(communicator(0), [Tensor], it.layout, [(it.dtype, "f32")])
             self.assertIsNone(calls.make("all_reduce", it, it, "sum", 0, 0, False, stream))
             stream.synchronize()
         else:
             dist.all_reduce(DeviceArray((9,), RANK + 1))
-        same(it.read(), TOTAL if BACKEND == "cuda" else RANK + 1)
+        same(it.read(), TOTAL if HAS_STREAMS else RANK + 1)
 
     def test_the_watchdog_ends_a_process_that_waits_behind_a_failed_call(self):
         if RANK == 0:

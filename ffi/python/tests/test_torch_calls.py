@@ -29,7 +29,7 @@ from torch_ranks import (
     values,
 )
 
-import anyccl
+import anyccl.torch
 from anyccl.torch._versions import HAS_PYTHON_BACKENDS
 
 warnings.filterwarnings("ignore", category=FutureWarning)
@@ -213,6 +213,17 @@ class BesideArithmetic(Case):
             dist.all_gather_into_tensor(whole.view(dtype), data)
             parts = [values(rank, 4 * dtype.itemsize, dtype=torch.uint8) for rank in EVERYONE]
             self.same(whole, torch.stack(parts), dtype)
+
+    def test_fnuz_floats_are_not_reduced_as_ours(self):
+        for dtype in torch.float8_e4m3fnuz, torch.float8_e5m2fnuz:
+            data = own(RANKS, dtype=torch.uint8).view(dtype)
+            for reduce in (
+                dist.all_reduce,
+                anyccl.torch.all_reduce,
+                lambda it: dist.reduce(it, 0),
+                lambda it: dist.reduce_scatter_tensor(it[:1].clone(), it),
+            ):
+                self.assertRaisesRegex(TypeError, "not defined on float8_e.m.fnuz", reduce, data)
 
     def test_lists_of_unequal_sizes(self):
         dist.all_gather(parts := [blank(rank, 3) for rank in EVERYONE], own(RANK, 3))

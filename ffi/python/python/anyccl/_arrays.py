@@ -10,11 +10,19 @@ from . import _native
 from ._batch import Access, Batch, Buffer
 from ._elements import Element, element
 
-_DLPACK_PLACES = {1: "the host", 3: "pinned memory"}
-_DLPACK_CUDA = {2, 13}
+_DLPACK_PLACES = {1: "the host", 3: "pinned memory", 11: "pinned memory"}
+# The kinds of device whose producers take a stream, with the backend whose streams those are.
+_DLPACK_BACKENDS = {2: "cuda", 13: "cuda", 10: "rocm"}
 _DLPACK_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_DLPACK_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
-_CUDA_LEGACY_STREAM = 1
+_DLPACK_TYPES = {
+    6: "bool",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+}
+_NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = range(3)
 _STRUCT_FAMILIES = {"bhilqn": "int", "BHILQN": "uint", "efd": "float"}
 _STRUCT_CODES = {"f16": "e", "f32": "f", "f64": "d", "bf16": "f"}
 
@@ -38,12 +46,21 @@ def _from_numpy(array: Any) -> _Export:
     return _Export(array, address, kind, array.shape, flags.c_contiguous, flags.writeable)
 
 
-def _from_dlpack(array: Any, stream: _native.Stream | None) -> _Export:
+def _dlpack_stream(backend: str, handle: int) -> int:
+    """Both runtimes have two handles for the default stream, and DLPack allows each only one."""
+    if handle in (_NULL_STREAM, _LEGACY_STREAM):
+        return _LEGACY_STREAM if backend == "cuda" else _NULL_STREAM
+    if handle == _PER_THREAD_STREAM and backend == "rocm":
+        raise ValueError("DLPack has no number for HIP's per-thread stream")
+    return handle
+
+
+def _from_dlpack(array: Any, backend: str, stream: _native.Stream | None) -> _Export:
     device, index = array.__dlpack_device__()
-    # The producer puts its own work ahead of ours on that stream.
+    # The producer puts its own work ahead of ours on that stream. Another vendor's would crash it.
     options = {}
-    if stream and device in _DLPACK_CUDA:
-        options["stream"] = stream.handle or _CUDA_LEGACY_STREAM
+    if stream and _DLPACK_BACKENDS.get(device) == backend:
+        options["stream"] = _dlpack_stream(backend, stream.handle)
     try:
         capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
@@ -96,7 +113,7 @@ class ArrayBatch(Batch[Any]):
             if is_numpy(array):
                 it = _from_numpy(array)
             elif hasattr(array, "__dlpack__"):
-                it = _from_dlpack(array, self.stream)
+                it = _from_dlpack(array, self.comm.backend, self.stream)
             else:
                 it = _from_buffer(array)
         except (TypeError, ValueError, BufferError) as error:

@@ -49,7 +49,7 @@ def init_process_group(
 ) -> None:
     """Joins the other ranks at `tcp://host:port`, `file://path` or `env://`, or through a store.
 
-    `backend` is `cuda`, `xpu`, `host` or a plug-in. What is left out comes from the environment.
+    `backend` is `cuda`, `rocm`, `xpu`, `host` or a plug-in. The environment gives what is left out.
     `plans` are algorithms of your own, which run the calls that they fit.
     `release_on_failure` declares that the program checks a call's `Work` or stream after each wait
     through its GPU vendor's API, so that the stream may go on at once behind a failed call.

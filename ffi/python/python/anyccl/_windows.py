@@ -9,7 +9,7 @@ from ._batch import Access
 from ._errors import UnsupportedError
 from ._native import Memory, Stream
 
-_DLPACK_DEVICES = {"host": 1, "cuda": 2, "xpu": 14}
+_DLPACK_DEVICES = {"host": 1, "cuda": 2, "rocm": 10, "xpu": 14}
 
 
 def _natural(number: int, name: str) -> int:

@@ -18,6 +18,7 @@ from .. import _native
 from .._elements import Op, PreMulSum
 from .._windows import Window
 from . import _monitored, _sparse, _versions
+from ._devices import kind_of
 from ._launch import MESSAGES, Launcher
 from ._observer import OBSERVING, Reporter
 from ._order import OUTSTANDING, is_in_callback
@@ -30,7 +31,7 @@ from ._xpu import own_index, torch_index
 Tensors = list[Tensor]
 Add = Callable[[TensorBatch], None]
 
-BUILT_IN = "cuda", "xpu", "host"
+BUILT_IN = "cuda", "rocm", "xpu", "host"
 _UNSET = timedelta(0)
 _BLOCKING = AllgatherOptions()
 _BLOCKING.asyncOp = False
@@ -202,8 +203,8 @@ class ProcessGroupAnyccl(Base):
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> HostWork | None:
         # As with NCCL, it comes after the work on the current stream.
-        kind, device = self.place
-        if kind in ("cuda", "xpu") and getattr(torch, kind).is_initialized():
+        backend, device = self.place
+        if (kind := kind_of(backend)) and getattr(torch, kind).is_initialized():
             getattr(torch, kind).current_stream(device).synchronize()
         if timeout is not None:
             opts = BarrierOptions()

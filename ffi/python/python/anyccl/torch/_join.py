@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import Backend
 
+from ._devices import GPUS, backend_for
 from ._group import BUILT_IN, ProcessGroupAnyccl, backend_of
 from ._replace import Replaced
 from ._versions import Setting
-
-_GPUS = "cuda", "xpu"
 
 
 class Devices(Sequence[str]):
     """The kinds that this machine has. Looking for them any earlier would spoil a later fork."""
 
     def _kinds(self) -> list[str]:
-        return ["cpu", *(kind for kind in _GPUS if getattr(torch, kind).is_available())]
+        return ["cpu", *(kind for kind in GPUS if getattr(torch, kind).is_available())]
 
     def __getitem__(self, index: Any) -> Any:
         return self._kinds()[index]
@@ -62,7 +61,7 @@ def _place(
     if asked == "gloo" or kinds == {"cpu"} and len(Devices()) > 1:
         return "host", None
     if bound:
-        return ("host", None) if bound.type == "cpu" else (bound.type, bound.index)
+        return ("host", None) if bound.type == "cpu" else (backend_for(bound.type), bound.index)
     # A later group has the first one's, whatever is current by then.
     with contextlib.suppress(ValueError):
         backend, device = backend_of(None).place
@@ -77,4 +76,4 @@ def _place(
     # Device 0 is also what a script has that is yet to choose.
     module = getattr(torch, kind)
     may_choose = module.is_initialized() and not os.environ.get("ANYCCL_DEVICE")
-    return kind, module.current_device() or None if may_choose else None
+    return backend_for(kind), module.current_device() or None if may_choose else None

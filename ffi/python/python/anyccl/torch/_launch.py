@@ -18,6 +18,7 @@ from .. import _native, _watchdog
 from .._errors import AbortedError, AnycclError
 from .._tags import TagUse
 from .._work import Work
+from ._devices import kind_of
 from ._observer import OBSERVING
 from ._order import OUTSTANDING, Order
 from ._tensors import TensorBatch, plain_calls
@@ -33,7 +34,7 @@ class Launcher:
         self.order, self.timeouts = Order(comm.abort), Timeouts(comm, timeout)
         # How many there have been, and the number of the last that no callback of the group made.
         self.collectives = self.newest = 0
-        self._is_on_host, self._is_on_cuda = comm.backend == "host", comm.backend == "cuda"
+        self._is_on_host, self._is_on_cuda = comm.backend == "host", kind_of(comm.backend) == "cuda"
         self._tags = TagUse(comm)
         self._side_streams: dict[object, torch.cuda.Stream] = {}
         # PyTorch never destroys a stream of its own.

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._batch import Access, Batch, Buffer
 from .._elements import Element, element
 from .._native import Communicator, TensorCalls
+from ._devices import backend_for, kind_of
 from ._xpu import torch_index
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -71,9 +72,15 @@ class TensorBatch(Batch[Tensor]):
         return bytes(factor.detach().to(dtype).reshape(1).view(torch.uint8).tolist())
 
     def _checked(self, device: torch.device, name: str) -> torch.device:
-        index = torch_index(self.comm.backend, self.comm.device)
-        if (device.type, device.index) != (self.comm.backend, index):
-            own = f"{self.comm.backend}:{index}"
+        backend = self.comm.backend
+        if {needed := backend_for(device.type), backend} == {"cuda", "rocm"}:
+            raise ValueError(
+                f"{name} is on {device}, and this PyTorch drives {needed} GPUs, but this rank has "
+                f"joined on {backend}; unset ANYCCL_BACKEND"
+            )
+        index = torch_index(backend, self.comm.device)
+        if (needed, device.index) != (backend, index):
+            own = f"{kind_of(backend) or backend}:{index}"
             raise ValueError(
                 f"{name} is on {device}, but this rank has joined on {own}; "
                 "give init_process_group a device_id"
