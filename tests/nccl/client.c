@@ -1,9 +1,8 @@
-/* Rank 0 of the mixed job, which knows only NVIDIA's headers. It writes the id to each argument. */
-
-#include <cuda.h>
-#include <nccl.h>
+/* A rank of the mixed job that knows only its vendor's headers. Rank 0 writes the id to each argument, and
+ * any other reads it from its one. */
 
 #include "expect.h"
+#include "gpu.h"
 
 #define API(name) nccl##name
 typedef cudaStream_t Stream;
@@ -21,17 +20,19 @@ int main(int argc, char **argv) {
   CUcontext context;
   OK(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 1) || cuCtxSetCurrent(context));
   ncclUniqueId id;
-  OK(ncclGetUniqueId(&id));
+  int rank = atoi(getenv("RANK"));
+  if (rank == 0) OK(ncclGetUniqueId(&id));
   for (int peer = 1; peer < argc; peer++) {
-    FILE *pipe = fopen(argv[peer], "w");
-    EXPECT(pipe && fwrite(&id, sizeof id, 1, pipe) == 1 && fclose(pipe) == 0);
+    FILE *pipe = fopen(argv[peer], rank ? "r" : "w");
+    EXPECT(pipe && (rank ? fread(&id, sizeof id, 1, pipe) : fwrite(&id, sizeof id, 1, pipe)) == 1);
+    OK(fclose(pipe));
   }
   ncclComm_t comm;
   CUdeviceptr input, output;
-  OK(ncclCommInitRank(&comm, RANKS, id, 0));
+  OK(ncclCommInitRank(&comm, RANKS, id, rank));
   OK(cuMemAlloc(&input, 4 * ALL) || cuMemAlloc(&output, 4 * ALL));
   /* The default stream, which the copies also follow. */
-  run_job(0, comm, NULL, (void *)input, (void *)output);
+  run_job(rank, comm, NULL, (void *)input, (void *)output);
   OK(cuMemFree(input) || cuMemFree(output) || ncclCommDestroy(comm));
   puts("right");
   return 0;

@@ -1,4 +1,4 @@
-/* The mixed job, in terms that both NCCL and anyccl have. Rank 0 is NCCL's client. The includer
+/* The mixed job, in terms that both NCCL and anyccl have. Rank 0 is a drop-in's client. The includer
  * defines API(Name), and `upload` and `download` for COUNT * RANKS floats.
  * cudarc/src/main.rs is rank 0 of the same job. */
 

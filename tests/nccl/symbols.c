@@ -1,12 +1,33 @@
-/* Calls every symbol of the drop-in as NVIDIA's header declares it, with one thread for two ranks. */
+/* Calls every symbol of the drop-in as the vendor's header declares it, with one thread for two ranks.
+ * RCCL's header is that of an earlier NCCL, with calls of its own. */
 
-#include <cuda.h>
-#include <nccl.h>
+#include <anyccl.h>
 #include <stdbool.h>
 #include <string.h>
 
 #include "expect.h"
+#include "gpu.h"
 
+#ifdef __HIP_PLATFORM_AMD__
+#define IS_RCCL 1
+#else
+#define IS_RCCL 0
+#endif
+
+/* The drop-in passes these on as they are. */
+#define SAME(name) _Static_assert((int)nccl##name == (int)anyccl##name, #name)
+#define ALL_SAME(a, b, c, d) SAME(a); SAME(b); SAME(c); SAME(d)
+ALL_SAME(Int8, Uint8, Int32, Uint32);
+ALL_SAME(Int64, Uint64, Float16, Float32);
+ALL_SAME(Float64, Bfloat16, Float8e4m3, Float8e5m2);
+ALL_SAME(Sum, Prod, Max, Min);
+ALL_SAME(Avg, NumOps, ScalarDevice, ScalarHostImmediate);
+ALL_SAME(Success, UnhandledCudaError, SystemError, InternalError);
+ALL_SAME(InvalidArgument, InvalidUsage, RemoteError, InProgress);
+_Static_assert(sizeof(ncclUniqueId) == sizeof(anycclUniqueId), "the id");
+_Static_assert(NCCL_SPLIT_NOCOLOR == ANYCCL_SPLIT_NOCOLOR && NCCL_SHRINK_ABORT == ANYCCL_SHRINK_ABORT, "flags");
+
+#if !IS_RCCL
 /* NVIDIA declares these in a header for C++. */
 typedef struct {
   size_t size;
@@ -25,6 +46,7 @@ ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t, size_t, void **);
 ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t, size_t, int, void **);
 ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t, size_t, void *, size_t *);
 ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t, size_t, int, void *, size_t *);
+#endif
 
 enum { RANKS = 2, WORDS = 4 };
 
@@ -54,12 +76,19 @@ static bool outputs_are(const int expected[RANKS * WORDS]) {
 }
 #define EXPECT_OUTPUTS(...) EXPECT(outputs_are((const int[RANKS * WORDS]){__VA_ARGS__}))
 
+#if IS_RCCL
+#define BOTH_FORMS(name, arguments, ...)   \
+  TOGETHER(name(UNWRAP arguments, WHERE)); \
+  EXPECT_OUTPUTS(__VA_ARGS__)
+#define ncclAlltoAll(...) ncclAllToAll(__VA_ARGS__)
+#else
 /* Each is made plainly, and in a later NCCL's form with no config. */
 #define BOTH_FORMS(name, arguments, ...)             \
   TOGETHER(name(UNWRAP arguments, WHERE));           \
   EXPECT_OUTPUTS(__VA_ARGS__);                       \
   TOGETHER(name##Config(UNWRAP arguments, WHERE, NULL)); \
   EXPECT_OUTPUTS(__VA_ARGS__)
+#endif
 #define UNWRAP(...) __VA_ARGS__
 
 static void collectives(void) {
@@ -120,6 +149,12 @@ static void refusals(void) {
   EXPECT_OUTPUTS(0);
   REFUSED(ncclBroadcast(BUFFERS, 1, ncclInt, 2, WHERE), ncclInvalidArgument, "root");
   REFUSED(ncclSend(inputs[r], 1, ncclInt, 0, NULL, NULL), ncclInvalidArgument, "NULL");
+#if IS_RCCL
+  REFUSED(mscclLoadAlgo("plan.xml", any, 0), ncclInvalidUsage, "ANYCCL_ALGO_PATH");
+  REFUSED(mscclRunAlgo(any, any, any, any, any, any, 0, ncclInt, 0, 0, ncclSum, 0, WHERE), ncclInvalidUsage,
+          "mscclRunAlgo");
+  REFUSED(mscclUnloadAlgo(0), ncclInvalidUsage, "mscclUnloadAlgo");
+#else
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
   REFUSED(ncclAllGatherConfig(BUFFERS, 1, ncclInt, WHERE, &config), ncclInvalidUsage, "no config");
 
@@ -142,8 +177,49 @@ static void refusals(void) {
   REFUSED(ncclSignal(1, 0, 0, 0, WHERE), no, "ncclSignal");
   REFUSED(ncclWaitSignal(0, any, WHERE), no, "ncclWaitSignal");
   REFUSED(ncclSetEncryption(any), no, "ncclSetEncryption");
+#endif
 }
 
+#if IS_RCCL
+static void uneven_all_to_all(void) {
+  static const size_t sent[RANKS][RANKS] = {{1, 2}, {0, 1}}, received[RANKS][RANKS] = {{1, 0}, {2, 1}};
+  static const size_t from[RANKS] = {3, 0}, to[RANKS] = {1, 0};
+  __typeof__(ncclAllToAllv) ncclAlltoAllv;
+  TOGETHER(ncclAllToAllv(inputs[r], sent[r], from, outputs[r], received[r], to, ncclInt, WHERE));
+  EXPECT_OUTPUTS(0, 4, 0, 0, 11, 1, 2, 0);
+  TOGETHER(ncclAlltoAllv(inputs[r], sent[r], from, outputs[r], received[r], to, ncclInt, WHERE));
+  EXPECT_OUTPUTS(0, 4, 0, 0, 11, 1, 2, 0);
+}
+
+/* Each rank has a bias of its own, which is the second half of its input. */
+#define BIASED(op, stream) ncclAllReduceWithBias(BUFFERS, 2, ncclInt, op, comms[r], stream, inputs[r] + 2)
+
+static void biases(void) {
+  TOGETHER(BIASED(ncclSum, streams[r]));
+  EXPECT_OUTPUTS(15, 18, 0, 0, 25, 28);
+  TOGETHER(BIASED(ncclMax, streams[r]));
+  EXPECT_OUTPUTS(11, 12, 0, 0, 13, 14);
+  TOGETHER(BIASED(ncclAvg, streams[r]));
+  EXPECT_OUTPUTS(9, 11, 0, 0, 19, 21);
+  TOGETHER(BIASED(ncclProd, r ? NULL : CU_STREAM_LEGACY));
+  EACH_RANK OK(cuStreamSynchronize(NULL));
+  EXPECT_OUTPUTS(33, 96, 0, 0, 143, 336);
+
+  const int r = 0;
+  ncclComm_t alone;
+  ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
+  OK(ncclGroupStart() || BIASED(ncclSum, streams[r]) || ncclGroupSimulateEnd(&info));
+  OK(ncclGroupStart() || BIASED(ncclSum, streams[r]));
+  REFUSED(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, WHERE, NULL), ncclInvalidArgument, "NULL");
+  REFUSED(ncclGroupEnd(), ncclInvalidArgument, "NULL");
+  REFUSED(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, WHERE, outputs[r]), ncclInvalidArgument, "overwrite");
+  EXPECT_OUTPUTS(0);
+  OK(ncclCommInitAll(&alone, 1, NULL));
+  OK(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, alone, streams[r], inputs[r] + 2));
+  EXPECT_OUTPUTS(4, 6);
+  OK(ncclCommDestroy(alone));
+}
+#else
 static void suspension(void) {
   const int r = 0;
   TOGETHER(ncclAllReduce(BUFFERS, 1, ncclInt, ncclMin, WHERE));
@@ -153,16 +229,39 @@ static void suspension(void) {
   REFUSED(ncclCommResume(comms[r]), ncclInvalidUsage, "not suspended");
   EXPECT_OUTPUTS(1, 0, 0, 0, 1);
 }
+#endif
+
+/* To RCCL on a gfx942 these are the fnuz types. */
+static void float8(void) {
+  for (ncclDataType_t type = ncclFloat8e4m3; type <= ncclFloat8e5m2; type++) {
+    TOGETHER(ncclBroadcast(BUFFERS, 4, type, 1, WHERE));
+    EXPECT_OUTPUTS(11, 0, 0, 0, 11);
+    if (IS_RCCL) {
+      const int r = 0;
+      REFUSED(ncclAllReduce(BUFFERS, 4, type, ncclMax, WHERE), ncclInvalidArgument, "fnuz");
+      REFUSED(ncclReduce(BUFFERS, 4, type, ncclSum, 0, WHERE), ncclInvalidArgument, "fnuz");
+      REFUSED(ncclReduceScatter(BUFFERS, 4, type, ncclSum, WHERE), ncclInvalidArgument, "fnuz");
+#if IS_RCCL
+      REFUSED(ncclAllReduceWithBias(BUFFERS, 4, type, ncclSum, WHERE, inputs[r]), ncclInvalidArgument, "fnuz");
+#endif
+    } else {
+      TOGETHER(ncclAllReduce(BUFFERS, 4, type, ncclMax, WHERE));
+      EXPECT_OUTPUTS(11, 0, 0, 0, 11);
+    }
+  }
+}
 
 /* Checks what `made` says of itself and that it works, and destroys it. */
 static void try_out(ncclComm_t made[RANKS], int first_rank) {
   EACH_RANK {
     int count, rank, device;
-    Properties it = {sizeof it, NCCL_API_MAGIC, NCCL_VERSION_CODE, .deviceApiSupport = true};
-    OK(ncclCommCount(made[r], &count) || ncclCommUserRank(made[r], &rank) ||
-       ncclCommCuDevice(made[r], &device) || ncclCommQueryProperties(made[r], &it));
+    OK(ncclCommCount(made[r], &count) || ncclCommUserRank(made[r], &rank) || ncclCommCuDevice(made[r], &device));
     EXPECT(count == RANKS && rank == (r ^ first_rank) && device == r);
+#if !IS_RCCL
+    Properties it = {sizeof it, NCCL_API_MAGIC, NCCL_VERSION_CODE, .deviceApiSupport = true};
+    OK(ncclCommQueryProperties(made[r], &it));
     EXPECT(it.nRanks == count && it.rank == rank && it.cudaDev == r && !it.deviceApiSupport);
+#endif
   }
   TOGETHER(ncclAllGather(BUFFERS, 1, ncclInt, made[r], streams[r]));
   TOGETHER(ncclCommFinalize(made[r]));
@@ -195,12 +294,15 @@ static void communicators(void) {
 /* Rank 1 aborts while rank 0 waits for it. Rank 0 is told, gives its buffers up, and goes on alone. */
 static void failure(void) {
   int r = 0, count;
-  void *handle, *buffer;
+  void *handle;
   ncclWindow_t window;
   ncclResult_t state;
   OK(cuCtxSetCurrent(contexts[r]) || ncclCommRegister(comms[r], inputs[r], 4, &handle));
   OK(ncclCommWindowRegister(comms[r], inputs[r], 4, &window, NCCL_WIN_DEFAULT));
+#if !IS_RCCL
+  void *buffer;
   EXPECT(ncclWinGetUserPtr(comms[r], window, &buffer) == ncclSuccess && buffer == inputs[r]);
+#endif
   EXPECT(ncclCommGetAsyncError(comms[r], &state) == ncclSuccess && state == ncclSuccess);
   OK(ncclAllReduce(BUFFERS, 1, ncclInt, ncclSum, WHERE) || ncclCommAbort(comms[1]));
   while (state == ncclSuccess) OK(ncclCommGetAsyncError(comms[r], &state));
@@ -232,7 +334,14 @@ int main(void) {
   operators();
   graphs();
   refusals();
+  float8();
+#if IS_RCCL
+  uneven_all_to_all();
+  biases();
+  ncclResetDebugInit();
+#else
   suspension();
+#endif
   communicators();
   failure();
   EACH_RANK OK(ncclMemFree(inputs[r]) || ncclMemFree(outputs[r]) || cuStreamDestroy(streams[r]));
