@@ -1,4 +1,4 @@
-// The executor kernel, in CUDA C: one launch runs whole Programs, and speaks the link protocol itself.
+// The executor kernel, in CUDA C and HIP: one launch runs whole Programs, and speaks the link protocol itself.
 //
 // The grid is teams of blocks, each with a plan. Every block of a team runs the whole plan by itself, on
 // its own channels. It takes the lanes in turn, and tries each one's next step, which never waits.
@@ -31,8 +31,9 @@ typedef struct {
 } FoldArgs;
 
 INLINE Buffer resolve(const u64 *state, u64 operand) {
+    operand = UNIFORM(operand);
     if ((i64)operand >= 0) return (Buffer)operand;
-    return ((const Link *)(state + (operand << 1 >> 33)))->payload + (u32)operand;
+    return UNIFORM(((const Link *)(state + (operand << 1 >> 33)))->payload) + (u32)operand;
 }
 
 INLINE Buffer later_source(const FoldArgs *args, u32 index) { return resolve(args->state, args->operands[index]); }
@@ -47,7 +48,7 @@ INLINE Buffer later_destination(const FoldArgs *args, u32 index) {
 
 // A Give packs its messages from a buffer, so a fold then leaves them out.
 INLINE void run_fold(const Block &block, const Fold *step, bool is_packing) {
-    LOAD(Fold, fold, step);
+    LOAD_UNIFORM(Fold, fold, step);
     const u64 *operands = items_of<u64>(step);
     u32 sources = fold->source_count, count = fold->count, type = fold->type;
     u32 destinations = is_packing ? fold->buffer_count : item_count(fold->step) - sources;
@@ -78,7 +79,7 @@ INLINE u32 run_lane(const Block &block, const u64 *lanes, u32 place, bool &has_m
     bool is_packing = false, are_packets = false;
     while (place != NO_STEP) {
         const Subject *at = (const Subject *)(block.steps + place);
-        LOAD(Subject, step, at);
+        LOAD_UNIFORM(Subject, step, at);
         u32 kind = step->step.kind_and_items & 0xff;
         bool has_run = true;
         if (kind == FOLD) {
@@ -91,17 +92,17 @@ INLINE u32 run_lane(const Block &block, const u64 *lanes, u32 place, bool &has_m
             start_draining(call_of(block, step));
         } else {
             at = kind == GIVE ? (const Subject *)(block.steps + step->place) : at;
-            LOAD(Subject, subject, at);
+            LOAD_UNIFORM(Subject, subject, at);
             Call *own = call_of(block, subject);
-            if (kind == END && own->flags & HAS_ROOT) {
+            if (kind == END && UNIFORM(own->flags) & HAS_ROOT) {
                 if (threadIdx.x == 0) own->past = digest(own->fingerprint);
                 __syncthreads();
             }
             LOAD(Call, call, own);
-            bool uses_rings = call->flags & HAS_HOST_LINKS;
+            bool uses_rings = UNIFORM(call->flags) & HAS_HOST_LINKS;
             if (kind == TAKE) {
                 has_run = try_take(block, call, subject, items_of<Message>(at), are_packets);
-                is_packing = call->is_packing;
+                is_packing = UNIFORM(call->is_packing);
                 uses_rings = !has_run && (uses_rings || block.is_impatient);
             } else if (kind == GIVE) {
                 has_run = are_packets || try_release(block, call, subject, items_of<Message>(at));
@@ -134,7 +135,7 @@ INLINE bool pause(Block &block, Idleness &idle) {
     if (idle.rounds++ == 0) idle.since = read_clock();
     sleep_briefly();
     if (!block.is_impatient) {
-        block.is_impatient = !all_agree(threadIdx.x != 0 || read_clock() - idle.since < PATIENCE);
+        block.is_impatient = !all_agree(threadIdx.x != 0 || ((read_clock() - idle.since) & CLOCK_MASK) < PATIENCE);
         return true;
     }
     if (idle.rounds % ABORT_CHECK_ROUNDS != 0) return true;
@@ -152,13 +153,13 @@ INLINE bool pause(Block &block, Idleness &idle) {
 // Says whether it has run the whole plan, and not been aborted.
 INLINE bool run_plan(Block &block) {
     const Header *header = (const Header *)block.state;
-    u32 lane_count = header->lane_count;
-    u64 *lanes = block.state + header->state_words - lane_count;
+    u32 lane_count = UNIFORM(header->lane_count);
+    u64 *lanes = block.state + UNIFORM(header->state_words) - lane_count;
     Idleness idle = {};
     for (;;) {
         bool has_moved = false, is_finished = true;
         KEEP_ROLLED for (u32 lane = 0; lane < lane_count; lane++) {
-            u32 start = (u32)lanes[lane], place = run_lane(block, lanes, start, has_moved);
+            u32 start = UNIFORM((u32)lanes[lane]), place = run_lane(block, lanes, start, has_moved);
             is_finished &= place == NO_STEP;
             if (place == start) continue;
             if (threadIdx.x == 0) lanes[lane] = place;
@@ -179,14 +180,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) run_kernel_plans(IN_PLA
     __shared__ u64 shared[SHARED_WORDS];
     u32 team = blockIdx.x / launch.team_blocks, member = blockIdx.x - team * launch.team_blocks;
     bool is_inline = !launch.plans;
-    const u64 *plan = (is_inline ? as_generic(launch.inline_plans) : launch.plans) + team * launch.words;
+    const u64 *plan = (is_inline ? ADDRESS_IN_PARAMETER(launch, inline_plans) : launch.plans) + team * launch.words;
     u64 *state = launch.work ? launch.work + (u64)blockIdx.x * launch.work_words : shared;
     EACH(word, is_inline ? launch.words : ((const Header *)plan)->state_words) state[word] = plan[word];
     __syncthreads();
 
     const Header *header = (const Header *)state;
-    const u64 *steps = (is_inline ? state : plan) + header->state_words;
-    Block block = {state, steps, header->aborted, launch.epoch, member, header->blocks, false};
+    const u64 *steps = (is_inline ? state : plan) + UNIFORM(header->state_words);
+    Block block = {state, steps, header->aborted, launch.epoch, member, UNIFORM(header->blocks), false};
     bool has_ended = member >= block.blocks || run_plan(block);
     if (threadIdx.x != 0) return;
     if (!has_ended && member == 0) revoke_references(state);

@@ -41,6 +41,18 @@ INLINE u32 round_to_f16(float value) {
 
 INLINE float divide_f32(float dividend, u32 divisor) { return __fdiv_rn(dividend, (float)divisor); }
 
+#elif defined(__HIP__)
+
+// LLVM would otherwise fuse a conversion with the arithmetic beside it, which can drop a rounding.
+INLINE float opaque(float value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
+INLINE float widen_f16(u16 bits) { return opaque(__builtin_bit_cast(_Float16, bits)); }
+INLINE u32 round_to_f16(float value) { return __builtin_bit_cast(u16, (_Float16)opaque(value)); }
+INLINE float divide_f32(float dividend, u32 divisor) { return dividend / (float)divisor; }
+
 #else
 
 INLINE float widen_f16(u16 bits) {

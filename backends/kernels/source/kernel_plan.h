@@ -159,6 +159,7 @@ INLINE Link *link_of(const Block &block, const Message *message) {
 
 // A copy, whose loads all start at once. Loads behind branches would each wait for the last.
 #define LOAD(Type, name, from) const Type name##_copy = *(from), *name = &name##_copy
+#define LOAD_UNIFORM(Type, name, from) const Type name##_copy = UNIFORM(*(from)), *name = &name##_copy
 
 #define EACH(index, count) \
     KEEP_ROLLED for (u32 index = threadIdx.x; index < (u32)(count); index += THREADS)

@@ -9,7 +9,9 @@ INLINE void store_system(u32 *word, u32 value);
 INLINE void store_system(u64 *word, u64 value);
 INLINE void store_device(u64 *word, u64 value);
 
-// The same for two neighbouring words, aligned as a pair. Only each word is atomic.
+// The same for two words, of which only each is atomic. Neighbours are aligned as a pair. The other two
+// take words that are PAIR_GAP apart.
+INLINE void load_system_neighbours(const u64 *words, u64 &first, u64 &second);
 INLINE void load_system_pair(const u64 *words, u64 &first, u64 &second);
 INLINE void store_system_pair(u64 *words, u64 first, u64 second);
 
@@ -28,14 +30,16 @@ INLINE bool all_agree(bool vote);
 // Lets other threads run between two looks at a word.
 INLINE void sleep_briefly();
 
-// An address in a parameter, for ordinary loads.
-INLINE const u64 *as_generic(const u64 *parameter);
-
-// A count of cycles, which wraps.
+// A count of cycles, which wraps after CLOCK_MASK.
 INLINE u32 read_clock();
+
+// Each target also defines ADDRESS_IN_PARAMETER(parameter, field): where ordinary loads find an array in
+// the kernel's only parameter.
 
 #ifdef __CUDACC__
 #include "ordering_ptx.h"
+#elif defined(__HIP__)
+#include "ordering_amdgpu.h"
 #else
 #error "this target has no memory orderings"
 #endif

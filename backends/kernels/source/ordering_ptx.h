@@ -17,8 +17,14 @@ ACCESSORS(system, "sys", u32, "r")
 ACCESSORS(system, "sys", u64, "l")
 ACCESSORS(device, "gpu", u64, "l")
 
-INLINE void load_system_pair(const u64 *words, u64 &first, u64 &second) {
+INLINE void load_system_neighbours(const u64 *words, u64 &first, u64 &second) {
     asm volatile("ld.relaxed.sys.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(words));
+}
+
+#define PAIR_GAP 1
+
+INLINE void load_system_pair(const u64 *words, u64 &first, u64 &second) {
+    load_system_neighbours(words, first, second);
 }
 
 INLINE void store_system_pair(u64 *words, u64 first, u64 second) {
@@ -43,6 +49,10 @@ INLINE const u64 *as_generic(const u64 *parameter) {
     asm("" : "+l"(parameter));
     return parameter;
 }
+
+#define ADDRESS_IN_PARAMETER(parameter, field) as_generic(parameter.field)
+
+#define CLOCK_MASK (~0u)
 
 INLINE u32 read_clock() {
     u32 cycles;

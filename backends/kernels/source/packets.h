@@ -27,8 +27,12 @@ INLINE u32 nth_unit(const Share &share, u32 nth) {
     KEEP_ROLLED for (u32 first = 0; nth_unit(share, first) * UNIT_BYTES < len; first += UNIT_BATCH)
 #define EACH_IN_BATCH(nth) UNROLL for (u32 nth = 0; nth < UNIT_BATCH; nth++)
 
+// Where a unit's first packet lies. Its second is PAIR_GAP further on, so that neighbouring threads
+// access neighbouring words even where a pair takes two instructions.
+#define PACKET_OF(unit) (2 * (unit) - (unit) % PAIR_GAP)
+
 INLINE void store_unit(u64 *packets, u32 unit, u64 data, u32 flag) {
-    store_system_pair(packets + 2 * unit, packet((u32)data, flag), packet((u32)(data >> 32), flag));
+    store_system_pair(packets + PACKET_OF(unit), packet((u32)data, flag), packet((u32)(data >> 32), flag));
 }
 
 INLINE void pack(u64 *packets, u32 flag, const u8 *from, u32 len, const Share &share) {
@@ -62,7 +66,7 @@ INLINE bool try_unpack(const u64 *packets, u32 flag, u8 *to, u32 len, const Shar
         EACH_IN_BATCH(nth) {
             u32 unit = nth_unit(share, first + nth);
             low[nth] = high[nth] = packet(0, flag);
-            if (unit * UNIT_BYTES < len) load_system_pair(packets + 2 * unit, low[nth], high[nth]);
+            if (unit * UNIT_BYTES < len) load_system_pair(packets + PACKET_OF(unit), low[nth], high[nth]);
         }
         bool is_whole = true;
         EACH_IN_BATCH(nth) is_whole &= has_flag(low[nth], flag) & has_flag(high[nth], flag);

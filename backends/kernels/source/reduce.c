@@ -1,4 +1,4 @@
-// The reduction kernels, as CUDA C and as OpenCL C.
+// The reduction kernels, as CUDA C, HIP and OpenCL C.
 
 #include "shim.h"
 

@@ -63,8 +63,8 @@ INLINE u64 read_ring(const Call *call, const Message *message, Link *link) {
     fence_system();
     if (!is_outgoing) {
         u64 theirs[4] = {0};
-        load_system_pair(&head->stamp_and_len, theirs[0], theirs[1]);
-        load_system_pair(&head->fingerprint[1], theirs[2], theirs[3]);
+        load_system_neighbours(&head->stamp_and_len, theirs[0], theirs[1]);
+        load_system_neighbours(&head->fingerprint[1], theirs[2], theirs[3]);
         theirs[0] >>= 32;
         if (!is_expected(call, message, link, theirs)) return 0;
     }

@@ -1,4 +1,4 @@
-// What CUDA C and OpenCL C spell differently.
+// What CUDA C, HIP and OpenCL C spell differently.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -18,6 +18,8 @@ typedef long long i64;
 #define GLOBAL
 // A parameter that is read where it lies, and not copied.
 #define IN_PLACE const __grid_constant__
+// A value that is the same in all threads.
+#define UNIFORM(value) value
 #ifdef FOLDS_SHARED_MEMORY
 #define ASSUME_GLOBAL(pointer)
 #else
@@ -31,6 +33,10 @@ typedef long long i64;
 #define f32_from_bits __uint_as_float
 #define f64_to_bits(value) ((u64)__double_as_longlong(value))
 #define f64_from_bits(bits) __longlong_as_double((i64)(bits))
+
+#elif defined(__HIP__)
+
+#include "shim_hip.h"
 
 #else
 

@@ -103,7 +103,7 @@ INLINE u64 narrow_f64(double value) {
     return value != value ? (u64)0x7ff8 << 48 : f64_to_bits(value);
 }
 INLINE double power_of_two_f64(i32 exponent) { return f64_from_bits((u64)(exponent + 1023) << 52); }
-// Both languages round this division correctly.
+// Every language rounds this division correctly.
 INLINE double divide_f64(double dividend, u32 divisor) { return dividend / (double)divisor; }
 
 #define TYPE f64

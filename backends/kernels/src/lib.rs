@@ -1,13 +1,15 @@
 //! The GPU kernels, already compiled, and what a backend must know to launch them.
 //!
-//! There is one reduction kernel for each [`DataType`], with the same name and arguments in [`PTX`] and in
-//! SPIR-V. A backend loads the modules and finds each [`entry`] when it opens a device, and makes a
-//! [`Launch`] for each reduction. Nothing here calls a driver or needs a toolkit.
+//! There is one reduction kernel for each [`DataType`], with the same name and arguments in [`PTX`], in
+//! AMD's [`CodeObjects`] and in SPIR-V. A backend loads the modules and finds each [`entry`] when it
+//! opens a device, and makes a [`Launch`] for each reduction. Nothing here calls a driver or needs a
+//! toolkit.
 //!
-//! The executor kernel, in [`RUNNER_PTX`], runs whole calls from a [`KernelPlan`].
+//! The executor kernel, in [`RUNNER_PTX`] and the code objects, runs whole calls from a [`KernelPlan`].
 //!
 //! This crate is internal to anyccl, and may change in any release.
 
+mod code_objects;
 mod device_words;
 mod executor_launch;
 mod kernel_plan;
@@ -18,6 +20,7 @@ use std::ffi::CStr;
 
 use anyccl_hal::DataType;
 
+pub use code_objects::{CodeObjects, UnsupportedChip};
 pub use device_words::{LINK_STATE_BYTES, Mailbox, QUEUE_STATE_BYTES, RING_DEPTH, SHORT_BYTES};
 pub use executor_launch::ExecutorLaunch;
 pub use kernel_plan::{
