@@ -1,11 +1,11 @@
 /*
- * Both collectives as kernels of one block, in CUDA C, OpenCL C or the host's C. They need a pointer
- * to every peer's window. launch.c runs them.
+ * Both collectives as kernels of one block, in CUDA C, HIP, OpenCL C or the host's C. They need a
+ * pointer to every peer's window. launch.c runs them.
  */
 
 #include <anyccl_device.h>
 
-#if defined(__CUDACC__)
+#if defined(__CUDACC__) || defined(__HIP__)
 #define KERNEL extern "C" __global__
 #define THREAD ((int)threadIdx.x)
 #define THREADS ((int)blockDim.x)

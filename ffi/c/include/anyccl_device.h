@@ -1,9 +1,10 @@
 /*
- * anyccl's windows from inside a kernel. Valid as CUDA C, OpenCL C 2.0, and C99 or C++11 for the
- * host with GCC or Clang. It needs no library.
+ * anyccl's windows from inside a kernel. Valid as CUDA C, HIP, OpenCL C 2.0, and C99 or C++11 for
+ * the host with GCC or Clang. It needs no library.
  *
  * Pass the kernel what anycclWindowDescriptor gives. Each function acts for the calling thread alone:
- * synchronise the block before one of its threads signals, and after one has waited.
+ * synchronise the block before one of its threads signals, and after one has waited. On AMD's GPUs a
+ * thread that waits holds up its whole wave, so it must not wait for a signal from that wave.
  *
  * Kernels and the host's calls share a window's slots and barriers. A peer that is not a rank, or a
  * slot that is not below ANYCCL_WINDOW_SLOTS, gives 0 and touches nothing.
@@ -28,6 +29,31 @@ typedef unsigned long long anycclWord;
 #else
 #define ANYCCL_PAUSE_()
 #endif
+
+#elif defined(__HIP__)
+
+typedef unsigned long long anycclWord;
+#define ANYCCL_GLOBAL
+#define ANYCCL_DEVICE_FN static __attribute__((device, always_inline)) inline
+#define ANYCCL_LOAD_(word) __hip_atomic_load((word), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM)
+#define ANYCCL_STORE_(word, value) \
+  __hip_atomic_store((word), (value), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM)
+#define ANYCCL_INCREMENT_(word) \
+  __hip_atomic_fetch_add((word), 1ULL, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+/* Some releases of LLVM do not wait for the fence's write-back of the cache. */
+#if defined(__GFX9__)
+#define ANYCCL_AWAIT_ "s_waitcnt vmcnt(0)"
+#elif defined(__GFX12__)
+#define ANYCCL_AWAIT_ "s_wait_storecnt 0"
+#else
+#define ANYCCL_AWAIT_ ""
+#endif
+#define ANYCCL_FENCE_()                               \
+  do {                                                \
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");     \
+    __asm__ __volatile__(ANYCCL_AWAIT_ ::: "memory"); \
+  } while (0)
+#define ANYCCL_PAUSE_() __builtin_amdgcn_s_sleep(2)
 
 #elif defined(__OPENCL_C_VERSION__)
 
