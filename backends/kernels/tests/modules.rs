@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::ptr::{null, without_provenance, without_provenance_mut};
 
 use anyccl_hal::{DataType, Finish, Keyword, Operator, Reduction};
-use anyccl_kernels::{ARGUMENTS, Launch, POINTER_ARGUMENTS, PTX, SpirvModule, entry};
+use anyccl_kernels::{ARGUMENTS, CodeObjects, Launch, POINTER_ARGUMENTS, PTX, SpirvModule, entry};
 
 #[test]
 fn the_ptx_has_every_entry_with_its_arguments() {
@@ -28,6 +28,36 @@ fn each_entry_is_only_in_its_own_spirv_module() {
             assert_eq!(is_there, SpirvModule::of(data_type) == module, "{data_type}, {module:?}");
         }
     }
+}
+
+#[test]
+fn each_amd_chip_gets_the_code_objects_that_it_can_load() {
+    // The numbers are `EF_AMDGPU_MACH`, from LLVM's AMDGPUUsage.
+    for (arch_name, machine) in [
+        ("gfx90a:sramecc+:xnack-", 0x3f),
+        ("gfx942:sramecc+:xnack+", 0x4c),
+        ("gfx950", 0x4f),
+        ("gfx1100", 0x41),
+        ("gfx1151", 0x54),
+        ("gfx1201", 0x59),
+    ] {
+        let objects = CodeObjects::for_chip(arch_name).unwrap();
+        for (image, name) in
+            [(objects.reduce, "reduce_f64.kd"), (objects.executor, "run_kernel_plans.kd")]
+        {
+            assert!(image.as_ptr().cast::<u64>().is_aligned());
+            assert_eq!(image[48], machine, "{arch_name}");
+            // Each of the two features is unsupported, or may have any setting.
+            assert_eq!(image[49] & 0b1010, 0, "{arch_name}");
+            assert!(image.windows(name.len()).any(|window| window == name.as_bytes()));
+        }
+    }
+}
+
+#[test]
+fn another_amd_chip_is_refused_by_name() {
+    let error = CodeObjects::for_chip("gfx908:sramecc+:xnack-").unwrap_err().to_string();
+    assert!(error.starts_with("anyccl has no kernels for gfx908, only for gfx90a, "), "{error}");
 }
 
 fn f32_sum(sources: &[usize], destination: usize, count: usize) -> Launch {

@@ -8,7 +8,7 @@ use crate::driver::{
 use crate::error::{Error, Result, require};
 use crate::out::{Out, write_text};
 
-pub use emulated_ptx::{MOST_BLOCKS, MOST_THREADS};
+pub use emulated_simt::{MOST_BLOCKS, MOST_THREADS};
 
 pub const SHARED_BYTES: u32 = 48 << 10;
 const THREADS_PER_MULTIPROCESSOR: u32 = 2048;

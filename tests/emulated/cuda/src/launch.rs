@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use emulated_machine::{AccessError, Region, violation};
-use emulated_ptx::{Fault, Kernel, Measurement, Place, Progress, Scheduler, Traffic};
+use emulated_simt::{Fault, Kernel, Measurement, Place, Progress, Scheduler, Traffic};
 
 use crate::capture;
 use crate::context::Context;
@@ -172,13 +172,13 @@ impl View {
 }
 
 // SAFETY: `used` holds each region, whose bytes then last until the launch ends.
-unsafe impl emulated_ptx::Memory for View {
-    fn resolve(&self, address: u64, _write: bool) -> Option<emulated_ptx::Region> {
+unsafe impl emulated_simt::Memory for View {
+    fn resolve(&self, address: u64, _write: bool) -> Option<emulated_simt::Region> {
         let span = reach(&self.context, address as usize, 1);
         let region = span.map_err(|error| self.refusal.replace(Some(error))).ok()?.region;
         check_exporter(&region, self.kernel.name());
         self.used.borrow_mut().push(region.clone());
-        Some(emulated_ptx::Region {
+        Some(emulated_simt::Region {
             start: region.address as u64,
             len: region.bytes as u64,
             host: region.alias as *mut u8,

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Mutex};
 
 use emulated_machine::{Handles, lock};
-use emulated_ptx::Kernel;
+use emulated_simt::Kernel;
 
 use crate::context::Context;
 use crate::driver::{capability, dropped_fence, version};

@@ -1,10 +1,11 @@
 //! Turns each instruction into a loop over threads. What is not listed here is refused.
 
+use emulated_simt::interpreter::{Scope, vectorised};
+
 use crate::arithmetic::{canonical, extract_field, insert_field, permute, round_to_f16, widen_f16};
 use crate::execute::{Action, Vote};
 use crate::operands::Operands;
-use crate::races::Scope;
-use crate::registers::{Value, vectorised};
+use crate::registers::Value;
 use crate::spaces::Space;
 use crate::tokens::Parsed;
 use crate::transfers::{Decoded, access, add_atomically, order};
@@ -257,7 +258,7 @@ fn read_clock<T: Value>(
     let row = operands.register(of)?;
     operands.literal(name)?;
     Ok(Action::step(move |frame, lanes| {
-        frame.registers.fill(row, lanes, chop(frame.memory.clock()));
+        frame.registers.fill(row, lanes, chop(frame.port.clock()));
         Ok(())
     }))
 }

@@ -6,24 +6,18 @@
 
 use std::sync::Mutex;
 
-use crate::fault::Fault;
-use crate::memory::{Bus, Memory, Refusal, Watch};
-use crate::path::Usage;
-use crate::races::{Kind, Race};
-use crate::registers::{LANES, Lanes, Layout, Registers, vectorised};
-use crate::spaces::{Shared, Variables};
+use emulated_simt::Fault;
+use emulated_simt::interpreter::{LANES, Lanes, Pause, Port, Refusal, Shared, Usage, vectorised};
 
-pub struct Frame<'a> {
+use crate::registers::{Layout, Registers};
+use crate::spaces::Variables;
+
+pub struct Frame<'a, 'p> {
     pub registers: &'a Registers,
     pub parameters: &'a [u64],
     pub shared: &'a mut Shared,
     pub program: &'a Program,
-    pub memory: &'a dyn Memory,
-    pub bus: &'a mut Bus,
-    /// With none, the block runs to its end.
-    pub watch: Option<Watch<'a>>,
-    /// That of the instruction that is running.
-    pub line: u32,
+    pub port: &'a mut Port<'p>,
     held: &'a mut Vec<Strand>,
     pause: Option<Pause>,
 }
@@ -41,13 +35,6 @@ impl Block {
     pub fn new(registers: Registers, shared: Shared, lanes: Lanes) -> Self {
         Self { registers, shared, strands: vec![Strand { position: 0, lanes }], held: Vec::new() }
     }
-}
-
-/// Why a block's turn has ended before it has.
-#[derive(Clone, Copy)]
-pub enum Pause {
-    Yield,
-    Sleep,
 }
 
 type Effect = dyn Fn(&mut Frame, Lanes) -> Result<(), Refusal> + Send + Sync;
@@ -100,12 +87,9 @@ pub struct Program {
     pub name: String,
     pub parameters: Variables,
     pub shared: Variables,
-    pub parameter_sizes: Vec<usize>,
     pub layout: Layout,
     pub code: Vec<Instruction>,
-    pub may_wait: bool,
-    pub most_threads: u32,
-    /// Left by earlier launches, since making registers costs more than a small launch.
+    /// Left by earlier blocks.
     pub spare_registers: Mutex<Vec<(Registers, Shared)>>,
 }
 
@@ -115,22 +99,10 @@ impl Program {
         &'a self,
         Block { registers, shared, strands, held }: &'a mut Block,
         parameters: &'a [u64],
-        memory: &'a dyn Memory,
-        bus: &'a mut Bus,
-        watch: Option<Watch<'a>>,
+        port: &'a mut Port<'_>,
     ) -> Result<Option<Pause>, Fault> {
-        let frame = &mut Frame {
-            registers,
-            parameters,
-            shared,
-            program: self,
-            memory,
-            bus,
-            watch,
-            line: 0,
-            held,
-            pause: None,
-        };
+        let frame =
+            &mut Frame { registers, parameters, shared, program: self, port, held, pause: None };
         while frame.pause.is_none()
             && let Some(strand) = take_hindmost(strands)
         {
@@ -158,10 +130,7 @@ impl Program {
                 != needs_all;
             frame.held.iter().for_each(|it| frame.registers.fill(result, it.lanes.clone(), agreed));
         }
-        if let Some(Watch { actor, meter, .. }) = &mut frame.watch {
-            actor.barrier();
-            meter.iter_mut().for_each(|(path, meter)| meter.barrier(path));
-        }
+        frame.port.barrier();
         frame.shared.barrier();
         strands.append(frame.held);
         Ok(())
@@ -229,7 +198,7 @@ impl Program {
             }
             Action::Branch { target, .. } => Ok(*target),
             Action::Sleep => {
-                frame.pause = frame.watch.as_ref().map(|_| Pause::Sleep);
+                frame.pause = frame.port.is_scheduled().then_some(Pause::Sleep);
                 Ok(position + 1)
             }
             Action::Barrier(_) => {
@@ -237,12 +206,10 @@ impl Program {
                 Ok(self.code.len())
             }
             Action::Step(step) | Action::Poll(step) => {
-                frame.line = instruction.line;
-                if let Some(Watch { meter: Some((path, meter)), .. }) = &mut frame.watch {
-                    meter.prepare(path, &instruction.usage, lanes);
-                }
-                if let (Action::Poll(_), Some(watch)) = (&instruction.action, &mut frame.watch) {
-                    frame.pause = (watch.random.u8(..4) == 0).then_some(Pause::Yield);
+                frame.port.line = instruction.line;
+                frame.port.prepare(&instruction.usage, lanes);
+                if let Action::Poll(_) = instruction.action {
+                    frame.pause = frame.port.yields(4).then_some(Pause::Yield);
                 }
                 match step(frame, lanes.clone()) {
                     Ok(()) => Ok(position + 1),
@@ -254,24 +221,8 @@ impl Program {
 
     #[cold]
     fn fault(&self, instruction: &Instruction, refusal: Refusal, registers: &Registers) -> Fault {
-        let Refusal { lane, address, bytes, write, race } = refusal;
-        let place = self.describe(instruction, lane, registers);
-        let verb = if write { "write" } else { "read" };
-        let access = format!("{place}: a {verb} of {bytes} bytes at {address:#x}");
-        match race {
-            Some(Race { earlier, line, is_within_block, .. }) => {
-                let earlier = if earlier == Kind::Read { "read" } else { "write" };
-                let (whose, lack) = match is_within_block {
-                    true => ("thread", "barrier"),
-                    false => ("block", "release and acquire"),
-                };
-                Fault::Race(format!(
-                    "{access} follows another {whose}'s {earlier} on line {line} with no {lack}"
-                ))
-            }
-            None if address % bytes == 0 => Fault::OutOfBounds(access),
-            None => Fault::Misaligned(access),
-        }
+        let place = self.describe(instruction, refusal.lane, registers);
+        refusal.fault(&place, |line| format!("on line {line}"))
     }
 
     fn describe(&self, instruction: &Instruction, lane: usize, registers: &Registers) -> String {

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::path::{Register, Role, Usage};
+use emulated_simt::interpreter::{Register, Role, Usage};
+
 use crate::registers::{Layout, Registers, SPECIAL};
 use crate::spaces::{Space, Variables};
 use crate::tokens::{Parsed, Tokens, integer};

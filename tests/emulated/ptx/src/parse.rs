@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use emulated_simt::Kernel;
+
 use crate::decode::instruction;
 use crate::execute::{Action, Instruction};
-use crate::kernel::Kernel;
+use crate::kernel::kernel;
 use crate::operands::{Declaration, Operands, Scope};
 use crate::spaces::Space;
 use crate::tokens::{Parsed, Tokens, unexpected};
@@ -183,5 +185,5 @@ fn entry<'a>(tokens: &mut Tokens<'a>, name: &str, shared: &[Declaration<'a>]) ->
             *target = scope.position(*target).inspect_err(|_| tokens.line = *line)?;
         }
     }
-    Ok(Kernel::new(name, scope.parameters, scope.shared, scope.layout, code, most_threads))
+    Ok(kernel(name, scope.parameters, scope.shared, scope.layout, code, most_threads))
 }

@@ -1,15 +1,9 @@
 //! Registers, each a row with one cell for every thread that runs together.
 
 use std::cell::Cell;
-use std::ops::Range;
 
+use emulated_simt::interpreter::{LANES, Lanes};
 use half::f16;
-
-/// How many threads of a block run together.
-pub const LANES: usize = 256;
-
-/// Neighbouring threads, within [`LANES`].
-pub type Lanes = Range<usize>;
 
 /// The special registers, which are the first narrow rows.
 pub const SPECIAL: [&str; 4] = ["%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x"];
@@ -125,18 +119,3 @@ values!(narrow of u32:
     f16 => |bits| f16::from_bits(bits as u16), |it: f16| it.to_bits().into();
     f32 => f32::from_bits, f32::to_bits;
 );
-
-/// Runs `work` compiled for the widest vectors at hand.
-#[inline(always)]
-pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-        #[target_feature(enable = "avx2,f16c")]
-        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: the CPU has both.
-        return unsafe { with_avx2(work) };
-    }
-    work()
-}

@@ -2,13 +2,14 @@
 
 use std::array::from_fn;
 
+use emulated_simt::interpreter::Scope;
+
 use crate::access::{load, store};
 use crate::execute::Action;
 use crate::operands::Operands;
-use crate::races::Scope;
 use crate::registers::Value;
 use crate::spaces::Space;
-use crate::strong::{self, Word, put_fence};
+use crate::strong::{self, Word};
 use crate::tokens::Parsed;
 use crate::types::{Class, Type, typed};
 
@@ -26,6 +27,14 @@ struct Qualifiers {
     elements: usize,
 }
 
+fn scope_named(name: &str) -> Option<Scope> {
+    match name {
+        "gpu" => Some(Scope::Device),
+        "sys" => Some(Scope::System),
+        _ => None,
+    }
+}
+
 impl Qualifiers {
     fn parse(text: &str, is_load: bool) -> Option<Self> {
         let words: Vec<_> = text.split('.').filter(|word| !word.is_empty()).collect();
@@ -33,7 +42,7 @@ impl Qualifiers {
         let (scope, orders, words) = match &words[..] {
             ["volatile", rest @ ..] => (Some(Scope::System), false, rest),
             [first, scope, rest @ ..] if ["relaxed", ordering].contains(first) => {
-                (Some(Scope::named(scope)?), *first == ordering, rest)
+                (Some(scope_named(scope)?), *first == ordering, rest)
             }
             rest => (None, false, rest),
         };
@@ -145,7 +154,7 @@ fn store_plainly<T: Value, const N: usize>(
 
 pub fn order(scope: Scope) -> Action {
     Action::step(move |frame, lanes| {
-        put_fence(frame, lanes, scope, true);
+        frame.port.fence(lanes, scope, true);
         Ok(())
     })
 }
@@ -161,7 +170,7 @@ fn load_strongly<T: Word>(
     Ok(Action::Poll(Box::new(move |frame, lanes| {
         strong::load::<T>(frame, lanes.clone(), (address, scope), &rows)?;
         if how.orders {
-            put_fence(frame, lanes, scope, false);
+            frame.port.fence(lanes, scope, false);
         }
         Ok(())
     })))
@@ -177,7 +186,7 @@ fn store_strongly<T: Word>(
     let rows = operands.list(how.elements, |it| it.source(of))?;
     Ok(Action::step(move |frame, lanes| {
         if how.orders {
-            put_fence(frame, lanes.clone(), scope, true);
+            frame.port.fence(lanes.clone(), scope, true);
         }
         strong::store::<T>(frame, lanes, (address, scope), &rows)
     }))
@@ -190,7 +199,8 @@ pub fn add_atomically(operands: &mut Operands) -> Parsed<Action> {
         let [results, addends] =
             [result, addend].map(|row| frame.registers.cells::<u64>(row, &lanes));
         for (index, lane) in lanes.enumerate() {
-            results[index].set(strong::add(frame, lane, address, addends[index].get())?);
+            let word = address.of(frame.registers, lane);
+            results[index].set(frame.port.add(lane, word, addends[index].get(), Scope::System)?);
         }
         Ok(())
     }))

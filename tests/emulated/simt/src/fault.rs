@@ -18,6 +18,9 @@ pub enum Fault {
     /// Two threads access the same bytes, one of them writes, and nothing orders them.
     #[error("{0}: a data race")]
     Race(String),
+    /// An instruction needs a load, or a write-back of the cache, for which nothing has waited.
+    #[error("{0} comes before the wait for a load or a write-back")]
+    Unawaited(String),
     /// A thread ran `trap`.
     #[error("{0}: a trap")]
     Trap(String),

@@ -2,11 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use fastrand::Rng;
-
-use crate::path::{Meter, Path};
-use crate::races::{Actor, Race, Races};
-use crate::spaces::Place;
+/// Where the bytes of a [`Region`] are deemed to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// In the memory of the kernel's own device.
+    Device,
+    /// In that of this other device.
+    Peer(usize),
+    /// In the host's.
+    Host,
+}
 
 /// An allocation that a kernel may access.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +50,7 @@ pub unsafe trait Memory {
     /// answer is kept for the rest of the launch.
     fn resolve(&self, address: u64, write: bool) -> Option<Region>;
 
-    /// What `%clock64` reads. By default time stands still.
+    /// The count of cycles that a kernel reads. By default time stands still.
     fn clock(&self) -> u64 {
         0
     }
@@ -58,27 +63,10 @@ pub struct Traffic {
     pub device_bytes: u64,
     /// Bytes in [`Place::Host`].
     pub host_bytes: u64,
-    /// Loads from there, strong ones too. Those that a warp makes together from one line count as one.
+    /// Loads from there, strong ones too. Those that a warp or a wave makes together from one line count as one.
     pub host_loads: u64,
     /// For each [`Place::Peer`], the bytes of plain loads from it, and those of all stores to it.
     pub peers: BTreeMap<usize, [u64; 2]>,
-}
-
-/// An access that is not allowed.
-pub struct Refusal {
-    pub lane: usize,
-    pub address: u64,
-    pub bytes: u64,
-    pub write: bool,
-    pub race: Option<Race>,
-}
-
-/// What a scheduled block's accesses are told to.
-pub struct Watch<'a> {
-    pub races: &'a mut Races,
-    pub actor: &'a mut Actor,
-    pub random: &'a mut Rng,
-    pub meter: Option<(&'a mut Path, &'a mut Meter)>,
 }
 
 /// What one launch has seen of a [`Memory`].
@@ -110,8 +98,12 @@ impl Bus {
     }
 
     /// `loads` has a thread and an address for each, in the order of the threads.
-    pub fn count_loads(&mut self, place: Place, loads: impl Iterator<Item = (usize, u64)>) {
-        const WARP: usize = 32;
+    pub fn count_loads(
+        &mut self,
+        place: Place,
+        warp: usize,
+        loads: impl Iterator<Item = (usize, u64)>,
+    ) {
         const LINE: u64 = 128;
         if place != Place::Host {
             return;
@@ -119,7 +111,7 @@ impl Bus {
         for (thread, address) in loads {
             let (last, at) = std::mem::replace(&mut self.last_host_load, (thread, address));
             let is_merged =
-                thread > last && (thread / WARP, address / LINE) == (last / WARP, at / LINE);
+                thread > last && (thread / warp, address / LINE) == (last / warp, at / LINE);
             self.traffic.host_loads += u64::from(!is_merged);
         }
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::execute::{Block, Pause};
+use crate::access::{Port, Watch};
 use crate::fault::Fault;
-use crate::kernel::Kernel;
-use crate::memory::{Bus, Memory, Traffic, Watch};
+use crate::kernel::{Block, Group, Kernel, Pause};
+use crate::memory::{Bus, Memory, Traffic};
 use crate::path::{Launch, Measurement, Meter, Path};
 use crate::races::{Actor, Races};
 
@@ -42,13 +42,11 @@ pub struct Run<M> {
     scheduler: Scheduler,
     kernel: Kernel,
     device: usize,
-    shape: (u32, u32),
     parameters: Vec<u64>,
     /// What it can reach.
     pub memory: M,
     bus: Bus,
-    /// The first threads of the groups that have yet to start, as a block and a thread within it.
-    unstarted: Vec<(u32, u32)>,
+    unstarted: Vec<Group>,
     resident: Vec<Resident>,
     has_begun: bool,
     /// It has one if it began during a measurement.
@@ -56,13 +54,13 @@ pub struct Run<M> {
 }
 
 struct Resident {
-    block: Block,
+    block: Box<dyn Block>,
     actor: Actor,
     meter: Option<Meter>,
 }
 
 impl Resident {
-    fn leave(self, races: &mut Races, path: Option<&mut Path>) -> Block {
+    fn leave(self, races: &mut Races, path: Option<&mut Path>) -> Box<dyn Block> {
         races.unseat(&self.actor);
         if let Some((meter, path)) = self.meter.zip(path) {
             meter.end(path);
@@ -99,7 +97,6 @@ impl Scheduler {
             scheduler: self.clone(),
             kernel: kernel.clone(),
             device,
-            shape: (grid, block),
             parameters,
             memory,
             bus: Bus::default(),
@@ -138,7 +135,7 @@ impl<M: Memory> Run<M> {
         while races.residents(self.device) < *capacity
             && let Some(group) = self.unstarted.pop()
         {
-            let (block, actor) = (self.kernel.block(self.shape, group), races.seat(self.device));
+            let (block, actor) = (self.kernel.block(group), races.seat(self.device));
             let meter =
                 path.as_mut().zip(self.launch).map(|(path, launch)| Meter::new(path, launch));
             self.resident.push(Resident { block, actor, meter });
@@ -152,12 +149,12 @@ impl<M: Memory> Run<M> {
             let Resident { block, actor, meter } = &mut self.resident[chosen];
             let watch =
                 Watch { races, actor, random, meter: path.as_deref_mut().zip(meter.as_mut()) };
-            match self.kernel.resume(block, &self.parameters, &self.memory, &mut self.bus, watch)? {
+            let port = self.kernel.port(&self.memory, &mut self.bus, Some(watch));
+            match block.resume(&self.parameters, port)? {
                 Some(Pause::Yield) => continue,
                 Some(Pause::Sleep) => self.resident.swap(chosen, awake - 1),
                 None => {
-                    self.kernel
-                        .retire(self.resident.remove(chosen).leave(races, path.as_deref_mut()));
+                    self.resident.remove(chosen).leave(races, path.as_deref_mut()).retire();
                     self.bus.has_written = true;
                 }
             }

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::AtomicU64;
 
-use emulated_ptx::{Memory, Module, Place, Progress, Region, Scheduler, Traffic};
+use emulated_ptx::Module;
+use emulated_simt::{Memory, Place, Progress, Region, Scheduler, Traffic};
 
 const WORDS: usize = 1024;
 const HOST: usize = 3;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use emulated_ptx::{Costs, Measurement};
+use emulated_simt::{Costs, Measurement};
 
 use crate::devices::{Devices, wait};
 

@@ -1,6 +1,7 @@
 //! Parameters, shared memory and vectors.
 
-use emulated_ptx::{Module, Place, Region, Traffic};
+use emulated_ptx::Module;
+use emulated_simt::{Place, Region, Traffic};
 
 use crate::support::*;
 

@@ -1,6 +1,7 @@
 //! What the interpreter refuses, and semantics that the shipped kernels do not show.
 
-use emulated_ptx::{Fault, Module, Place, Progress, Region, Scheduler, Traffic};
+use emulated_ptx::Module;
+use emulated_simt::{Fault, Place, Progress, Region, Scheduler, Traffic};
 
 use crate::support::*;
 

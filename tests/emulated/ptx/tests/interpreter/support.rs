@@ -1,6 +1,7 @@
 //! Builds and runs a kernel around a few instructions.
 
-use emulated_ptx::{Fault, Memory, Module, ParseError, Place, Region, Traffic};
+use emulated_ptx::{Module, ParseError};
+use emulated_simt::{Fault, Memory, Place, Region, Traffic};
 
 pub const START: u64 = 0x1000;
 pub const BODY_LINE: u32 = 4;

@@ -4,8 +4,8 @@ use std::array::from_fn;
 use std::collections::HashMap;
 
 use super::{Costs, Launch, Path, Version};
-use crate::registers::{LANES, Lanes};
-use crate::spaces::Place;
+use crate::memory::Place;
+use crate::threads::{LANES, Lanes};
 
 /// A block is stuck once it has repeated a poll this often with nothing changing anywhere.
 const VAIN_POLLS: u32 = 8;
@@ -13,17 +13,22 @@ const VAIN_POLLS: u32 = 8;
 /// Whether it is wide, and its row.
 pub type Register = (bool, usize);
 
+/// How an instruction depends on loads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
+    /// It fills its results later.
     Load,
     /// The assembler would do without it, so it does not wait for its source.
     Move,
+    /// It waits for all of its registers.
     Other,
 }
 
 /// The registers that an instruction names.
 pub struct Usage {
+    /// What it does with them.
     pub role: Role,
+    /// Results come first.
     pub registers: Box<[Register]>,
     /// How many, from the first on, a load or a move writes.
     pub results: usize,
@@ -163,6 +168,11 @@ impl Meter {
         });
     }
 
+    /// For an instruction set in which threads wait for their loads explicitly.
+    pub fn wait(&mut self, path: &mut Path, lanes: Lanes) {
+        self.settle(path, Mask::of(&lanes));
+    }
+
     pub fn barrier(&mut self, path: &mut Path) {
         if !self.awaited.is_empty() {
             self.settle(path, Mask::of(&(0..LANES)));
@@ -176,7 +186,7 @@ impl Meter {
     }
 
     pub fn fence_system(&mut self, path: &mut Path, lanes: Lanes) {
-        self.settle(path, Mask::of(&lanes));
+        self.wait(path, lanes.clone());
         self.threads[lanes].iter_mut().for_each(|thread| thread.costs.system_fences += 1);
     }
 

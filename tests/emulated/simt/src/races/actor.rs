@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::clock::{Clock, Span};
 use super::event::{Access, Event, Scope};
 use super::intervals::Intervals;
-use crate::registers::Lanes;
+use crate::threads::Lanes;
 
 /// What is known within a device, and what is known beyond it.
 #[derive(Clone, Default)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::registers::Lanes;
+use crate::threads::Lanes;
 
 /// What some threads of a seat's block did up to a time.
 #[derive(Clone)]

@@ -2,23 +2,15 @@
 
 use std::ops::Range;
 
-use crate::registers::Lanes;
+use crate::threads::Lanes;
 
 /// Whom a fence or a strong access orders with.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
+    /// The blocks of one device.
     Device,
+    /// Every device, and the host.
     System,
-}
-
-impl Scope {
-    pub fn named(name: &str) -> Option<Self> {
-        match name {
-            "gpu" => Some(Self::Device),
-            "sys" => Some(Self::System),
-            _ => None,
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

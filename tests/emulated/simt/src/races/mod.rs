@@ -1,4 +1,5 @@
-//! Finding two threads' accesses to global memory that nothing ordered, by PTX's memory model.
+//! Finding two threads' accesses to global memory that nothing ordered, by the rules that PTX's
+//! and LLVM's memory models share.
 //!
 //! Each resident block has a seat, and a vector clock says how far it knows of each seat's accesses.
 //! Knowledge passes through a barrier, and through a fence, a strong store, a strong load and a
@@ -21,7 +22,7 @@ use event::Event;
 pub use event::{Access, Kind, Scope};
 use intervals::Intervals;
 
-use crate::registers::Lanes;
+use crate::threads::Lanes;
 
 impl Event {
     fn new(actor: &Actor, access: &Access) -> Self {
