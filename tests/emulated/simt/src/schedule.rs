@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::access::{Port, Watch};
+use crate::access::Watch;
 use crate::fault::Fault;
 use crate::kernel::{Block, Group, Kernel, Pause};
 use crate::memory::{Bus, Memory, Traffic};
