@@ -11,6 +11,8 @@ pub struct CodeObjects {
     pub reduce: &'static [u8],
     /// The executor kernel, `run_kernel_plans`.
     pub executor: &'static [u8],
+    /// The kernel `wait_for_counter`, in which a stream waits.
+    pub wait: &'static [u8],
     chips: &'static [&'static str],
 }
 
@@ -24,6 +26,7 @@ macro_rules! code_objects {
             target: $target,
             reduce: code_objects!("reduce" for $target),
             executor: code_objects!("executor" for $target),
+            wait: code_objects!("wait" for $target),
             chips: &$chips,
         }),*]
     };
