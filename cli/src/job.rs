@@ -12,7 +12,7 @@ use crate::launch::threads::{self, Seat};
 use crate::launch::{self, Placement};
 
 /// Ranks that are threads on one card deadlock if their streams share a hardware queue. There are 8 by default.
-const CUDA_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+const QUEUES_FOR_THREADS: &str = "32";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks")]
@@ -57,9 +57,13 @@ impl Job {
         if let Some(transport) = self.transport {
             config = config.transport(transport);
         }
-        if self.threads && env::var_os(CUDA_QUEUES).is_none() {
-            // SAFETY: no other thread has started, and no driver has been loaded.
-            unsafe { env::set_var(CUDA_QUEUES, "32") };
+        for backend in anyccl::backends().iter().filter(|_| self.threads) {
+            if let Some(name) =
+                backend.hardware_queues_variable().filter(|it| env::var_os(it).is_none())
+            {
+                // SAFETY: no other thread has started, and no driver has been loaded.
+                unsafe { env::set_var(name, QUEUES_FOR_THREADS) };
+            }
         }
         let to_start = self.ranks.filter(|_| !self.as_rank);
         if to_start.is_some() {

@@ -23,6 +23,13 @@ pub trait Backend: Send + Sync {
 
     /// Opens a device, in the application's own context where the vendor has such a thing.
     fn open(&self, index: usize) -> Result<Arc<dyn Device>>;
+
+    /// The environment variable that asks its driver for so many hardware queues. Asking loads no
+    /// driver. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn hardware_queues_variable(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// What identifies and describes a device.

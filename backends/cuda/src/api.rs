@@ -6,10 +6,10 @@
 
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use anyccl_gpu_common::{Failure, Outcome, output};
+use anyccl_gpu_common::{Failure, Library, Outcome, explanation, output};
 use anyccl_hal::{Error, Result};
 use cudarc::driver::sys::{
     CUDA_MEM_ALLOC_NODE_PARAMS, CUcontext, CUdevice, CUdevice_P2PAttribute, CUdevice_attribute,
@@ -17,7 +17,6 @@ use cudarc::driver::sys::{
     CUmemAccessDesc, CUmemAllocationHandleType, CUmemGenericAllocationHandle, CUmodule,
     CUpointer_attribute, CUresult, CUstream, CUuserObject, CUuuid,
 };
-use libloading::Library;
 
 use crate::codes;
 
@@ -29,24 +28,9 @@ static API: OnceLock<Result<Api>> = OnceLock::new();
 
 macro_rules! entry_points {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
-        pub struct Api {
-            $($name: unsafe extern "C" fn($($type),*) -> c_uint,)*
-            get_resource: Option<GetResource>,
-        }
-
-        impl Api {
-            fn find(library: &'static Library) -> Result<Self> {
-                // SAFETY: the signatures are those of `cuda.h`.
-                Ok(unsafe {
-                    let get_resource = symbol(library, "cuCtxGetDevResource").ok();
-                    Self { $($name: symbol(library, stringify!($name))?,)* get_resource }
-                })
-            }
-
-            $(pub unsafe fn $name(&self, $($argument: $type),*) -> Outcome {
-                // SAFETY: the caller keeps the entry point's rules.
-                check(stringify!($name), unsafe { (self.$name)($($argument),*) })
-            })*
+        anyccl_gpu_common::entry_points! {
+            Api for "CUDA" { get_resource: Option<GetResource> }
+            $($name($($argument: $type),*);)*
         }
 
         /// Compiles only if cudarc agrees. What the driver may extend is an integer here.
@@ -201,17 +185,6 @@ entry_points! {
     );
 }
 
-/// # Safety
-///
-/// `F` is the function's type.
-unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
-    // SAFETY: as promised, and the library is never unloaded.
-    let found = unsafe { library.get::<F>(name) };
-    found.map(|symbol| *symbol).map_err(|_| {
-        Error::Unavailable(format!("{LIBRARY} lacks {name}, so it is no complete CUDA driver"))
-    })
-}
-
 impl Api {
     /// Opens the library, once.
     pub fn get() -> Result<&'static Self> {
@@ -220,14 +193,17 @@ impl Api {
 
     fn load() -> Result<Self> {
         // SAFETY: the driver's initialisers ask nothing of the process.
-        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
+        let library = unsafe { Library::open(LIBRARY, 0) }.map_err(|cause| {
             Error::Unavailable(format!("no NVIDIA driver could be loaded: {cause}"))
         })?;
-        let library = Box::leak(Box::new(library));
         // First, because an old driver's age explains more than the symbols that it lacks.
         check_version(library)?;
-        Self::find(library)
+        // SAFETY: the signature is that of `cuda.h`.
+        Self::find(library, unsafe { library.symbol("CUDA", "cuCtxGetDevResource") }.ok())
+    }
+
+    fn check(&self, call: &'static str, code: Code) -> Outcome {
+        check(call, code)
     }
 
     /// # Safety
@@ -246,13 +222,13 @@ impl Api {
     /// The driver's name and words for a code, if it is loaded and knows them.
     fn explain(code: c_uint) -> Option<String> {
         let api = API.get()?.as_ref().ok()?;
-        let [name, text] = [Self::cuGetErrorName, Self::cuGetErrorString].map(|describe| {
-            // SAFETY: both take any code.
-            let text = output(|text| unsafe { describe(api, code, text) }).ok();
-            // SAFETY: it is a string that the driver keeps.
-            text.filter(|text| !text.is_null()).map(|text| unsafe { CStr::from_ptr(text) })
-        });
-        Some(format!("{} ({})", name?.to_string_lossy(), text?.to_string_lossy()))
+        // SAFETY: both take any code, and give a string that the driver keeps.
+        unsafe {
+            explanation(
+                [Self::cuGetErrorName, Self::cuGetErrorString]
+                    .map(|describe| output(|text| describe(api, code, text)).unwrap_or_default()),
+            )
+        }
     }
 }
 
@@ -268,10 +244,11 @@ fn check(call: &'static str, code: Code) -> Outcome {
     Err(Failure { kind: codes::kind_in(call, code), ..failure(call, code) })
 }
 
-fn check_version(library: &'static Library) -> Result<()> {
+fn check_version(library: Library) -> Result<()> {
     const NAME: &str = "cuDriverGetVersion";
     // SAFETY: the signature is that of `cuda.h`.
-    let get = unsafe { symbol::<unsafe extern "C" fn(*mut Version) -> Code>(library, NAME) }?;
+    let get =
+        unsafe { library.symbol::<unsafe extern "C" fn(*mut Version) -> Code>("CUDA", NAME) }?;
     // SAFETY: it needs no `cuInit`.
     let version = output(|version| check(NAME, unsafe { get(version) }));
     let version = version.map_err(unavailable)?;

@@ -6,8 +6,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
 use anyccl_gpu_common::{
-    Address, Capture, ContextHandle, DeviceMemory, Driver, Failure, FunctionHandle, Gpu,
-    GraphHandle, IpcHandle, Module, ModuleHandle, Outcome, Residence, Sharing, output,
+    Address, Allocation, Capture, ContextHandle, DeviceMemory, Driver, Failure, FunctionHandle,
+    Gpu, GraphHandle, IpcHandle, Module, ModuleHandle, NodeHandle, ObjectHandle, Outcome,
+    Residence, Sharing, output,
 };
 use anyccl_hal::{EventHandle, MemoryKind, StreamHandle};
 use anyccl_kernels::{PTX, RUNNER_PTX};
@@ -15,8 +16,8 @@ use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTE
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE, CUevent_flags, CUevent_record_flags, CUevent_wait_flags,
-    CUipcMem_flags, CUipcMemHandle, CUresult, CUstream_flags, CUstreamCaptureMode,
-    CUstreamCaptureStatus, CUstreamWaitValue_flags, CUuserObject_flags, CUuserObjectRetain_flags,
+    CUipcMem_flags, CUipcMemHandle, CUresult, CUstream_flags, CUstreamWaitValue_flags,
+    CUuserObject_flags, CUuserObjectRetain_flags,
 };
 
 use crate::api::{Api, failure};
@@ -34,22 +35,6 @@ const TRAP_PTX: &CStr = c"
 }
 ";
 
-impl Api {
-    /// While any thread captures a graph, an allocation, a free or a query would otherwise fail, and
-    /// spoil that capture. It is not needed to queue work, to make events, or to ask about pointers
-    /// and captures.
-    fn apart_from_captures<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
-        // SAFETY: the mode is ours, and then the thread's own.
-        let mut exchange = || unsafe { self.cuThreadExchangeStreamCaptureMode(&mut mode) };
-        exchange()?;
-        let outcome = calls();
-        // To report a failure would lose what `calls` made.
-        let _ = exchange();
-        outcome
-    }
-}
-
 // SAFETY: each promise rests on the driver's documented behaviour, as `docs/reference/cuda.md` sets out.
 unsafe impl Driver for Api {
     const NAME: &'static str = "cuda";
@@ -58,8 +43,15 @@ unsafe impl Driver for Api {
     const DEFAULT_STREAM: StreamHandle = StreamHandle(1);
     /// `CU_STREAM_PER_THREAD`.
     const PER_THREAD_STREAM: StreamHandle = StreamHandle(2);
+    const QUEUES_VARIABLE: &'static str = "CUDA_DEVICE_MAX_CONNECTIONS";
     const MOST_HARDWARE_QUEUES: usize = 32;
     const WAS_RESET: Failure = failure("cuCtxGetId", CONTEXT_IS_DESTROYED);
+    const LACKS: Failure = failure("cuModuleLoadData", CUresult::CUDA_ERROR_NOT_SUPPORTED as u32);
+
+    fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome {
+        // SAFETY: it only swaps the number.
+        unsafe { self.cuThreadExchangeStreamCaptureMode(mode) }
+    }
 
     fn current_context(&self) -> Outcome<Option<(ContextHandle, c_int)>> {
         // SAFETY: each only writes its answer.
@@ -276,11 +268,7 @@ unsafe impl Driver for Api {
         let status = output(|it| unsafe {
             self.cuStreamGetCaptureInfo_v2(stream, it, &mut id, &mut graph, null_mut(), null_mut())
         })?;
-        // Otherwise the driver's other answers are not valid.
-        let is_active = status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
-        let (id, graph) =
-            if is_active { (id, Some(GraphHandle(graph as usize))) } else { (0, None) };
-        Ok((status != 0).then_some(Capture { id, graph }))
+        Ok(Capture::of_status(status, id, GraphHandle(graph as usize)))
     }
 
     unsafe fn query_stream(&self, stream: StreamHandle) -> Outcome {
@@ -366,30 +354,41 @@ unsafe impl Driver for Api {
         })
     }
 
-    unsafe fn graph_allocations(
+    unsafe fn graph_nodes(
         &self,
         graph: GraphHandle,
-        gpu: &Gpu,
-    ) -> Outcome<Vec<Range<Address>>> {
+        nodes: *mut NodeHandle,
+        count: &mut usize,
+    ) -> Outcome {
         // SAFETY: as promised.
-        unsafe { graphs::allocations(self, graph.0 as _, gpu.handle) }
+        unsafe { self.cuGraphGetNodes(graph.0 as _, nodes.cast(), count) }
     }
 
-    unsafe fn attach_to_graph(
+    unsafe fn node_allocation(&self, node: NodeHandle) -> Outcome<Option<Allocation>> {
+        // SAFETY: as promised.
+        unsafe { graphs::allocation(self, node.cast()) }
+    }
+
+    unsafe fn create_object(
         &self,
-        graph: GraphHandle,
         data: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
-    ) -> Outcome {
+    ) -> Outcome<ObjectHandle> {
         let no_sync = CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        // SAFETY: as promised.
+        output(|it| unsafe { self.cuUserObjectCreate(it, data, Some(release), 1, no_sync) })
+            .map(|it| ObjectHandle(it as _))
+    }
+
+    unsafe fn release_object(&self, object: ObjectHandle) -> Outcome {
+        // SAFETY: as promised.
+        unsafe { self.cuUserObjectRelease(object.0 as _, 1) }
+    }
+
+    unsafe fn move_object(&self, object: ObjectHandle, graph: GraphHandle) -> Outcome {
         let hand_over = CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
-        // SAFETY: as promised, and each way out leaves one owner to call `release`.
-        unsafe {
-            let object = output(|it| self.cuUserObjectCreate(it, data, Some(release), 1, no_sync))
-                .inspect_err(|_| release(data))?;
-            self.cuGraphRetainUserObject(graph.0 as _, object, 1, hand_over)
-                .inspect_err(|_| _ = self.cuUserObjectRelease(object, 1))
-        }
+        // SAFETY: as promised.
+        unsafe { self.cuGraphRetainUserObject(graph.0 as _, object.0 as _, 1, hand_over) }
     }
 
     unsafe fn load_module(&self, module: Module) -> Outcome<ModuleHandle> {
@@ -398,6 +397,7 @@ unsafe impl Driver for Api {
                 Module::Executor => RUNNER_PTX,
                 Module::Reductions => PTX,
                 Module::Trap => TRAP_PTX,
+                Module::Wait => return Err(Self::LACKS),
             };
             // SAFETY: as promised, and the text ends in a NUL.
             let module = output(|it| unsafe { self.cuModuleLoadData(it, ptx.as_ptr().cast()) })?;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::Path;
 
-use anyccl_gpu_common::{Driver, Gpu, Outcome, output};
+use anyccl_gpu_common::{Driver, Gpu, Outcome, hardware_queues, is_switched_on, output, text_in};
 use anyccl_hal::{DeviceInfo, Error, Result};
 use anyccl_os::PciDevices;
 use cudarc::driver::sys::CUdevice_P2PAttribute::*;
@@ -26,7 +26,7 @@ pub fn list(api: &Api) -> Result<Vec<Gpu>> {
     });
     let gpus = count.and_then(|count| {
         let facts = (0..count).map(|nth| facts_of(api, nth, count)).collect::<Outcome<Vec<_>>>()?;
-        let wiring = Wiring::new(&facts, &PciDevices::under(Path::new("/")));
+        let wiring = Wiring::new(&facts, PciDevices::under(Path::new("/")));
         (0..count).map(|nth| describe(api, nth, &wiring)).collect()
     });
     let gpus: Vec<(Gpu, Capability)> = gpus.map_err(unavailable)?;
@@ -75,8 +75,7 @@ fn describe(api: &Api, ordinal: c_int, wiring: &Wiring<'_>) -> Outcome<(Gpu, Cap
         let attribute = |which| output(|it| api.cuDeviceGetAttribute(it, which, handle));
         api.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, handle)?;
         api.cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast::<CUuuid>(), handle)?;
-        let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
-        let name = String::from_utf8_lossy(name);
+        let name = text_in(&name);
         let memory = output(|bytes| api.cuDeviceTotalMem_v2(bytes, handle))? as u64;
         let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
         let index = ordinal as usize;
@@ -86,26 +85,19 @@ fn describe(api: &Api, ordinal: c_int, wiring: &Wiring<'_>) -> Outcome<(Gpu, Cap
             handle,
             info: DeviceInfo::new(Api::NAME, index, name, uuid, memory),
             multiprocessors,
-            hardware_queues: hardware_queues(),
-            launches_block: launches_block(),
+            hardware_queues: hardware_queues(
+                Api::QUEUES_VARIABLE,
+                DEFAULT_HARDWARE_QUEUES,
+                Api::MOST_HARDWARE_QUEUES,
+            ),
+            launches_block: is_switched_on("CUDA_LAUNCH_BLOCKING"),
             links: (0..wiring.gpus.len()).map(|peer| wiring.link(index, Some(peer))).collect(),
             link_to_hidden: wiring.link(index, None),
+            is_coherent_with_peers: true,
             support,
         };
         Ok((gpu, capability))
     }
-}
-
-/// No call tells, so this reads the variable that the driver reads as it starts.
-fn hardware_queues() -> usize {
-    let setting = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or_default();
-    let clamp = |queues: i64| queues.clamp(1, Api::MOST_HARDWARE_QUEUES as i64) as usize;
-    setting.trim().parse().map_or(DEFAULT_HARDWARE_QUEUES, clamp)
-}
-
-/// Likewise. To take launches for blocking when they are not is only slow.
-fn launches_block() -> bool {
-    std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|it| !matches!(it.trim(), "" | "0"))
 }
 
 fn check_capability(name: &str, (major, minor): Capability) -> Result<()> {

@@ -15,38 +15,16 @@ mod links;
 mod mappings;
 mod pointers;
 
-use std::sync::{Arc, OnceLock};
-
-use anyccl_gpu_common::{Driver, Runtime};
-use anyccl_hal::{Backend, Device, DeviceInfo, Error, Result};
+use anyccl_gpu_common::Runtime;
+use anyccl_hal::Result;
 
 use crate::api::Api;
 
-/// The devices of the CUDA driver.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CudaBackend;
-
-impl Backend for CudaBackend {
-    fn name(&self) -> &str {
-        Api::NAME
-    }
-
-    fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(runtime()?.devices())
-    }
-
-    fn current_device(&self) -> Option<usize> {
-        runtime().ok()?.current_device()
-    }
-
-    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
-        runtime()?.open(index)
-    }
+anyccl_gpu_common::backend! {
+    /// The devices of the CUDA driver.
+    CudaBackend, Api, start
 }
 
-/// Starts the driver, once.
-fn runtime() -> Result<&'static Runtime<Api>> {
-    static RUNTIME: OnceLock<Result<Runtime<Api>>> = OnceLock::new();
-    let start = || Api::get().and_then(|api| Ok(Runtime::new(api, gpus::list(api)?)));
-    RUNTIME.get_or_init(start).as_ref().map_err(Error::clone)
+fn start() -> Result<Runtime<Api>> {
+    Api::get().and_then(|api| Ok(Runtime::new(api, gpus::list(api)?)))
 }

@@ -2,25 +2,18 @@
 
 use std::ffi::c_int;
 
+use anyccl_gpu_common::{GB, OWN_MEMORY, pcie_link};
 use anyccl_hal::{Interconnect, PeerLink};
 use anyccl_os::PciDevices;
 
 /// The major and the minor number.
 pub type Capability = (c_int, c_int);
 
-const GB: u64 = 1_000_000_000;
 const NVIDIA: u32 = 0x10de;
 /// The PCI class of a bridge of no standard kind, which an NVSwitch has.
 const OTHER_BRIDGE: u32 = 0x06_8000;
 /// Without a switch, at most four GPUs all have equal links to each other.
 const MOST_IN_A_MESH: usize = 4;
-/// Sixteen lanes of PCIe 4.
-const USUAL_PCIE: u64 = 32 * GB;
-const OWN_MEMORY: PeerLink = PeerLink {
-    name: "own memory",
-    interconnect: Interconnect::Switch,
-    bytes_per_second: 1000 * GB,
-};
 
 /// What the driver says of one GPU.
 pub struct Facts {
@@ -33,16 +26,13 @@ pub struct Facts {
 /// The visible GPUs of one machine.
 pub struct Wiring<'a> {
     pub gpus: &'a [Facts],
-    pcie: Vec<u64>,
+    pci: PciDevices,
     shows_nvswitch: bool,
 }
 
 impl<'a> Wiring<'a> {
-    pub fn new(gpus: &'a [Facts], pci: &PciDevices) -> Self {
-        let speed = |gpu: &Facts| pci.bytes_per_second(&gpu.pci_address).unwrap_or(USUAL_PCIE);
-        let (pcie, shows_nvswitch) =
-            (gpus.iter().map(speed).collect(), pci.has(NVIDIA, OTHER_BRIDGE));
-        Self { gpus, pcie, shows_nvswitch }
+    pub fn new(gpus: &'a [Facts], pci: PciDevices) -> Self {
+        Self { gpus, shows_nvswitch: pci.has(NVIDIA, OTHER_BRIDGE), pci }
     }
 
     /// From one GPU to another, or to a hidden one, about which the driver cannot be asked.
@@ -61,7 +51,8 @@ impl<'a> Wiring<'a> {
             (true, true) => ("NVSwitch", Interconnect::Switch, total),
             (true, false) => ("NVLink", Interconnect::Mesh, total / ranks.len() as u64),
             (false, _) => {
-                ("PCIe", Interconnect::Bus, self.pcie[from].min(self.pcie[to.unwrap_or(from)]))
+                let ends = [from, to.unwrap_or(from)].map(|it| &*self.gpus[it].pci_address);
+                return pcie_link(&self.pci, ends);
             }
         };
         PeerLink { name, interconnect, bytes_per_second }
@@ -105,7 +96,7 @@ mod tests {
             nvlink_ranks: (0..count).map(|peer| rank(peer).filter(|_| peer != own)).collect(),
         };
         let gpus: Vec<_> = (0..count).map(facts).collect();
-        let wiring = Wiring::new(&gpus, &PciDevices::under(root));
+        let wiring = Wiring::new(&gpus, PciDevices::under(root));
         assert_eq!(wiring.link(0, Some(0)), OWN_MEMORY);
         let peers = (1..count).map(Some).chain([None]);
         peers.map(|to| wiring.link(0, to)).map(|it| (it.name, it.bytes_per_second / GB)).collect()

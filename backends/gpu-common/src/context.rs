@@ -67,6 +67,8 @@ impl<D: Driver> Context<D> {
 
     /// As [`within`](Self::within), for a call that may wait for every stream, as a free does.
     pub fn when_no_stream_waits(&self, call: impl FnOnce(&D) -> Outcome) -> Outcome {
-        self.catalog.frees.when_none_waits(|| self.within(call))
+        self.catalog
+            .frees
+            .when_none_waits(|| self.within(|it| self.check_live().and_then(|()| call(it))))
     }
 }

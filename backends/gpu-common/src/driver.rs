@@ -8,6 +8,9 @@ use anyccl_hal::{DeviceInfo, EventHandle, MemoryKind, PeerLink, Result, StreamHa
 
 use crate::failure::{Failure, Outcome};
 
+const RELAXED_CAPTURE: u32 = 2;
+const ACTIVE_CAPTURE: u32 = 1;
+
 /// An address as a device uses it.
 pub type Address = u64;
 
@@ -30,6 +33,22 @@ pub struct FunctionHandle(pub usize);
 #[derive(Clone, Copy, Debug)]
 pub struct GraphHandle(pub usize);
 
+/// A node of such a graph.
+pub type NodeHandle = *mut c_void;
+
+/// A user object, whose destructor runs when its last reference is given up.
+#[derive(Clone, Copy, Debug)]
+pub struct ObjectHandle(pub usize);
+
+/// What a node of a graph allocates.
+#[derive(Debug)]
+pub struct Allocation {
+    /// The driver's name for the device.
+    pub device: c_int,
+    /// Its addresses.
+    pub range: Range<Address>,
+}
+
 /// A device that the driver shows this process.
 #[derive(Debug)]
 pub struct Gpu {
@@ -47,6 +66,9 @@ pub struct Gpu {
     pub links: Vec<PeerLink>,
     /// What would join it to a device that the driver hides.
     pub link_to_hidden: PeerLink,
+    /// Whether its running kernels see what another device writes to its memory. If not, it shares
+    /// memory only with itself.
+    pub is_coherent_with_peers: bool,
     /// Whether the kernels can run on it. If not, opening it gives this error.
     pub support: Result<()>,
 }
@@ -60,6 +82,8 @@ pub enum Module {
     Reductions,
     /// The kernel `fail_context`, which has no parameters and raises an exception.
     Trap,
+    /// The kernel `wait_for_counter`, whose one thread does what [`anyccl_hal::Device::wait`] says.
+    Wait,
 }
 
 /// What the driver knows of an address.
@@ -102,6 +126,8 @@ pub enum Sharing {
     Descriptor,
     /// It is from a stream-ordered pool, which can be shared only as a whole.
     Pooled,
+    /// Another device would see its contents only between kernels.
+    CoarseGrained,
     /// There is no way.
     Private,
 }
@@ -113,6 +139,17 @@ pub struct Capture {
     pub id: u64,
     /// An invalidated capture has none, and a launch then fails with the driver's reason.
     pub graph: Option<GraphHandle>,
+}
+
+impl Capture {
+    /// From a driver's answers, of which the last two are valid only if the status is active.
+    pub fn of_status(status: u32, id: u64, graph: GraphHandle) -> Option<Self> {
+        match status {
+            0 => None,
+            ACTIVE_CAPTURE => Some(Self { id, graph: Some(graph) }),
+            _ => Some(Self { id: 0, graph: None }),
+        }
+    }
 }
 
 /// A vendor's driver, in the terms that CUDA and HIP have in common.
@@ -137,13 +174,40 @@ pub unsafe trait Driver: Sync + 'static {
     const DEFAULT_STREAM: StreamHandle;
     /// The handle that means another stream on each thread.
     const PER_THREAD_STREAM: StreamHandle;
+    /// The variable that asks the driver for more hardware queues.
+    const QUEUES_VARIABLE: &'static str;
     /// No setting gives a device more hardware queues than this.
     const MOST_HARDWARE_QUEUES: usize;
     /// What to report once a context's id has changed. It is fatal.
     const WAS_RESET: Failure;
+    /// What a method fails with if the driver leaves it out.
+    const LACKS: Failure;
+    /// Whether a stream waits in [`Module::Wait`], for want of [`wait_value`](Self::wait_value).
+    const WAITS_IN_KERNEL: bool = false;
+    /// Whether [`destroy_stream`](Self::destroy_stream) waits for the stream's hardware queue.
+    const DESTROYING_WAITS: bool = false;
+
+    /// Swaps the calling thread's capture mode, in the numbers that both APIs use.
+    fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome;
+
+    /// While any thread captures a graph, an allocation, a free or a query would otherwise fail, and
+    /// spoil that capture. It is not needed to queue work, to make events, or to ask about pointers
+    /// and captures.
+    fn apart_from_captures<T>(&self, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        let mut mode = RELAXED_CAPTURE;
+        self.exchange_capture_mode(&mut mode)?;
+        let outcome = calls();
+        // To report a failure would lose what `calls` made.
+        let _ = self.exchange_capture_mode(&mut mode);
+        outcome
+    }
 
     /// The calling thread's context and its device, if it has a live one.
     fn current_context(&self) -> Outcome<Option<(ContextHandle, c_int)>>;
+    /// The device that the application has chosen on the calling thread, if it has.
+    fn chosen_device(&self) -> Option<c_int> {
+        Some(self.current_context().ok()??.1)
+    }
     /// The context that a device's users share, kept for the life of the process.
     fn primary_context(&self, gpu: &Gpu) -> Outcome<ContextHandle>;
     /// A number that no other context has, not even the same one after a reset.
@@ -152,9 +216,10 @@ pub unsafe trait Driver: Sync + 'static {
     unsafe fn multiprocessors(&self, context: ContextHandle) -> Option<u32>;
     /// The calling thread's context, which may have been reset.
     fn current_handle(&self) -> Outcome<Option<ContextHandle>>;
-    /// The id of the calling thread's context. It fails if there is no live one.
+    /// The id of the calling thread's context. It fails if there is no live one. It need not notice
+    /// a reset that [`context_id`](Self::context_id) has not.
     fn current_context_id(&self) -> Outcome<u64>;
-    /// Makes a context current.
+    /// Makes a context current, in place of the one that the thread has just asked about.
     unsafe fn push_context(&self, context: ContextHandle) -> Outcome;
     /// Undoes [`push_context`](Self::push_context).
     unsafe fn pop_context(&self) -> Outcome;
@@ -177,16 +242,17 @@ pub unsafe trait Driver: Sync + 'static {
     /// mapped piece by piece, the piece.
     unsafe fn address_range(&self, address: Address) -> Outcome<Range<Address>>;
     /// Describes the memory behind the piece that holds `address`.
-    unsafe fn export_mapping(&self, address: Address) -> Outcome<OwnedFd>;
+    unsafe fn export_mapping(&self, _address: Address) -> Outcome<OwnedFd> {
+        Err(Self::LACKS)
+    }
     /// Maps that memory, of any process, at new addresses that `gpu` can use. It waits for no stream.
-    unsafe fn import_mapping(
-        &self,
-        memory: BorrowedFd,
-        bytes: usize,
-        gpu: &Gpu,
-    ) -> Outcome<Address>;
+    unsafe fn import_mapping(&self, _: BorrowedFd, _bytes: usize, _gpu: &Gpu) -> Outcome<Address> {
+        Err(Self::LACKS)
+    }
     /// Undoes [`import_mapping`](Self::import_mapping).
-    unsafe fn release_mapping(&self, address: Address, bytes: usize) -> Outcome;
+    unsafe fn release_mapping(&self, _address: Address, _bytes: usize) -> Outcome {
+        Err(Self::LACKS)
+    }
 
     /// As [`anyccl_hal::Device::allocate`]. Every context can use pinned memory.
     unsafe fn allocate(&self, bytes: usize, kind: MemoryKind) -> Outcome<Address>;
@@ -203,7 +269,7 @@ pub unsafe trait Driver: Sync + 'static {
 
     /// Creates a stream that the default one does not wait for.
     unsafe fn create_stream(&self) -> Outcome<StreamHandle>;
-    /// Gives up a stream without waiting.
+    /// Gives up a stream. Its work still runs.
     unsafe fn destroy_stream(&self, stream: StreamHandle) -> Outcome;
     /// The context of a stream, which may be another's, and is not being captured.
     unsafe fn stream_context(&self, stream: StreamHandle) -> Outcome<ContextHandle>;
@@ -226,7 +292,9 @@ pub unsafe trait Driver: Sync + 'static {
     /// As [`anyccl_hal::Device::signal`].
     unsafe fn write_value(&self, counter: Address, value: u32, stream: StreamHandle) -> Outcome;
     /// As [`anyccl_hal::Device::wait`].
-    unsafe fn wait_value(&self, counter: Address, value: u32, stream: StreamHandle) -> Outcome;
+    unsafe fn wait_value(&self, _counter: Address, _value: u32, _: StreamHandle) -> Outcome {
+        Err(Self::LACKS)
+    }
 
     /// Creates an event that keeps no time.
     unsafe fn create_event(&self) -> Outcome<EventHandle>;
@@ -234,6 +302,11 @@ pub unsafe trait Driver: Sync + 'static {
     unsafe fn destroy_event(&self, event: EventHandle) -> Outcome;
     /// Records an event. In a capture, that only marks a place for an edge to start from.
     unsafe fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Outcome;
+    /// Records, outside a capture, an event that graphs record too.
+    unsafe fn record_between_replays(&self, event: EventHandle, stream: StreamHandle) -> Outcome {
+        // SAFETY: as promised.
+        unsafe { self.record_event(event, stream) }
+    }
     /// Holds a stream for an event. In a capture, that adds an edge.
     unsafe fn wait_event(&self, event: EventHandle, stream: StreamHandle) -> Outcome;
     /// Adds a node to the stream's capture that records the event at each replay.
@@ -245,20 +318,26 @@ pub unsafe trait Driver: Sync + 'static {
     /// Waits for the event's work.
     unsafe fn synchronize_event(&self, event: EventHandle) -> Outcome;
 
-    /// The addresses that the graph's allocation nodes have on `gpu`.
-    unsafe fn graph_allocations(
+    /// Writes up to `count` of a graph's nodes, or with null says how many it has.
+    unsafe fn graph_nodes(
         &self,
         graph: GraphHandle,
-        gpu: &Gpu,
-    ) -> Outcome<Vec<Range<Address>>>;
-    /// Calls `release(data)` once: when the graph and all that is made from it are gone, or soon
-    /// after a failure. `release` may run on any thread, and neither blocks nor calls the driver.
-    unsafe fn attach_to_graph(
+        nodes: *mut NodeHandle,
+        count: &mut usize,
+    ) -> Outcome;
+    /// What a node allocates in a device's memory, if anything.
+    unsafe fn node_allocation(&self, node: NodeHandle) -> Outcome<Option<Allocation>>;
+    /// Makes an object with one reference. `release(data)` may run on any thread, and neither blocks
+    /// nor calls the driver.
+    unsafe fn create_object(
         &self,
-        graph: GraphHandle,
         data: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
-    ) -> Outcome;
+    ) -> Outcome<ObjectHandle>;
+    /// Gives up that reference.
+    unsafe fn release_object(&self, object: ObjectHandle) -> Outcome;
+    /// Hands it to a graph instead, and to all that is made from that.
+    unsafe fn move_object(&self, object: ObjectHandle, graph: GraphHandle) -> Outcome;
 
     /// Loads the backend's code for the current device.
     unsafe fn load_module(&self, module: Module) -> Outcome<ModuleHandle>;

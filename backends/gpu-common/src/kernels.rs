@@ -8,7 +8,7 @@ use anyccl_hal::{DataType, Keyword, StreamHandle};
 use anyccl_kernels::{ExecutorLaunch, GROUP_SIZE, Launch, entry};
 
 use crate::context::Context;
-use crate::driver::{Driver, FunctionHandle, Module};
+use crate::driver::{Address, Driver, FunctionHandle, Module};
 use crate::failure::Outcome;
 
 /// Several times what one holds at once, so that the last, partial wave matters little.
@@ -18,21 +18,24 @@ pub struct Kernels {
     reductions: HashMap<DataType, FunctionHandle>,
     executor: FunctionHandle,
     /// Calls work without it, so its failure waits until it is needed.
-    trap: Outcome<FunctionHandle>,
+    pub trap: Outcome<FunctionHandle>,
+    wait: Option<FunctionHandle>,
     pub max_groups: NonZeroU32,
 }
 
 impl Kernels {
     /// Loads every kernel now, because loading one at its first launch may wait for other streams.
-    pub fn load(context: &Context<impl Driver>) -> Outcome<Self> {
+    pub fn load<D: Driver>(context: &Context<D>) -> Outcome<Self> {
         let executor = load(context, Module::Executor, [c"run_kernel_plans"])?[0];
         let names = DataType::ALL.iter().map(|&it| entry(it));
         let reductions = load(context, Module::Reductions, names)?;
+        let wait = D::WAITS_IN_KERNEL.then(|| load(context, Module::Wait, [c"wait_for_counter"]));
         let groups = context.multiprocessors.saturating_mul(BLOCKS_PER_MULTIPROCESSOR);
         Ok(Self {
             reductions: DataType::ALL.iter().copied().zip(reductions).collect(),
             executor,
             trap: load(context, Module::Trap, [c"fail_context"]).map(|functions| functions[0]),
+            wait: wait.transpose()?.map(|functions| functions[0]),
             max_groups: NonZeroU32::new(groups).unwrap_or(NonZeroU32::MIN),
         })
     }
@@ -63,6 +66,26 @@ impl Kernels {
     ) -> Outcome {
         // SAFETY: as promised.
         unsafe { launch(driver, self.executor, blocks, [parameter], stream) }
+    }
+
+    /// # Safety
+    ///
+    /// Their context is current, and the rest is as for [`Driver::wait_value`].
+    pub unsafe fn wait(
+        &self,
+        driver: &impl Driver,
+        mut counter: Address,
+        mut value: u32,
+        stream: StreamHandle,
+    ) -> Outcome {
+        let mut arguments = [(&raw mut counter).cast(), (&raw mut value).cast()];
+        // SAFETY: as promised, and those are the kernel's parameters.
+        unsafe {
+            match self.wait {
+                Some(kernel) => driver.launch(kernel, 1, 1, &mut arguments, stream),
+                None => driver.wait_value(counter, value, stream),
+            }
+        }
     }
 
     /// # Safety

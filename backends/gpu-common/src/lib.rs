@@ -5,7 +5,7 @@
 //!
 //! # Design
 //!
-//! - **A driver only translates.** Its methods keep no state, and make one call or a few.
+//! - **A driver only translates.** Its methods make one call or a few.
 //! - **A call makes the device's context current** if it is not, and then restores the thread's own.
 //! - **A free may wait for every stream.** So it first waits, with no lock, until no stream is held,
 //!   and the backend's own memory is pooled.
@@ -20,6 +20,8 @@ mod driver;
 mod failure;
 mod frees;
 mod kernels;
+mod library;
+mod links;
 mod memory;
 mod order;
 mod peers;
@@ -34,8 +36,10 @@ mod trap;
 mod work;
 
 pub use driver::{
-    Address, Capture, ContextHandle, DeviceMemory, Driver, FunctionHandle, Gpu, GraphHandle,
-    IpcHandle, Module, ModuleHandle, Residence, Sharing,
+    Address, Allocation, Capture, ContextHandle, DeviceMemory, Driver, FunctionHandle, Gpu,
+    GraphHandle, IpcHandle, Module, ModuleHandle, NodeHandle, ObjectHandle, Residence, Sharing,
 };
 pub use failure::{Failure, FailureKind, Outcome, output};
+pub use library::{Library, explanation, hardware_queues, is_switched_on, text_in};
+pub use links::{GB, OWN_MEMORY, pcie_link};
 pub use runtime::Runtime;

@@ -1,18 +1,34 @@
 //! Allocating, mapping and locating memory.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 
 use anyccl_hal::{Error, Location, MemoryKind, Result, StreamHandle};
 
 use crate::context::Context;
 use crate::current::session;
-use crate::driver::{Address, DeviceMemory, Driver, Residence};
+use crate::driver::{Address, Allocation, DeviceMemory, Driver, GraphHandle, Residence};
 use crate::failure::FailureKind::{InvalidValue, OutOfMemory, Refused};
 use crate::failure::{Outcome, unless};
 
 pub fn non_null<D: Driver>(address: Address) -> Result<NonNull<u8>> {
     NonNull::new(address as *mut u8)
         .ok_or_else(|| Error::Driver(format!("the {} driver gave a null address", D::API)))
+}
+
+/// # Safety
+///
+/// The graph is live, and its context is current.
+unsafe fn graph_allocations(driver: &impl Driver, graph: GraphHandle) -> Outcome<Vec<Allocation>> {
+    let mut count = 0;
+    // SAFETY: as promised, and there is room for `count` nodes.
+    unsafe {
+        driver.graph_nodes(graph, null_mut(), &mut count)?;
+        let mut nodes = vec![null_mut(); count];
+        if count > 0 {
+            driver.graph_nodes(graph, nodes.as_mut_ptr(), &mut count)?;
+        }
+        nodes.iter().take(count).filter_map(|&it| driver.node_allocation(it).transpose()).collect()
+    }
 }
 
 impl<D: Driver> Context<D> {
@@ -81,9 +97,10 @@ impl<D: Driver> Context<D> {
         // SAFETY: as promised, and a graph lasts while it is being captured.
         unsafe {
             let Some(graph) = self.capture(stream)?.and_then(|it| it.graph) else { return Ok(0) };
-            let allocations = self.within(|driver| driver.graph_allocations(graph, self.gpu))?;
+            let allocations = self.within(|driver| graph_allocations(driver, graph))?;
+            let own = allocations.iter().filter(|it| it.device == self.gpu.handle);
             // One that has been freed may have left its addresses to another.
-            let holders = allocations.iter().filter(|it| it.contains(&address));
+            let holders = own.map(|it| &it.range).filter(|it| it.contains(&address));
             Ok(holders.map(|it| (it.end - address) as usize).max().unwrap_or(0))
         }
     }

@@ -53,7 +53,9 @@ impl LaunchOrder {
     ) -> Outcome {
         // SAFETY: as promised.
         unsafe {
-            let Some(capture) = capture else { return driver.record_event(event, stream) };
+            let Some(capture) = capture else {
+                return driver.record_between_replays(event, stream);
+            };
             driver.add_record_node(event, stream)?;
             let known = lock(&self.0).get(&event).map(|&(_, edge)| edge);
             let edge = known.map_or_else(|| driver.create_event(), Ok)?;

@@ -11,7 +11,8 @@ pub fn can_access<D: Driver>(context: &Context<D>, peer: &DeviceInfo) -> Result<
     let Some(peer) = visible.filter(|_| peer.backend == D::NAME) else { return Ok(false) };
     // SAFETY: both devices are the driver's.
     let ask = || context.within(|driver| unsafe { driver.can_access_peer(context.gpu, peer) });
-    Ok(context.gpu.handle == peer.handle || ask()?)
+    let are_coherent = context.gpu.is_coherent_with_peers && peer.is_coherent_with_peers;
+    Ok(context.gpu.handle == peer.handle || are_coherent && ask()?)
 }
 
 pub fn link(context: &Context<impl Driver>, peer: Option<&DeviceInfo>) -> Option<PeerLink> {

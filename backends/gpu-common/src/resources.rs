@@ -70,6 +70,7 @@ impl<D: Driver> Resources<D> {
         if self.devices.fetch_sub(1, AcqRel) == 1 {
             // The frees would wait for held streams anyway, and those then return their buffers.
             let _ = self.context.when_no_stream_waits(|_| Ok(()));
+            self.streams.destroy_spares();
             self.streams.forget_drained();
             lock(&self.epoch).take();
             self.pinned.empty();

@@ -63,8 +63,13 @@ impl<D: Driver> Run<D> {
             run.is_released.iter().for_each(|it| it.store(true, Release));
         }
         let run = Arc::into_raw(self.clone()).cast_mut().cast();
-        // SAFETY: the caller vouches for the graph, and `release` neither blocks nor calls the driver.
-        unsafe { driver.attach_to_graph(graph, run, release::<D>) }
+        // SAFETY: the caller vouches for the graph, `release` neither blocks nor calls the driver,
+        // and each way out leaves one owner to call it.
+        unsafe {
+            let object =
+                driver.create_object(run, release::<D>).inspect_err(|_| release::<D>(run))?;
+            driver.move_object(object, graph).inspect_err(|_| _ = driver.release_object(object))
+        }
     }
 }
 

@@ -36,7 +36,7 @@ impl<D: Driver> Runtime<D> {
 
     /// As [`anyccl_hal::Backend::current_device`].
     pub fn current_device(&self) -> Option<usize> {
-        let (_, current) = self.catalog.driver.current_context().ok()??;
+        let current = self.catalog.driver.chosen_device()?;
         self.catalog.gpus.iter().position(|gpu| gpu.handle == current)
     }
 
@@ -58,4 +58,48 @@ impl<D: Driver> Runtime<D> {
             None => *entry.insert(Resources::load(context)?),
         })
     }
+}
+
+/// Declares a unit struct that is a [`Driver`]'s backend. `$start` gives its [`Runtime`], and runs once.
+/// Further methods of the backend may follow.
+#[macro_export]
+macro_rules! backend {
+    ($(#[$doc:meta])* $backend:ident, $driver:ty, $start:path $(, $method:item)*) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct $backend;
+
+        const _: () = {
+            use ::std::sync::{Arc, LazyLock};
+
+            use ::anyccl_hal::{Backend, Device, DeviceInfo, Error, Result};
+            use $crate::{Driver, Runtime};
+
+            static RUNTIME: LazyLock<Result<Runtime<$driver>>> = LazyLock::new($start);
+
+            impl Backend for $backend {
+                fn name(&self) -> &str {
+                    <$driver>::NAME
+                }
+
+                fn devices(&self) -> Result<Vec<DeviceInfo>> {
+                    RUNTIME.as_ref().map(Runtime::devices).map_err(Error::clone)
+                }
+
+                fn current_device(&self) -> Option<usize> {
+                    RUNTIME.as_ref().ok()?.current_device()
+                }
+
+                fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
+                    RUNTIME.as_ref().map_err(Error::clone)?.open(index)
+                }
+
+                fn hardware_queues_variable(&self) -> Option<&str> {
+                    Some(<$driver>::QUEUES_VARIABLE)
+                }
+
+                $($method)*
+            }
+        };
+    };
 }

@@ -29,6 +29,9 @@ use crate::memory::non_null;
 #[repr(C)]
 struct Export {
     process: [u64; 2],
+    device: [u8; 16],
+    /// Its [`Gpu::is_coherent_with_peers`](crate::Gpu), which a process that it is hidden from cannot ask.
+    is_coherent: u64,
     /// These two mean something only in that process.
     context: u64,
     address: Address,
@@ -39,8 +42,10 @@ struct Export {
 
 impl Export {
     fn at(context: &Context<impl Driver>, address: Address) -> Self {
+        let (device, is_coherent) =
+            (context.gpu.info.uuid, context.gpu.is_coherent_with_peers.into());
         let (process, context) = (this_process(), context.handle.0 as u64);
-        Self { process, context, address, ..Self::zeroed() }
+        Self { process, device, is_coherent, context, address, ..Self::zeroed() }
     }
 }
 
@@ -101,6 +106,7 @@ pub unsafe fn export_containing<D: Driver>(
             Sharing::IpcHandle => false,
             Sharing::Descriptor => true,
             Sharing::Pooled => return Err(refusal("it is from a stream-ordered memory pool")),
+            Sharing::CoarseGrained => return Err(refusal("it is coherent only between kernels")),
             Sharing::Private => {
                 return Err(refusal(
                     "it was not created with the POSIX file descriptor handle type",
@@ -159,6 +165,11 @@ impl Imports {
                 D::API
             ))
         })?;
+        let are_coherent = export.is_coherent != 0 && context.gpu.is_coherent_with_peers;
+        if !are_coherent && export.device != context.gpu.info.uuid {
+            let reason = "these devices do not see each other's writes while a kernel runs";
+            return Err(Error::Unsupported(reason.into()));
+        }
         let owner =
             (export.process == this_process()).then_some(ContextHandle(export.context as usize));
         let (address, import) = match (owner, export.mapped_bytes as usize) {

@@ -22,6 +22,8 @@ pub struct Streams<D: Driver> {
     familiar: Mutex<VecDeque<StreamHandle>>,
     /// Given up with work still to run, which will write to their buffers.
     draining: Mutex<Vec<Arc<Queue<D>>>>,
+    /// Given up, but kept for reuse because [destroying them would wait](Driver::DESTROYING_WAITS).
+    spare: Mutex<Vec<StreamHandle>>,
 }
 
 struct Stream<D: Driver> {
@@ -40,12 +42,13 @@ impl<D: Driver> Default for Stream<D> {
 
 impl<D: Driver> Streams<D> {
     pub fn new(context: &'static Context<D>) -> Self {
-        let (live, familiar, draining) = Default::default();
-        Self { context, live, familiar, draining }
+        let (live, familiar, draining, spare) = Default::default();
+        Self { context, live, familiar, draining, spare }
     }
 
     fn canonical(stream: StreamHandle) -> StreamHandle {
-        if stream.0 == 0 { D::DEFAULT_STREAM } else { stream }
+        // 1 is the legacy stream in both APIs.
+        if stream.0 <= 1 { D::DEFAULT_STREAM } else { stream }
     }
 
     fn unknown(StreamHandle(stream): StreamHandle) -> Error {
@@ -64,8 +67,32 @@ impl<D: Driver> Streams<D> {
 
     pub fn create(&self) -> Result<StreamHandle> {
         // SAFETY: the context is current.
-        let native = self.context.within(|driver| unsafe { driver.create_stream() })?;
+        let native = self.context.within(|driver| unsafe {
+            self.take_idle_spare(driver).map_or_else(|| driver.create_stream(), Ok)
+        })?;
         Ok(self.add_handle(native, true, true))
+    }
+
+    /// # Safety
+    ///
+    /// The context is current.
+    unsafe fn take_idle_spare(&self, driver: &D) -> Option<StreamHandle> {
+        // A query may block on a full queue, so it holds no lock.
+        let mut spare = std::mem::take(&mut *lock(&self.spare));
+        // SAFETY: as promised, and they are live.
+        let idle = spare.iter().position(|&it| unsafe { driver.query_stream(it) }.is_ok());
+        let idle = idle.map(|index| spare.remove(index));
+        lock(&self.spare).append(&mut spare);
+        idle
+    }
+
+    /// Waits until no stream does.
+    pub fn destroy_spares(&self) {
+        let spare = std::mem::take(&mut *lock(&self.spare));
+        for stream in spare {
+            // SAFETY: it is live, and has no handle. A failure leaves nothing to do but leak.
+            let _ = self.context.when_no_stream_waits(|it| unsafe { it.destroy_stream(stream) });
+        }
     }
 
     /// A familiar handle may by now stand for another stream. That is checked when it is first used,
@@ -128,7 +155,9 @@ impl<D: Driver> Streams<D> {
         drop(live);
         lock(&self.draining).extend(queues.into_values().filter(|queue| queue.has_buffers()));
         self.forget_drained();
-        if is_ours {
+        if is_ours && D::DESTROYING_WAITS {
+            lock(&self.spare).push(handle);
+        } else if is_ours {
             // SAFETY: `create` made it, and that was its last handle.
             self.context.within(|driver| unsafe { driver.destroy_stream(handle) })?;
         }

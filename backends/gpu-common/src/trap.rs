@@ -14,6 +14,7 @@ const NEXT_STREAM_AFTER: Duration = Duration::from_millis(20);
 
 impl<D: Driver> Resources<D> {
     pub fn trap(&self) -> Result<()> {
+        self.kernels.trap?;
         let outcome = self.run_trap();
         // Only an error that sticks will reach the application's waits.
         // SAFETY: every context has this stream.

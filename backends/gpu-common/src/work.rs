@@ -117,7 +117,8 @@ impl<D: Driver> Resources<D> {
         let (epoch, next) = (self.epoch()?, RandomState::new().hash_one(()) as u32);
         // SAFETY: as promised, and the epoch lasts until no stream waits.
         unsafe {
-            queue.submit(&self.pinned, pending, |it| it.wait_value(device, value, queue.native))?;
+            let wait = |driver: &D| self.kernels.wait(driver, device, value, queue.native);
+            queue.submit(&self.pinned, pending, wait)?;
             Ok(self.context.within(|driver| driver.write_value(epoch, next, queue.native))?)
         }
     }

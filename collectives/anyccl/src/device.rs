@@ -15,6 +15,7 @@ use crate::{Config, Result};
 pub fn backends() -> Vec<Arc<dyn Backend>> {
     vec![
         Arc::new(anyccl_cuda::CudaBackend),
+        Arc::new(anyccl_rocm::RocmBackend),
         Arc::new(anyccl_xpu::XpuBackend::new()),
         Arc::new(anyccl_host::HostBackend),
     ]

@@ -14,8 +14,8 @@ pub fn require_independent_streams(context: &RankContext) -> Result<()> {
              driver for more"
         )
     } else if ranks > 1 && context.device.launches_block() {
-        "its launches block, so one rank's call on a stream can keep the others from the driver: unset \
-         CUDA_LAUNCH_BLOCKING"
+        "its launches block, so one rank's call on a stream can keep the others from the driver: turn off \
+         its driver's blocking launches"
             .into()
     } else {
         return Ok(());
@@ -60,7 +60,8 @@ pub fn check_commands(group: &[&Request<'_>]) -> Result<()> {
         if device.launches_block() && ranks_beside(context, group.iter().copied(), |_| true) > 1 {
             return Err(Error::Unsupported(
                 "the device's launches block, so only the kernel executor can run a group that has \
-                 several ranks and a stream: unset CUDA_LAUNCH_BLOCKING, or make calls with no stream"
+                 several ranks and a stream: turn off its driver's blocking launches, or make calls \
+                 with no stream"
                     .into(),
             ));
         }

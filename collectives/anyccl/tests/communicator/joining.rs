@@ -180,7 +180,10 @@ fn what_cannot_start_says_why() {
         (config().rank(2, 2), "rank 2 is out of range for 2 ranks"),
         (config().rank(0, 0), "the number of ranks is 0; expected 1 to 16384"),
         (config().rendezvous(store("job")), "a rendezvous is given, but the rank and the number"),
-        (config().backend("tpu"), "unknown backend \"tpu\"; expected one of auto, cuda, xpu, host"),
+        (
+            config().backend("tpu"),
+            "unknown backend \"tpu\"; expected one of auto, cuda, rocm, xpu, host",
+        ),
         (config().device(1), "backend host has no device 1"),
         (config().interfaces("nonesuch0"), "\"nonesuch0\" matches no interface that is up"),
         (

@@ -203,7 +203,7 @@ fn a_window_that_every_rank_addresses_stays_in_device_memory() {
 #[test]
 fn a_stream_may_not_wait_for_peers_on_registered_memory_that_they_cannot_address() {
     on_queues("2", || {
-        on_ranks(&config(), &GPUS, |rank| {
+        on_ranks(&config(), &GPUS[..2], |rank| {
             let (peer, destination) = (1 - rank.number(), rank.upload(&[0u32]));
             let memory = Arc::new(rank.comm.device().allocate(4).unwrap());
             let window = rank.comm.register_window(memory, 0..4).unwrap();
@@ -264,7 +264,7 @@ fn ranks_that_outnumber_their_devices_hardware_queues_are_refused_streams_at_onc
 
 #[test]
 fn so_are_ranks_that_share_a_device_whose_launches_block() {
-    let says = "unset CUDA_LAUNCH_BLOCKING";
+    let says = "turn off its driver's blocking launches";
     passes_with(&[("EMULATED_DEVICES", "1"), ("CUDA_LAUNCH_BLOCKING", "1")], || {
         refuse_streams_on_one_device("cuda", says);
         barrier_in_one_group(&config(), "cuda").unwrap();

@@ -1,0 +1,118 @@
+//! The nodes of graphs.
+
+use std::collections::HashMap;
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+
+use anyccl_gpu_common::{Address, Allocation, Capture, GraphHandle, Outcome, output};
+use anyccl_hal::{EventHandle, StreamHandle};
+use anyccl_os::lock;
+
+use crate::api::{Api, failure};
+use crate::sys::*;
+
+/// `hipGraphAddEventRecordNode` or `hipGraphAddEventWaitNode`.
+type AddNode = unsafe fn(
+    &Api,
+    *mut hipGraphNode_t,
+    hipGraph_t,
+    *const hipGraphNode_t,
+    usize,
+    hipEvent_t,
+) -> Outcome;
+
+/// A stream's capture, and the nodes that its next one follows. HIP keeps those until then.
+///
+/// # Safety
+///
+/// The stream is live.
+pub unsafe fn capture(
+    api: &Api,
+    StreamHandle(stream): StreamHandle,
+) -> Outcome<(Option<Capture>, *const hipGraphNode_t, usize)> {
+    let (mut id, mut graph, mut last, mut count) = (0, null_mut(), null(), 0);
+    // SAFETY: as promised.
+    let status = output(|status| unsafe {
+        api.hipStreamGetCaptureInfo_v2(
+            stream as _,
+            status,
+            &mut id,
+            &mut graph,
+            &mut last,
+            &mut count,
+        )
+    })?;
+    Ok((Capture::of_status(status, id, GraphHandle(graph as usize)), last, count))
+}
+
+/// Adds an event's node by hand, since the flags that would capture one need HIP 6.4.
+///
+/// # Safety
+///
+/// The handles are live.
+pub unsafe fn append(api: &Api, add: AddNode, event: EventHandle, stream: StreamHandle) -> Outcome {
+    const INVALIDATED: anyccl_gpu_common::Failure =
+        failure("hipStreamGetCaptureInfo_v2", hipErrorStreamCaptureInvalidated);
+    // SAFETY: as promised.
+    unsafe {
+        let (capture, last, count) = capture(api, stream)?;
+        let GraphHandle(graph) = capture.and_then(|it| it.graph).ok_or(INVALIDATED)?;
+        let mut node = output(|node| add(api, node, graph as _, last, count, event.0 as _))?;
+        let replace = hipStreamSetCaptureDependencies;
+        api.hipStreamUpdateCaptureDependencies(stream.0 as _, &mut node, 1, replace)
+    }
+}
+
+/// # Safety
+///
+/// The node is live.
+pub unsafe fn allocation(api: &Api, node: hipGraphNode_t) -> Outcome<Option<Allocation>> {
+    // SAFETY: as promised, and zeros are valid parameters.
+    let hipMemAllocNodeParams { poolProps: pool, dptr, bytesize: bytes, .. } = unsafe {
+        if output(|kind| api.hipGraphNodeGetType(node, kind))? != hipGraphNodeTypeMemAlloc {
+            return Ok(None);
+        }
+        let mut parameters = std::mem::zeroed();
+        api.hipGraphMemAllocNodeGetParams(node, &mut parameters).map(|()| parameters)?
+    };
+    let range = dptr as Address..dptr as Address + bytes as Address;
+    let is_on_device = pool.location.r#type == hipMemLocationTypeDevice;
+    Ok(is_on_device.then_some(Allocation { device: pool.location.id, range }))
+}
+
+/// For each event, a graph that only records it.
+///
+/// HIP judges an event by the stream that `hipEventRecord` was last given, even if a graph has recorded
+/// it since. It skips a wait if that stream is gone, and refuses one if that is being captured.
+#[derive(Default)]
+pub struct Recorders(Mutex<HashMap<EventHandle, usize>>);
+
+impl Recorders {
+    /// # Safety
+    ///
+    /// The handles are live, and no other thread is recording the event.
+    pub unsafe fn record(&self, api: &Api, event: EventHandle, stream: StreamHandle) -> Outcome {
+        let known = lock(&self.0).get(&event).copied();
+        // SAFETY: as promised, and an executable graph outlasts its source.
+        unsafe {
+            let make = || {
+                let graph = output(|it| api.hipGraphCreate(it, 0))?;
+                let made =
+                    output(|it| api.hipGraphAddEventRecordNode(it, graph, null(), 0, event.0 as _))
+                        .and_then(|_| output(|it| api.hipGraphInstantiateWithFlags(it, graph, 0)));
+                let _ = api.hipGraphDestroy(graph);
+                Ok(*lock(&self.0).entry(event).or_insert(made? as usize))
+            };
+            api.hipGraphLaunch(known.map_or_else(make, Ok)? as _, stream.0 as _)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The event is about to be destroyed.
+    pub unsafe fn forget(&self, api: &Api, event: EventHandle) -> Outcome {
+        let known = lock(&self.0).remove(&event);
+        // SAFETY: as promised.
+        known.map_or(Ok(()), |it| unsafe { api.hipGraphExecDestroy(it as _) })
+    }
+}
