@@ -49,9 +49,7 @@ anyccl_gpu_common::entry_points! {
     hipHostUnregister(host: *mut c_void);
     hipHostGetDevicePointer(address: *mut *mut c_void, host: *mut c_void, flags: c_uint);
     hipDrvPointerGetAttributes(
-        count: c_uint,
-        attributes: *mut hipPointer_attribute,
-        values: *mut *mut c_void,
+        count: c_uint, attributes: *mut hipPointer_attribute, values: *mut *mut c_void,
         address: hipDeviceptr_t
     );
     hipMemGetAddressRange(start: *mut hipDeviceptr_t, bytes: *mut usize, address: hipDeviceptr_t);
@@ -64,29 +62,18 @@ anyccl_gpu_common::entry_points! {
     hipStreamGetDevice(stream: hipStream_t, device: *mut hipDevice_t);
     hipStreamIsCapturing(stream: hipStream_t, status: *mut hipStreamCaptureStatus);
     hipStreamGetCaptureInfo_v2(
-        stream: hipStream_t,
-        status: *mut hipStreamCaptureStatus,
-        id: *mut u64,
-        graph: *mut hipGraph_t,
-        dependencies: *mut *const hipGraphNode_t,
-        count: *mut usize
+        stream: hipStream_t, status: *mut hipStreamCaptureStatus, id: *mut u64,
+        graph: *mut hipGraph_t, dependencies: *mut *const hipGraphNode_t, count: *mut usize
     );
     hipStreamUpdateCaptureDependencies(
-        stream: hipStream_t,
-        dependencies: *mut hipGraphNode_t,
-        count: usize,
-        flags: c_uint
+        stream: hipStream_t, dependencies: *mut hipGraphNode_t, count: usize, flags: c_uint
     );
     hipStreamQuery(stream: hipStream_t);
     hipStreamSynchronize(stream: hipStream_t);
     hipStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
     hipStreamWriteValue32(stream: hipStream_t, address: *mut c_void, value: u32, flags: c_uint);
     hipMemcpyAsync(
-        to: *mut c_void,
-        from: *const c_void,
-        bytes: usize,
-        kind: hipMemcpyKind,
-        stream: hipStream_t
+        to: *mut c_void, from: *const c_void, bytes: usize, kind: hipMemcpyKind, stream: hipStream_t
     );
 
     hipEventCreateWithFlags(event: *mut hipEvent_t, flags: c_uint);
@@ -101,44 +88,31 @@ anyccl_gpu_common::entry_points! {
     hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
     hipGraphExecDestroy(executable: hipGraphExec_t);
     hipGraphAddEventRecordNode(
-        node: *mut hipGraphNode_t,
-        graph: hipGraph_t,
-        dependencies: *const hipGraphNode_t,
-        count: usize,
-        event: hipEvent_t
+        node: *mut hipGraphNode_t, graph: hipGraph_t, dependencies: *const hipGraphNode_t,
+        count: usize, event: hipEvent_t
     );
     hipGraphAddEventWaitNode(
-        node: *mut hipGraphNode_t,
-        graph: hipGraph_t,
-        dependencies: *const hipGraphNode_t,
-        count: usize,
-        event: hipEvent_t
+        node: *mut hipGraphNode_t, graph: hipGraph_t, dependencies: *const hipGraphNode_t,
+        count: usize, event: hipEvent_t
     );
     hipGraphGetNodes(graph: hipGraph_t, nodes: *mut hipGraphNode_t, count: *mut usize);
     hipGraphNodeGetType(node: hipGraphNode_t, kind: *mut hipGraphNodeType);
     hipGraphMemAllocNodeGetParams(node: hipGraphNode_t, parameters: *mut hipMemAllocNodeParams);
     hipUserObjectCreate(
-        object: *mut hipUserObject_t,
-        data: *mut c_void,
-        release: hipHostFn_t,
-        references: c_uint,
+        object: *mut hipUserObject_t, data: *mut c_void, release: hipHostFn_t, references: c_uint,
         flags: c_uint
     );
     hipUserObjectRelease(object: hipUserObject_t, references: c_uint);
     hipGraphRetainUserObject(graph: hipGraph_t, object: hipUserObject_t, references: c_uint, flags: c_uint);
 
     hipModuleLoadData(module: *mut hipModule_t, image: *const c_void);
-    hipModuleUnload(module: hipModule_t);
     hipModuleGetFunction(function: *mut hipFunction_t, module: hipModule_t, name: *const c_char);
     hipModuleLaunchKernel(
-        function: hipFunction_t,
-        blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
-        threads_x: c_uint, threads_y: c_uint, threads_z: c_uint,
-        shared_bytes: c_uint,
-        stream: hipStream_t,
-        arguments: *mut *mut c_void,
-        extra: *mut *mut c_void
+        function: hipFunction_t, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+        threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+        stream: hipStream_t, arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
+    hipModuleUnload(module: hipModule_t);
 }
 
 impl Api {

@@ -1,55 +1,47 @@
 //! The library's symbols, with the versions that CUDA 12.0's header gives them.
-//!
-//! Handles and addresses are all `usize`, which on a 64-bit machine is passed as they are.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use crate::copy::Declared::{Any, Device, Host};
-use crate::copy::{copy, fill};
-use crate::dispatch::call;
-use crate::driver::machine;
-use crate::out::Out;
-use crate::reclaim::reclaim;
-use crate::{
-    capture, capture_state, context, device, driver, event, graph, ipc, launch, memory, module,
-    physical, pointer, pool, stream, value, virtual_memory,
+use emulated_driver::copy::Declared::{Any, Device, Host};
+use emulated_driver::copy::{copy, fill};
+use emulated_driver::error::Result;
+use emulated_driver::out::Out;
+use emulated_driver::reclaim::reclaim;
+use emulated_driver::{
+    capture, capture_state, context, device, dispatch, event, exports, graph, ipc, launch, memory,
+    module, physical, pool, stream, value, virtual_memory,
 };
 
-macro_rules! exports {
-    ($($symbol:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {
-        pub const CALLS: &[&str] = &[$(stringify!($symbol)),*];
+use crate::settings::{self, CUDA};
+use crate::{errors, pointer, properties, ptx};
 
-        $(
-            #[unsafe(no_mangle)]
-            #[allow(unused_unsafe)]
-            unsafe extern "C" fn $symbol($($argument: $type),*) -> u32 {
-                // SAFETY: The application keeps the contract that NVIDIA documents for this call.
-                call(CALLS, stringify!($symbol), || unsafe { $body })
-                    .map_or_else(|error| error.0, |()| 0)
-            }
-        )*
-    };
+fn call(name: &'static str, body: impl FnOnce() -> Result) -> Result {
+    let entered = dispatch::enter(&CUDA, CALLS, name, || settings::check_initialised(name));
+    // These must be able to explain why the driver did not start.
+    if name.starts_with("cuGetError") { body() } else { entered.and_then(|()| body()) }
 }
 
 exports! {
-    cuInit(flags: u32) => driver::init(flags);
-    cuDriverGetVersion(out: Out<c_int>) => driver::get_version(out);
-    cuGetErrorName(code: u32, out: Out<*const c_char>) => driver::error_name(code, out);
-    cuGetErrorString(code: u32, out: Out<*const c_char>) => driver::error_description(code, out);
+    CUDA, call;
+
+    cuInit(flags: u32) => settings::init(flags);
+    cuDriverGetVersion(out: Out<c_int>) => settings::get_version(out);
+    cuGetErrorName(code: u32, out: Out<*const c_char>) => errors::name(code, out);
+    cuGetErrorString(code: u32, out: Out<*const c_char>) => errors::description(code, out);
 
     cuDeviceGetCount(out: Out<c_int>) => device::count(out);
     cuDeviceGet(out: Out<c_int>, ordinal: c_int) => device::get(out, ordinal);
-    cuDeviceGetName(out: *mut u8, room: c_int, device: c_int) => device::name(out, room, device);
+    cuDeviceGetName(out: *mut u8, room: c_int, device: c_int) => properties::name(out, room, device);
     cuDeviceGetUuid(out: Out<[u8; 16]>, device: c_int) => device::uuid(out, device);
     cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) => device::uuid(out, device);
     cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) => device::total_memory(out, device);
     cuDeviceGetAttribute(out: Out<u32>, which: u32, device: c_int)
-        => device::attribute(out, which, device);
+        => properties::attribute(out, which, device);
     cuDeviceCanAccessPeer(out: Out<c_int>, device: c_int, peer: c_int)
         => device::can_access_peer(out, device, peer);
     cuDeviceGetP2PAttribute(out: Out<c_int>, which: u32, device: c_int, peer: c_int)
-        => device::peer_attribute(out, which, device, peer);
+        => properties::peer_attribute(out, which, device, peer);
 
     cuDevicePrimaryCtxRetain(out: Out<usize>, device: c_int) => context::retain_primary(out, device);
     cuDevicePrimaryCtxRelease_v2(device: c_int) => context::release_primary(device, reclaim);
@@ -65,7 +57,7 @@ exports! {
     cuCtxGetDevice(out: Out<c_int>) => context::get_device(out);
     cuCtxGetId(handle: usize, out: Out<u64>) => context::get_id(handle, out);
     cuCtxGetDevResource(handle: usize, out: Out<[u32; 36]>, kind: u32)
-        => context::get_resource(handle, out, kind);
+        => properties::get_resource(handle, out, kind);
     cuCtxSynchronize() => context::synchronize();
     cuCtxEnablePeerAccess(peer: usize, flags: u32) => context::enable_peer_access(peer, flags);
     cuCtxDisablePeerAccess(peer: usize) => context::disable_peer_access(peer);
@@ -137,7 +129,7 @@ exports! {
     cuStreamWaitEvent(stream: usize, event: usize, flags: u32)
         => event::hold_stream(stream, event, flags);
     cuStreamWaitValue32_v2(stream: usize, address: usize, value: u32, flags: u32)
-        => value::wait(stream, address, value, flags);
+        => value::wait(stream, address, (value, !0), flags, value::is_cyclically_at_least);
     cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, flags: u32)
         => value::write(stream, address, value, flags);
 
@@ -194,10 +186,10 @@ exports! {
         => fill(to, value, count, Some(stream));
 
     cuModuleLoadData(out: Out<usize>, image: *const c_char)
-        => module::load(out, image, 0, null(), null_mut());
+        => ptx::load(out, image, 0, null(), null_mut());
     cuModuleLoadDataEx(
         out: Out<usize>, image: *const c_char, count: u32, options: *const u32, values: *mut usize
-    ) => module::load(out, image, count, options, values);
+    ) => ptx::load(out, image, count, options, values);
     cuModuleGetFunction(out: Out<usize>, module: usize, name: *const c_char)
         => module::get_function(out, module, name);
     cuModuleUnload(module: usize) => module::unload(module);
@@ -205,20 +197,4 @@ exports! {
         function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared: u32,
         stream: usize, parameters: *const *const u8, extra: *const c_void
     ) => launch::launch(function, [gx, gy, gz], [bx, by, bz], shared, stream, parameters, extra);
-}
-
-/// One of the counters that `docs/internals/emulation.md` lists.
-///
-/// # Safety
-///
-/// `name` is a C string.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn emulated_counter(name: *const c_char) -> u64 {
-    // `machine` reports a failure.
-    let _ = driver::start(CALLS);
-    // SAFETY: The caller's promise.
-    unsafe {
-        launch::path_counter(std::ffi::CStr::from_ptr(name).to_bytes())
-            .unwrap_or_else(|| machine().ledger.exported_counter(name))
-    }
 }

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 
 use emulated_machine::{Kind, Span};
 
-use crate::context::Context;
-use crate::device::ordinal;
-use crate::driver::machine;
-use crate::error::{Error, Result, require};
-use crate::memory::{POOL, is_managed, is_mapped};
-use crate::physical::GRANULARITY;
-use crate::virtual_memory::{NO_CONTEXT, handle_types, reservation_of};
+use emulated_driver::context::Context;
+use emulated_driver::device::ordinal;
+use emulated_driver::driver::machine;
+use emulated_driver::error::{Error, Result, require};
+use emulated_driver::memory::{POOL, is_managed, is_mapped};
+use emulated_driver::physical::GRANULARITY;
+use emulated_driver::virtual_memory::{NO_CONTEXT, handle_types, reservation_of};
 
 const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;

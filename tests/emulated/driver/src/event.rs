@@ -57,9 +57,8 @@ pub fn destroy(handle: usize) -> Result {
 }
 
 fn uncaptured(handle: usize) -> Result<Arc<Event>> {
-    let event = EVENTS.get(handle)?;
-    let is_captured = lock(&event.captured).is_some();
-    require(!is_captured, Error::CAPTURED_EVENT).map(|()| event)
+    require(!is_captured(handle)?, Error::CAPTURED_EVENT)?;
+    Ok(EVENTS.get(handle)?)
 }
 
 /// The stream's place in its capture, which the flag needs.
@@ -81,13 +80,21 @@ pub fn record(handle: usize, stream: usize, flags: u32) -> Result {
         *lock(&event.captured) = Some(frontier);
         return Ok(());
     }
-    capture::submit(stream, move |stream| {
-        let (event, time) = (of_node(handle), Arc::new(OnceLock::new()));
-        let clock = time.clone();
-        let point = stream.run(move || _ = clock.set(Instant::now()));
-        (*lock(&event.latest), *lock(&event.captured)) = (Some(Record { point, time }), None);
-        Ok(())
-    })
+    capture::submit(stream, move |stream| record_on(handle, stream))
+}
+
+/// What a record does, at once or in a replay.
+pub fn record_on(handle: usize, stream: &Stream) -> Result {
+    let (event, time) = (of_node(handle), Arc::new(OnceLock::new()));
+    let clock = time.clone();
+    let point = stream.run(move || _ = clock.set(Instant::now()));
+    (*lock(&event.latest), *lock(&event.captured)) = (Some(Record { point, time }), None);
+    Ok(())
+}
+
+/// Whether it was last recorded in a capture.
+pub fn is_captured(handle: usize) -> Result<bool> {
+    Ok(lock(&EVENTS.get(handle)?.captured).is_some())
 }
 
 pub fn query(handle: usize) -> Result {
@@ -114,12 +121,15 @@ pub fn hold_stream(stream: usize, handle: usize, flags: u32) -> Result {
         (None, 0) => capture_state::check_isolation(stream)?,
         (None, _) => {}
     }
-    capture::submit(stream, move |stream| {
-        if let Some(point) = of_node(handle).point() {
-            stream.wait_until(move || point.reached());
-        }
-        Ok(())
-    })
+    capture::submit(stream, move |stream| wait_on(handle, stream))
+}
+
+/// What a wait does, at once or in a replay.
+pub fn wait_on(handle: usize, stream: &Stream) -> Result {
+    if let Some(point) = of_node(handle).point() {
+        stream.wait_until(move || point.reached());
+    }
+    Ok(())
 }
 
 pub fn elapsed_time(out: Out<f32>, start: usize, end: usize) -> Result {

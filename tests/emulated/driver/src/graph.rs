@@ -106,8 +106,21 @@ pub unsafe fn nodes(graph: usize, out: *mut usize, count: Option<&mut usize>) ->
     require(*count > 0, Error::INVALID_VALUE)?;
     *count = total.min(*count);
     // SAFETY: The caller's promise.
-    (0..*count).for_each(|nth| unsafe { out.add(nth).write(NODES.insert((graph, nth))) });
+    (0..*count).for_each(|nth| unsafe { out.add(nth).write(node_handle(graph, nth)) });
     Ok(())
+}
+
+pub fn node_handle(graph: usize, nth: usize) -> usize {
+    NODES.insert((graph, nth))
+}
+
+/// The numbers of these nodes, which must be the graph's.
+pub fn places(graph: usize, nodes: &[usize]) -> Result<Vec<usize>> {
+    let place = |&node| {
+        let (owner, nth) = *NODES.get(node)?;
+        require(owner == graph, Error::INVALID_VALUE).map(|()| nth)
+    };
+    nodes.iter().map(place).collect()
 }
 
 pub fn allocation_of(node: usize) -> Result<Option<Allocation>> {

@@ -1,36 +1,18 @@
-//! Modules, whose kernels are loaded lazily.
+//! Compiling a module's PTX.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
-use std::sync::{Arc, Mutex};
 
-use emulated_machine::{Handles, lock};
-use emulated_simt::Kernel;
+use emulated_driver::context::Context;
+use emulated_driver::driver::dropped_fence;
+use emulated_driver::error::{Error, Result, require};
+use emulated_driver::module;
+use emulated_driver::out::{Out, write_text};
 
-use crate::context::Context;
-use crate::driver::{capability, dropped_fence, version};
-use crate::error::{Error, Result, require};
-use crate::out::{Out, write_text};
+use crate::settings::{capability, version};
 
 const ERROR_LOG_BUFFER: u32 = 5;
 const ERROR_LOG_BUFFER_SIZE: u32 = 6;
-
-struct Module {
-    context: Arc<Context>,
-    code: emulated_ptx::Module,
-    /// The handles of the functions that have been loaded.
-    loaded: Mutex<HashMap<String, usize>>,
-}
-
-pub struct Function {
-    pub context: Arc<Context>,
-    pub kernel: Kernel,
-    module: usize,
-}
-
-static MODULES: Handles<Module> = Handles::new();
-pub static FUNCTIONS: Handles<Function> = Handles::new();
 
 /// The newest PTX that the driver compiles.
 fn newest_ptx() -> (u32, u32) {
@@ -75,7 +57,7 @@ pub unsafe fn load(
     options: *const u32,
     values: *mut usize,
 ) -> Result {
-    let context = Context::current()?;
+    Context::current()?;
     let has_options = !options.is_null() && !values.is_null();
     require(!image.is_null() && (has_options || count == 0), Error::INVALID_VALUE)?;
     // SAFETY: The caller's promise.
@@ -93,39 +75,5 @@ pub unsafe fn load(
             _ => error.because(log),
         }
     })?;
-    context.synchronize()?;
-    out.fill(|| Ok(MODULES.insert(Module { context, code, loaded: Mutex::default() })))
-}
-
-/// The first request for a function loads it, which waits for the context's work.
-///
-/// # Safety
-///
-/// `name` is null or a C string.
-pub unsafe fn get_function(out: Out<usize>, handle: usize, name: *const c_char) -> Result {
-    Context::current()?;
-    let module = MODULES.get(handle)?;
-    require(!name.is_null(), Error::INVALID_VALUE)?;
-    // SAFETY: The caller's promise.
-    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();
-    let kernel = module.code.kernel(&name).ok_or(Error::NOT_FOUND)?;
-    if !lock(&module.loaded).contains_key(&name) {
-        module.context.synchronize()?;
-    }
-    let function = Function { context: module.context.clone(), kernel, module: handle };
-    out.set(*lock(&module.loaded).entry(name).or_insert_with(|| FUNCTIONS.insert(function)))
-}
-
-pub fn unload(handle: usize) -> Result {
-    let context = Context::current()?;
-    require(Arc::ptr_eq(&MODULES.get(handle)?.context, &context), Error::INVALID_CONTEXT)?;
-    context.synchronize()?;
-    MODULES.remove(handle)?;
-    FUNCTIONS.retain(|function| function.module != handle);
-    Ok(())
-}
-
-pub fn reclaim(context: usize) {
-    MODULES.retain(|module| module.context.handle() != context);
-    FUNCTIONS.retain(|function| function.context.handle() != context);
+    module::load(out, Box::new(move |name| code.kernel(name)))
 }

@@ -31,6 +31,14 @@ pub fn submit(
     Ok(())
 }
 
+/// Makes these nodes the ones that the stream's next follows.
+pub fn set_frontier(stream: usize, nodes: &[usize]) -> Result {
+    let mut captured = lock(&CAPTURED);
+    let frontier = captured.get_mut(&stream).ok_or(Error::ILLEGAL_STATE)?;
+    frontier.nodes = graph::places(frontier.capture.graph, nodes)?;
+    Ok(())
+}
+
 /// Makes a stream wait for an event that was recorded in a capture, which it thereby joins.
 pub fn follow(stream: usize, event: Frontier) -> Result {
     let mut captured = lock(&CAPTURED);

@@ -1,12 +1,12 @@
-//! `CUresult`.
+//! `CUresult`, whose numbers `hipError_t` follows.
 
 use std::fmt::Display;
 
 use emulated_machine::{HandleError, MemoryError, violation};
 
-use crate::call_name::call_in_progress;
+use crate::call_name::{self, call_in_progress};
 
-/// Any `CUresult` but success.
+/// Any code but success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Error(pub u32);
 
@@ -18,7 +18,7 @@ macro_rules! errors {
             $(pub const $name: Self = Self($code);)*
         }
 
-        /// The name and the description, as C strings.
+        /// CUDA's name and the description, as C strings.
         pub fn texts(code: u32) -> Option<[&'static str; 2]> {
             match Error(code) {
                 Error(0) => Some(["CUDA_SUCCESS\0", "no error\0"]),
@@ -99,7 +99,7 @@ impl Error {
 
     /// Says on standard error what a code alone would leave to guesswork.
     pub fn because(self, cause: impl Display) -> Self {
-        eprintln!("emulated cuda: {cause}");
+        eprintln!("emulated {}: {cause}", call_name::vendor());
         self
     }
 }

@@ -8,38 +8,12 @@ use std::thread::{self, ThreadId};
 
 use emulated_machine::lock;
 
+use crate::driver::vendor;
 use crate::error::{Error, Result, require};
 
 const GLOBAL: u32 = 0;
 
 pub const RELAXED: u32 = 2;
-
-/// How the names of the calls begin that are "potentially unsafe" during a capture. NVIDIA gives no
-/// list, so these are all that allocate, free, share memory or ask after work.
-const UNSAFE_CALLS: &[&str] = &[
-    "cuMemAlloc_",
-    "cuMemAllocHost",
-    "cuMemAllocManaged",
-    "cuMemAddress",
-    "cuMemCreate",
-    "cuMemRetain",
-    "cuMemRelease",
-    "cuMemExport",
-    "cuMemImport",
-    "cuMemMap",
-    "cuMemUnmap",
-    "cuMemSetAccess",
-    "cuCtxEnablePeerAccess",
-    "cuMemFree",
-    "cuMemHostAlloc",
-    "cuMemHostRegister",
-    "cuMemHostUnregister",
-    "cuIpc",
-    "cuStreamQuery",
-    "cuStreamSynchronize",
-    "cuEventQuery",
-    "cuEventSynchronize",
-];
 
 pub struct Capture {
     /// Its handle is also the capture's id, since none is used twice.
@@ -72,7 +46,8 @@ impl Capture {
 
 /// Refuses a call that a capture, on this thread or another, makes unsafe.
 pub fn check_call(name: &str) -> Result {
-    if MODE.get() == RELAXED || !UNSAFE_CALLS.iter().any(|start| name.starts_with(start)) {
+    let is_listed = vendor().unsafe_calls.iter().any(|start| name.starts_with(start));
+    if MODE.get() == RELAXED || !is_listed || name.ends_with("Async") {
         return Ok(());
     }
     let forbids = |capture: &&Arc<Capture>| match capture.thread == thread::current().id() {

@@ -12,8 +12,8 @@ use crate::error::{Error, Result, check_flags, require};
 use crate::out::Out;
 use crate::virtual_memory::{NO_CONTEXT, has_access};
 
-const PORTABLE: u32 = 1;
-const DEVICE_MAP: u32 = 2;
+pub const PORTABLE: u32 = 1;
+pub const DEVICE_MAP: u32 = 2;
 const WRITE_COMBINED: u32 = 4;
 const IO_MEMORY: u32 = 4;
 const READ_ONLY: u32 = 8;
@@ -29,7 +29,7 @@ static FLAGS: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
 /// Held while a free waits for the streams.
 static FREEING: Mutex<()> = Mutex::new(());
 
-/// NVIDIA's driver takes no new work while a free waits.
+/// A driver may take no new work while a free waits.
 pub fn let_frees_end() {
     drop(lock(&FREEING));
 }

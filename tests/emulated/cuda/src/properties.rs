@@ -2,51 +2,17 @@
 
 use std::ffi::c_int;
 
-use crate::driver::{
-    capability, has_green_contexts, has_nvlink, machine, registers_in_place, visible,
+use emulated_driver::context::Context;
+use emulated_driver::device::{
+    MOST_BLOCKS, MOST_THREADS, MULTIPROCESSORS, PCI_DOMAIN, SHARED_BYTES, are_peers, index,
 };
-use crate::error::{Error, Result, require};
-use crate::out::{Out, write_text};
+use emulated_driver::driver::registers_in_place;
+use emulated_driver::error::{Error, Result, require};
+use emulated_driver::out::{Out, write_text};
 
-pub use emulated_simt::{MOST_BLOCKS, MOST_THREADS};
+use crate::settings::{capability, has_nvlink, usable_multiprocessors};
 
-pub const SHARED_BYTES: u32 = 48 << 10;
 const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
-/// Few, so that modest buffers make a kernel stride.
-const MULTIPROCESSORS: u32 = 16;
-
-/// Far from those of real machines, whose sysfs would otherwise describe these devices.
-const PCI_DOMAIN: u32 = 0xe3e3;
-
-/// Each holds one block of a kernel that waits, as with 256 threads and over 128 registers.
-pub fn usable_multiprocessors() -> u32 {
-    if has_green_contexts() { MULTIPROCESSORS / 2 } else { MULTIPROCESSORS }
-}
-
-/// The machine's number for a `CUdevice`.
-pub fn index(device: c_int) -> Result<usize> {
-    let index = usize::try_from(device).ok().and_then(|ordinal| visible().get(ordinal));
-    index.copied().ok_or(Error::INVALID_DEVICE)
-}
-
-/// The reverse, unless the device is hidden.
-pub fn ordinal(index: usize) -> Option<usize> {
-    visible().iter().position(|&it| it == index)
-}
-
-/// A device is not its own peer.
-pub fn are_peers(device: usize, other: usize) -> bool {
-    device != other && machine().settings.connected(device, other)
-}
-
-pub fn count(out: Out<c_int>) -> Result {
-    out.set(visible().len() as c_int)
-}
-
-pub fn get(out: Out<c_int>, ordinal: c_int) -> Result {
-    index(ordinal)?;
-    out.set(ordinal)
-}
 
 /// # Safety
 ///
@@ -59,17 +25,14 @@ pub unsafe fn name(buffer: *mut u8, capacity: c_int, device: c_int) -> Result {
     Ok(())
 }
 
-pub fn uuid(out: Out<[u8; 16]>, device: c_int) -> Result {
-    out.set(machine().uuid(index(device)?))
-}
-
-pub fn total_memory(out: Out<usize>, device: c_int) -> Result {
-    index(device)?;
-    out.set(machine().settings.memory)
-}
-
-pub fn can_access_peer(out: Out<c_int>, device: c_int, peer: c_int) -> Result {
-    out.set(are_peers(index(device)?, index(peer)?).into())
+/// `out` is a `CUdevResource`.
+pub fn get_resource(handle: usize, out: Out<[u32; 36]>, kind: u32) -> Result {
+    const SM_RESOURCE: u32 = 1;
+    Context::get(handle)?;
+    require(kind == SM_RESOURCE, Error::INVALID_VALUE)?;
+    let mut resource = [0; 36];
+    (resource[0], resource[24]) = (kind, usable_multiprocessors());
+    out.set(resource)
 }
 
 pub fn peer_attribute(out: Out<c_int>, attribute: u32, device: c_int, peer: c_int) -> Result {

@@ -159,6 +159,10 @@ pub fn can_be_captured(handle: usize) -> bool {
     handle > PER_THREAD
 }
 
+pub fn is_live(handle: usize) -> bool {
+    handle <= PER_THREAD || STREAMS.get(handle).is_ok()
+}
+
 pub fn create(out: Out<usize>, flags: u32) -> Result {
     let context = Context::current()?;
     check_flags(flags, NON_BLOCKING)?;

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, require};
 use crate::memory;
 use crate::out::Out;
 
-const MAGIC: [u8; 16] = *b"emulated-cuda-v1";
+const MAGIC: [u8; 16] = *b"emulated-ipc-v01";
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 
 /// `CUipcMemHandle`: 64 bytes, aligned to one.
@@ -26,7 +26,8 @@ pub struct Handle {
     descriptor: i32,
     /// Tells the allocation from a later one with the same descriptor.
     inode: u64,
-    spare: [u8; 32],
+    /// For the vendor's own use.
+    pub spare: [u8; 32],
 }
 
 struct Import {

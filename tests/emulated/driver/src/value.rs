@@ -16,11 +16,22 @@ fn word(stream: &Stream, address: usize) -> Result<Span> {
     reach(&stream.context, address, size_of::<u32>()).map_err(refuse)
 }
 
-pub fn wait(stream: usize, address: usize, value: u32, flags: u32) -> Result {
+pub fn is_cyclically_at_least(found: u32, value: u32) -> bool {
+    found.wrapping_sub(value) as i32 >= 0
+}
+
+/// `is_at_least` is the vendor's comparison for no flags. It sees only the bits of `mask`.
+pub fn wait(
+    stream: usize,
+    address: usize,
+    (value, mask): (u32, u32),
+    flags: u32,
+    is_at_least: fn(u32, u32) -> bool,
+) -> Result {
     let (call, stream) = (call_in_progress(), Stream::get(stream)?);
     require(flags & FLUSH == 0, Error::NOT_SUPPORTED)?;
     let is_met: fn(u32, u32) -> bool = match flags {
-        0 => |found, value| found.wrapping_sub(value) as i32 >= 0,
+        0 => is_at_least,
         1 => |found, value| found == value,
         2 => |found, value| found & value != 0,
         3 => |found, value| !(found | value) != 0,
@@ -29,7 +40,7 @@ pub fn wait(stream: usize, address: usize, value: u32, flags: u32) -> Result {
     let span = word(&stream, address)?;
     stream.wait_until(move || {
         check_exporter(&span.region, call);
-        is_met(span.word(call).load(Ordering::Acquire), value)
+        is_met(span.word(call).load(Ordering::Acquire) & mask, value)
     });
     Ok(())
 }

@@ -10,8 +10,8 @@ use emulated_simt::{Fault, Kernel, Measurement, Place, Progress, Scheduler, Traf
 
 use crate::capture;
 use crate::context::Context;
-use crate::device::{MOST_BLOCKS, MOST_THREADS, SHARED_BYTES, usable_multiprocessors};
-use crate::driver::{launches_block, machine};
+use crate::device::{MOST_BLOCKS, MOST_THREADS, SHARED_BYTES};
+use crate::driver::{launches_block, machine, vendor};
 use crate::error::{Error, Result, require};
 use crate::memory::{check_exporter, reach};
 use crate::module::FUNCTIONS;
@@ -23,8 +23,12 @@ const OVERRUN_REACH: usize = 4096;
 /// How long a measurement waits for the devices that have yet to launch. Some may take no part.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-static SCHEDULER: LazyLock<Scheduler> =
-    LazyLock::new(|| Scheduler::new(machine().settings.seed, usable_multiprocessors() as usize));
+static SCHEDULER: LazyLock<Scheduler> = LazyLock::new(|| {
+    Scheduler::new(machine().settings.seed, (vendor().resident_blocks)() as usize)
+});
+/// For kernels that take no room, and are not measured.
+static BESIDE: LazyLock<Scheduler> =
+    LazyLock::new(|| Scheduler::new(machine().settings.seed, usize::MAX));
 
 /// The counters that the scheduler keeps.
 pub fn path_counter(name: &[u8]) -> Option<u64> {
@@ -99,7 +103,9 @@ fn enqueue(stream: &Stream, view: View, shape: (u32, u32), arguments: Vec<u64>) 
         return;
     }
     // The engine must go on serving the other queues, for which this kernel may be waiting.
-    let run = SCHEDULER.launch(&kernel, device, shape, arguments, view);
+    let scheduler =
+        if (vendor().is_small)(shape.0.saturating_mul(shape.1)) { &BESIDE } else { &SCHEDULER };
+    let run = scheduler.launch(&kernel, device, shape, arguments, view);
     let mut run = run.unwrap_or_else(|fault| violation(fault));
     stream.wait_until(move || {
         let outcome = match run.advance() {
@@ -140,14 +146,19 @@ impl View {
                 ledger.count_kernel();
             }
             (Err(Fault::OutOfBounds(access)), Some(cause)) if self.hardware_reports(&cause) => {
-                self.context.fail(Error::ILLEGAL_ADDRESS.because(format!("{access}: {cause}")));
+                self.raise(Error::ILLEGAL_ADDRESS.because(format!("{access}: {cause}")));
             }
-            (Err(trap @ Fault::Trap(_)), _) => {
-                self.context.fail(Error::LAUNCH_FAILED.because(trap))
-            }
+            (Err(trap @ Fault::Trap(_)), _) => self.raise(Error::LAUNCH_FAILED.because(trap)),
             (Err(fault), Some(cause)) => violation(format!("{fault}: {cause}")),
             (Err(fault), None) => violation(fault),
         }
+    }
+
+    fn raise(&self, exception: Error) {
+        if vendor().exceptions_abort {
+            std::process::abort();
+        }
+        self.context.fail(exception);
     }
 
     /// What was resolved stays readable, so a release would otherwise go unseen.
@@ -177,6 +188,11 @@ unsafe impl emulated_simt::Memory for View {
         let span = reach(&self.context, address as usize, 1);
         let region = span.map_err(|error| self.refusal.replace(Some(error))).ok()?.region;
         check_exporter(&region, self.kernel.name());
+        if self.kernel.may_wait()
+            && let Some(why) = (vendor().incoherence)(&region, self.context.device)
+        {
+            violation(format!("{} waits, and uses {region}, {why}", self.kernel.name()));
+        }
         self.used.borrow_mut().push(region.clone());
         Some(emulated_simt::Region {
             start: region.address as u64,

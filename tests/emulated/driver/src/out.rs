@@ -2,12 +2,21 @@
 
 use crate::error::{Error, Result, require};
 
-/// An argument that receives a result. Only the application makes one, and it is null or writable.
+/// An argument that receives a result. It is null or writable.
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
     pub const NONE: Self = Self(std::ptr::null_mut());
+
+    /// What `call` writes.
+    pub fn capture(call: impl FnOnce(Self) -> Result) -> Result<T>
+    where
+        T: bytemuck::Zeroable,
+    {
+        let mut value = T::zeroed();
+        call(Self(&raw mut value)).map(|()| value)
+    }
 
     /// Refuses null, before `make` has any effect.
     pub fn fill(self, make: impl FnOnce() -> Result<T>) -> Result {

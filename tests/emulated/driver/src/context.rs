@@ -218,16 +218,6 @@ pub fn get_id(handle: usize, out: Out<u64>) -> Result {
     out.set(((context.handle() as u64) << 16) + u64::from(context.resets.load(Ordering::Acquire)))
 }
 
-/// `out` is a `CUdevResource`.
-pub fn get_resource(handle: usize, out: Out<[u32; 36]>, kind: u32) -> Result {
-    const MULTIPROCESSORS: u32 = 1;
-    Context::get(handle)?;
-    require(kind == MULTIPROCESSORS, Error::INVALID_VALUE)?;
-    let mut resource = [0; 36];
-    (resource[0], resource[24]) = (kind, device::usable_multiprocessors());
-    out.set(resource)
-}
-
 pub fn synchronize() -> Result {
     Context::current()?.synchronize()
 }
