@@ -29,6 +29,13 @@ pub trait Backend: Send + Sync {
     fn vendor(&self) -> Option<&'static crate::Vendor> {
         None
     }
+
+    /// The environment variable that asks its driver for so many hardware queues. Asking loads no
+    /// driver. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn hardware_queues_variable(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// What identifies and describes a device.
