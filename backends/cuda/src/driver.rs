@@ -43,6 +43,7 @@ unsafe impl Driver for Api {
     const DEFAULT_STREAM: StreamHandle = StreamHandle(1);
     /// `CU_STREAM_PER_THREAD`.
     const PER_THREAD_STREAM: StreamHandle = StreamHandle(2);
+    const COLLECTIVE_LIBRARY: &'static str = "libnccl.so.2";
     const QUEUES_VARIABLE: &'static str = "CUDA_DEVICE_MAX_CONNECTIONS";
     const MOST_HARDWARE_QUEUES: usize = 32;
     const WAS_RESET: Failure = failure("cuCtxGetId", CONTEXT_IS_DESTROYED);

@@ -8,7 +8,7 @@ use anyccl_hal::{DeviceInfo, EventHandle, MemoryKind, PeerLink, Result, StreamHa
 
 use crate::failure::{Failure, Outcome};
 
-const RELAXED_CAPTURE: u32 = 2;
+pub const RELAXED_CAPTURE: u32 = 2;
 const ACTIVE_CAPTURE: u32 = 1;
 
 /// An address as a device uses it.
@@ -174,6 +174,8 @@ pub unsafe trait Driver: Sync + 'static {
     const DEFAULT_STREAM: StreamHandle;
     /// The handle that means another stream on each thread.
     const PER_THREAD_STREAM: StreamHandle;
+    /// The file of the vendor's library that has NCCL's interface.
+    const COLLECTIVE_LIBRARY: &'static str;
     /// The variable that asks the driver for more hardware queues.
     const QUEUES_VARIABLE: &'static str;
     /// No setting gives a device more hardware queues than this.

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use anyccl_hal::{Device, DeviceInfo, Error, Result};
+use anyccl_hal::{Device, DeviceInfo, Error, Result, StreamHandle};
 use anyccl_os::lock;
 
 use crate::catalog::Catalog;
 use crate::context::Context;
 use crate::device::GpuDevice;
-use crate::driver::{Driver, Gpu};
+use crate::driver::{Driver, Gpu, RELAXED_CAPTURE};
 use crate::frees::Frees;
 use crate::resources::Resources;
 
@@ -49,6 +49,18 @@ impl<D: Driver> Runtime<D> {
         Ok(Arc::new(GpuDevice::open(resources)?))
     }
 
+    /// As [`anyccl_hal::Vendor::set_up_thread`].
+    ///
+    /// # Safety
+    ///
+    /// The stream is live.
+    pub unsafe fn set_up_thread(&self, stream: StreamHandle) -> Result<()> {
+        let (driver, mut mode) = (self.catalog.driver, RELAXED_CAPTURE);
+        driver.exchange_capture_mode(&mut mode)?;
+        // SAFETY: as promised, and so its context is live too.
+        Ok(unsafe { driver.push_context(driver.stream_context(stream)?) }?)
+    }
+
     fn resources_of(&self, context: Context<D>) -> Result<&'static Resources<D>> {
         // Loading waits for this context's streams, and must not hold up another's opening.
         let entry = lock(&self.by_context).entry(context.id).or_default().clone();
@@ -72,10 +84,19 @@ macro_rules! backend {
         const _: () = {
             use ::std::sync::{Arc, LazyLock};
 
-            use ::anyccl_hal::{Backend, Device, DeviceInfo, Error, Result};
+            use ::anyccl_hal::{Backend, Device, DeviceInfo, Error, Result, Vendor};
             use $crate::{Driver, Runtime};
 
             static RUNTIME: LazyLock<Result<Runtime<$driver>>> = LazyLock::new($start);
+
+            static VENDOR: Vendor = Vendor {
+                file: <$driver>::COLLECTIVE_LIBRARY,
+                per_thread_stream: <$driver>::PER_THREAD_STREAM,
+                // SAFETY: the field's caller promises the same.
+                set_up_thread: |stream| unsafe {
+                    RUNTIME.as_ref().map_err(Error::clone)?.set_up_thread(stream)
+                },
+            };
 
             impl Backend for $backend {
                 fn name(&self) -> &str {
@@ -92,6 +113,10 @@ macro_rules! backend {
 
                 fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
                     RUNTIME.as_ref().map_err(Error::clone)?.open(index)
+                }
+
+                fn vendor(&self) -> Option<&'static Vendor> {
+                    Some(&VENDOR)
                 }
 
                 fn hardware_queues_variable(&self) -> Option<&str> {

@@ -104,6 +104,7 @@ unsafe impl Driver for Hip {
     /// Early releases of HIP 6 lack `hipStreamLegacy`.
     const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
     const PER_THREAD_STREAM: StreamHandle = StreamHandle(hipStreamPerThread);
+    const COLLECTIVE_LIBRARY: &'static str = "librccl.so.1";
     const QUEUES_VARIABLE: &'static str = gpus::QUEUES_VARIABLE;
     const MOST_HARDWARE_QUEUES: usize = gpus::MOST_HARDWARE_QUEUES;
     const WAS_RESET: Failure = Failure {
