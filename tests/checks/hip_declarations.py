@@ -2,6 +2,8 @@
 
     hip_declarations.py INCLUDE_FOLDER LIBRARY SOURCE...
 
+A source is a file or a folder, or several with commas between.
+
 It reads Rust's constants, type aliases, `repr(C)` structs and signatures, and has the C compiler
 assert what must be true of each. A function that a source names in a string must be in the library.
 """
@@ -20,6 +22,35 @@ PRIMITIVES = {
     **{f"i{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)},
     **{f"c_{name}": name for name in ("char", "int", "void")},
     **{"c_uint": "unsigned", "usize": "size_t", "f32": "float"},
+}
+# The emulator shares its code with CUDA's, so it has names of its own for these.
+RENAMED = {
+    "ALLOCATION_NODE": "hipGraphNodeTypeMemAlloc",
+    "AUTO_FREE_ON_LAUNCH": "hipGraphInstantiateFlagAutoFreeOnLaunch",
+    "BLOCKING_SYNC": "hipEventBlockingSync",
+    "COHERENT": "hipHostMallocCoherent",
+    "DEFAULT_DIRECTION": "hipMemcpyDefault",
+    "DEVICE_MAP": "hipHostMallocMapped",
+    "DISABLE_TIMING": "hipEventDisableTiming",
+    "FINE_GRAINED": "hipDeviceMallocFinegrained",
+    "GLOBAL": "hipStreamCaptureModeGlobal",
+    "INTERPROCESS": "hipEventInterprocess",
+    "KERNEL_NODE": "hipGraphNodeTypeKernel",
+    "LAZY_ENABLE_PEER_ACCESS": "hipIpcMemLazyEnablePeerAccess",
+    "LEGACY": "hipStreamLegacy",
+    "MOVE": "hipGraphUserObjectMove",
+    "NO_DESTRUCTOR_SYNC": "hipUserObjectNoDestructorSync",
+    "NON_BLOCKING": "hipStreamNonBlocking",
+    "NON_COHERENT": "hipHostMallocNonCoherent",
+    "ON_DEVICE": "hipMemLocationTypeDevice",
+    "PCIE": "HSA_AMD_LINK_INFO_TYPE_PCIE",
+    "PER_THREAD": "hipStreamPerThread",
+    "PORTABLE": "hipHostMallocPortable",
+    "RELAXED": "hipStreamCaptureModeRelaxed",
+    "SET_DEPENDENCIES": "hipStreamSetCaptureDependencies",
+    "UNCACHED": "hipDeviceMallocUncached",
+    "WRITE_COMBINED": "hipHostMallocWriteCombined",
+    "XGMI": "HSA_AMD_LINK_INFO_TYPE_XGMI",
 }
 
 
@@ -42,7 +73,7 @@ def named(text: str) -> list[tuple[str, str]]:
 
 
 def pointee(rust: str) -> str | None:
-    found = re.fullmatch(r"\*(?:mut|const) (.+)|Out<(.+)>", rust)
+    found = re.fullmatch(r"\*(?:mut|const) (.+)|(?:Out<|Option<&mut )(.+)>", rust)
     return found and (found[1] or found[2])
 
 
@@ -50,12 +81,19 @@ class Source:
     """The Rust of one crate."""
 
     def __init__(self, text: str) -> None:
-        text = re.sub(r"//.*", "", text)
+        text = re.sub(r"//.*|\b[a-z_]+::", "", text)
         self.aliases = dict(re.findall(r"\btype (\w+) = ([^;]+);", text))
-        self.constants = re.findall(rf"\bconst ({NAME}): [^=]+= ([^;]+);", text)
-        structs = re.findall(r"repr\(C\)\](?:\s*#.*)*\s*(?:pub )?struct (\w+) \{([^}]*)\}", text)
+        self.constants = [
+            (RENAMED.get(name, name), value.replace("_", "").replace("1 <<", "1u <<"))
+            for name, value in re.findall(r"\bconst (\w+): [^=]+= ([^;]+);", text)
+            if name in RENAMED or re.fullmatch(NAME, name)
+        ]
+        self.constants += [(name, it) for it, name in re.findall(rf'(\d+), c"({NAME})"', text)]
+        structs = re.findall(r"repr\(C.*(?:\s*#.*)*\s*(?:pub )?struct (\w+) \{([^}]*)\}", text)
         self.structs = {name: named(fields) for name, fields in structs}
-        calls = re.findall(rf"(?m)^\s*({NAME})\(([^()]*)\)\s*(?:;|=>|->)", text)
+        calls = re.findall(
+            rf"(?m)(?:^\s*|fn )({NAME})\(((?:[^()]|\([^()]*\))*)\)\s*(?:;|=>|->)", text
+        )
         self.functions = {name: named(it) for name, it in calls if named(it) or not it.strip()}
         declared = re.findall(rf"(?:struct ({NAME})|\b({NAME})\(\s*\w+: )", text)
         read = self.functions.keys() | {name for name, fields in self.structs.items() if fields}
@@ -85,7 +123,7 @@ class Source:
 
     def conditions(self, prototypes: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
         for name, value in self.constants:
-            yield name, f"(uintptr_t){name} == (uintptr_t)({value.replace('_', '')})"
+            yield name, f"(uintptr_t){name} == (uintptr_t)({value})"
         for name in filter(re.compile(NAME).fullmatch, [*self.aliases, *self.structs]):
             ours = self.c_type(name)
             yield name, f"sizeof({ours}) == sizeof({name}) && _Alignof({ours}) == _Alignof({name})"
@@ -131,7 +169,8 @@ def compare(include: Path, exports: set[str], texts: Iterable[str]) -> tuple[lis
     problems, counts, prototypes = [], [], read_prototypes(include)
     for text in texts:
         source = Source(text)
-        functions = {*source.functions, *re.findall(r'"(hip(?!Error|Success)[A-Z]\w+)"', text)}
+        functions = {*source.functions, *re.findall(r'[(=] ?"(hip(?!Error)[A-Z]\w+)"', text)}
+        functions.update(re.findall(r'"HIP", "(\w+)"', text))
         problems += [f"the library lacks {name}" for name in sorted(functions - exports)]
         problems += [f"the declaration of {name} cannot be read" for name in source.unread]
         conditions = list(source.conditions(prototypes))
@@ -141,10 +180,10 @@ def compare(include: Path, exports: set[str], texts: Iterable[str]) -> tuple[lis
     return problems, counts
 
 
-def read(path: Path) -> str:
-    return "".join(
-        it.read_text() for it in (sorted(path.rglob("*.rs")) if path.is_dir() else [path])
-    )
+def read(source: Path) -> str:
+    paths = map(Path, str(source).split(","))
+    files = (it for path in paths for it in (path.rglob("*.rs") if path.is_dir() else [path]))
+    return "".join(it.read_text() for it in sorted(files))
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ RIGHT = """
 pub type hipStream_t = *mut c_void;
 pub type hipEvent_t = *mut c_void;
 pub const hipErrorNotReady: u32 = 600;
+const COHERENT: u32 = 1 << 30;
+(801, c"hipErrorNotSupported"),
 #[repr(C)]
 pub struct hipMemLocation { pub r#type: c_uint, pub id: c_int }
     hipGetDevice(device: *mut c_int);
@@ -27,6 +29,8 @@ class Declarations(unittest.TestCase):
         self.assertEqual(self.problems(RIGHT), "")
         for right, wrong, named in [
             ("600", "601", "hipErrorNotReady"),
+            ("<< 30", "<< 31", "hipHostMallocCoherent"),
+            ("801", "802", "hipErrorNotSupported"),
             ("NotReady", "Unready", "hipErrorUnready"),
             ("Event_t = *mut c_void", "Event_t = u32", "hipEvent_t"),
             ("pub r#type: c_uint, pub id: c_int", "pub id: c_int, _rest: u32", "hipMemLocation.id"),
