@@ -636,6 +636,15 @@ anycclResult_t anycclMemFree(void *ptr, anycclComm_t comm);
 anycclResult_t anycclMemcpy(void *dst, const void *src, size_t bytes, anycclComm_t comm,
                             anycclStream_t stream);
 
+/**
+ * Makes each element of `inoutbuff` the result of `op` on it and on that of `inbuff`. No other
+ * rank takes part, so `op` is no average and no created operator. The ranges are apart, and the
+ * stream's device reaches both. `stream` is not NULL. A group does not defer it.
+ */
+anycclResult_t anycclReduceLocal(const void *inbuff, void *inoutbuff, size_t count,
+                                 anycclDataType_t datatype, anycclRedOp_t op,
+                                 anycclStream_t stream);
+
 /* ---- Registered buffers --------------------------------------------------------------------- */
 
 /**

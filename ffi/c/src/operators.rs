@@ -77,7 +77,8 @@ fn pre_mul_sum(data_type: DataType, value: &[u8]) -> Result<ReduceOp> {
 pub fn binary(RawRedOp(number): RawRedOp) -> Result<hal::Operator> {
     use hal::Operator::*;
     let known = [SUM, PROD, MAX, MIN, BIT_AND, BIT_OR, BIT_XOR];
-    let found = known.into_iter().zip([Sum, Prod, Max, Min, And, Or, Xor]).find(|it| it.0 == number);
+    let found =
+        known.into_iter().zip([Sum, Prod, Max, Min, And, Or, Xor]).find(|it| it.0 == number);
     found.map(|it| it.1).ok_or_else(|| {
         Failure::invalid(format_args!("operator {number} has no meaning within one rank"))
     })
