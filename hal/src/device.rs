@@ -26,7 +26,7 @@ pub trait Backend: Send + Sync {
 
     /// The vendor's own library, if it has NCCL's interface. The plug-in table has no entry for it.
     #[doc(hidden)]
-    fn vendor(&self) -> Option<&'static crate::Vendor> {
+    fn vendor(&self) -> Option<&'static Vendor> {
         None
     }
 
@@ -36,6 +36,19 @@ pub trait Backend: Send + Sync {
     fn hardware_queues_variable(&self) -> Option<&str> {
         None
     }
+}
+
+/// All that differs between the vendors' collective libraries that have NCCL's interface.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Vendor {
+    /// The library's file.
+    pub file: &'static str,
+    /// It means a different stream to each thread, and the library queues its work from one of its own.
+    pub per_thread_stream: StreamHandle,
+    /// Makes the device of a live stream the calling thread's, since the library takes that one. It also
+    /// keeps the thread's frees and waits from spoiling another thread's capture.
+    pub set_up_thread: unsafe fn(StreamHandle) -> Result<()>,
 }
 
 /// What identifies and describes a device.

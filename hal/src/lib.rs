@@ -19,9 +19,10 @@ mod keyword;
 mod peer_link;
 pub mod plugin;
 mod select;
-mod vendor;
 
 pub use arithmetic::{Average, DataType, Finish, Operator, Reduction, Scalar};
+#[doc(hidden)]
+pub use device::Vendor;
 pub use device::{
     Backend, Device, DeviceInfo, EventHandle, ExportedMemory, KernelPlans, Location, MemoryKind,
     RunHandle, StreamHandle, counter_reached,
@@ -34,8 +35,6 @@ pub use keyword::{Keyword, UnknownKeyword};
 pub use peer_link::{Interconnect, PeerLink};
 #[doc(hidden)]
 pub use select::{Selected, select};
-#[doc(hidden)]
-pub use vendor::Vendor;
 
 /// What a caught panic said.
 #[doc(hidden)]
