@@ -21,6 +21,7 @@ pub fn field(word: u32, bits: Range<u32>) -> u32 {
 
 /// Decodes one instruction. Each method gives `None` for what is not supported.
 pub struct Decoder<'a> {
+    pub address: u32,
     words: &'a [u32],
     /// How many of them the instruction has.
     len: usize,
@@ -123,7 +124,7 @@ pub fn decode(text: &[u8], start: u32, vgprs: usize) -> Result<Vec<Instruction>,
     while at < words.len() {
         let address = start.wrapping_add(4 * at as u32);
         let mut decoder =
-            Decoder { words: &words[at..], len: 1, vgprs, needs: RegisterSet::default() };
+            Decoder { address, words: &words[at..], len: 1, vgprs, needs: RegisterSet::default() };
         let Some(action) = decoder.action() else {
             return Err(format!(
                 "the instruction {:08X} at {address:#x} is not supported",

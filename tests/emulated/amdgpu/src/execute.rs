@@ -55,6 +55,8 @@ pub enum Action {
         wanted: bool,
         target: usize,
     },
+    /// To the address in these registers.
+    Jump(Uniform),
     Barrier,
     Sleep,
     End,
@@ -158,6 +160,11 @@ impl Program {
                         Condition::Exec => wave.exec() != 0,
                     };
                     wave.position = if holds == wanted { target } else { wave.position };
+                }
+                Action::Jump(to) => {
+                    let found =
+                        self.code.binary_search_by_key(&to.read(wave), |it| it.address.into());
+                    wave.position = found.map_err(|_| Stop::Overrun)?;
                 }
                 Action::Barrier => wave.state = State::AtBarrier,
                 Action::Sleep => wave.state = State::Asleep,

@@ -130,6 +130,12 @@ pub fn sopc(decoder: &mut Decoder) -> Option<Action> {
 pub fn sop1(decoder: &mut Decoder) -> Option<Action> {
     let opcode = decoder.field(8..16);
     let (of, rule): (Type, Rule) = match opcode {
+        // `s_getpc_b64` and `s_setpc_b64`, of which a far branch is made.
+        0x1c => {
+            let next = Uniform::Constant(u64::from(decoder.address) + 4);
+            return action(|a, _, scc| (a, scc), [next; 2], destination(decoder, U64)?);
+        }
+        0x1d => return decoder.uniform(decoder.field(0..8), U64).map(Action::Jump),
         0x00 => (B32, |a, _, scc| (a, scc)),
         0x01 => (U64, |a, _, scc| (a, scc)),
         0x08 => (B32, |a, _, scc| (narrow((a as u32).reverse_bits()), scc)),
