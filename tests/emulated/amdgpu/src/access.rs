@@ -26,11 +26,9 @@ pub struct Memories<'a, 'p> {
 }
 
 impl Memories<'_, '_> {
-    /// Wider units need only the alignment of their words.
+    /// A plain access may have any alignment: the driver sets that mode, and LLVM relies on it.
     #[inline(always)]
     fn grant(&mut self, request: Request, is_in_lds: bool) -> Result<Units, Refusal> {
-        let alignment = request.bytes.min(4);
-        let request = request.aligned(alignment)?;
         let offset = request.address as u32 as usize;
         if is_in_lds {
             self.lds.access(&request, offset..self.lds_bytes, self.port.line)
@@ -55,8 +53,10 @@ impl ScalarLoad {
             (self.base.read(wave).wrapping_add(self.offset), 4 * self.results.len() as u64);
         // It runs even with no lane enabled.
         let lanes = wave.threads(wave.enabled().next().unwrap_or(0..1));
-        let units = memories
-            .grant(Request { lanes, address, bytes, write: false, is_uniform: true }, false)?;
+        let units = memories.grant(
+            Request { lanes, address, bytes, write: false, is_uniform: true }.aligned(4)?,
+            false,
+        )?;
         for (nth, register) in self.results.clone().enumerate() {
             // SAFETY: the unit is readable.
             wave.sgprs[register as usize] =
