@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Invocation, anyccl};
 
-const GPUS: [&str; 2] = ["cuda", "xpu"];
+const GPUS: [&str; 3] = ["cuda", "rocm", "xpu"];
 
 /// Passes on what `ci/emulate` has set, and makes a leaked handle a failure.
 fn emulated(words: &str) -> Invocation {

@@ -60,7 +60,7 @@ fn submit(
         unsafe { group.submit() }
     };
     let submitted = match mode {
-        Mode::Replayed if comm.device().info().backend == "cuda" => {
+        Mode::Replayed if emulated_graph::BACKENDS.contains(&&*comm.device().info().backend) => {
             let graph = Graph::capture(stream, submit)?;
             (0..REPLAYS).for_each(|_| graph.launch(stream));
             // Only the communicator hears of a replay's failure.

@@ -46,8 +46,13 @@ pub fn draw(seed: u64, gpus: bool, short: Duration) -> Scenario {
         Phase::Subgroup | Phase::Shrink => rng.usize(3..=8),
         _ => rng.usize(2..=8),
     };
-    let kinds: [(u32, &[&str]); 4] =
-        [(15, &["host"]), (2, &["cuda"]), (1, &["xpu"]), (2, &["cuda", "xpu", "host"])];
+    let kinds: [(u32, &[&str]); 5] = [
+        (15, &["host"]),
+        (1, &["cuda"]),
+        (1, &["rocm"]),
+        (1, &["xpu"]),
+        (2, &["cuda", "rocm", "xpu", "host"]),
+    ];
     let kinds = weighted(rng, &kinds);
     let gpus = gpus && !is_loaded;
     let backend = |rank: usize| if gpus { kinds[rank % kinds.len()] } else { "host" }.to_owned();

@@ -216,7 +216,8 @@ impl fmt::Display for Scenario {
             write!(f, "\n  with {:?} on the second host", self.far)?;
         }
         let is_replayed = |step: &ScenarioStep| step.mode == Mode::Replayed;
-        if self.backends.iter().any(|it| it == "cuda") && self.steps[*at..].iter().any(is_replayed)
+        if self.backends.iter().any(|it| emulated_graph::BACKENDS.contains(&it.as_str()))
+            && self.steps[*at..].iter().any(is_replayed)
         {
             write!(f, "\n  with graphs")?;
         }

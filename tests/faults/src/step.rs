@@ -30,7 +30,7 @@ pub enum Mode {
     Blocking,
     Started,
     Stream,
-    /// From a CUDA graph, several times over. Any other rank makes it as often on its stream.
+    /// From a CUDA or HIP graph, several times over. Any other rank makes it as often on its stream.
     Replayed,
 }
 

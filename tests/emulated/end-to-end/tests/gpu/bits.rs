@@ -81,8 +81,8 @@ fn give_the_hosts_bits(variables: Variables, groups: &[[&str; 3]]) {
 
 #[test]
 fn every_backend_and_any_mix_gives_the_same_bits() {
-    let mixes = [["cuda", "xpu", "host"], ["xpu", "host", "cuda"], ["xpu", "cuda", "xpu"]];
-    give_the_hosts_bits(&[], &[&[["cuda"; 3], ["xpu"; 3]], &mixes[..]].concat());
+    let mixes = [["cuda", "rocm", "host"], ["rocm", "host", "xpu"], ["xpu", "cuda", "rocm"]];
+    give_the_hosts_bits(&[], &[&[["cuda"; 3], ["rocm"; 3], ["xpu"; 3]], &mixes[..]].concat());
 }
 
 #[test]

@@ -7,6 +7,7 @@ use anyccl::{Stream, raw};
 use cudarc::driver::{result, sys};
 use emulated_scenario::{passes, passes_with};
 
+use crate::rocm::set_device;
 use crate::support::*;
 
 const RANKS: usize = 2;
@@ -15,18 +16,18 @@ pub const PIECE: usize = 2 << 20;
 
 /// The driver calls of each rank besides its one launch, on all threads, until the kernels have ended.
 fn cost(rank: &Rank<'_>, calls: &[raw::Call<'_>]) -> u64 {
+    let counter = |name| loaded_counter(&rank.comm.device().info().backend, name);
     let once = || {
         rank.meet();
         let [driver_calls, commands, kernels, allocations] =
-            ["driver_calls", "commands", "kernels", "allocations"].map(cuda_counter);
+            ["driver_calls", "commands", "kernels", "allocations"].map(counter);
         rank.meet();
         rank.enqueue(calls).unwrap();
-        assert!(eventually(|| cuda_counter("kernels") == kernels + RANKS as u64));
+        assert!(eventually(|| counter("kernels") == kernels + RANKS as u64));
         rank.meet();
-        let made = (cuda_counter("driver_calls") - driver_calls).div_ceil(RANKS as u64);
-        let is_steady =
-            [cuda_counter("commands") - commands, cuda_counter("allocations") - allocations]
-                == [RANKS as u64, 0];
+        let made = (counter("driver_calls") - driver_calls).div_ceil(RANKS as u64);
+        let is_steady = [counter("commands") - commands, counter("allocations") - allocations]
+            == [RANKS as u64, 0];
         rank.meet();
         rank.stream.synchronize().unwrap();
         is_steady.then_some(made - 1)
@@ -76,7 +77,7 @@ pub fn segment(device: usize, mapped: usize, is_open: bool) -> *mut u8 {
 }
 
 #[track_caller]
-fn assert_refused(outcome: anyccl::Result<()>, words: &str) {
+pub fn assert_refused(outcome: anyccl::Result<()>, words: &str) {
     let error = outcome.unwrap_err();
     assert!(error.to_string().contains(words), "{error}");
 }
@@ -100,10 +101,35 @@ fn a_call_makes_four_driver_calls_besides_its_launch_and_seven_with_no_context()
     });
 }
 
+/// Every thread starts with device 0, so each rank is given the other's.
+#[test]
+fn so_does_one_on_hip() {
+    passes(|| {
+        on_ranks(&config(), &["rocm"; RANKS], |rank| {
+            let buffers = buffers(rank);
+            for (most, device) in [(7, 1 - rank.number()), (4, rank.number())] {
+                set_device(device);
+                for call in [AllReduce, AllGather, ReduceScatter, AllToAll]
+                    .map(|it| pair(rank, it, buffers))
+                    .concat()
+                {
+                    let made = cost(rank, &[call]);
+                    assert!(made <= most, "{made}");
+                }
+            }
+        });
+    });
+}
+
 #[test]
 fn a_group_adds_one_for_each_buffer() {
+    group_costs_its_buffers("cuda", make_current);
+    group_costs_its_buffers("rocm", set_device);
+}
+
+fn group_costs_its_buffers(backend: &str, make_current: fn(usize)) {
     passes(|| {
-        on_ranks(&config(), &["cuda"; RANKS], |rank| {
+        on_ranks(&config(), &[backend; RANKS], |rank| {
             make_current(rank.number());
             let ([a, b, c], peer) = (buffers(rank), 1 - rank.number());
             let mut calls = vec![sum(c, COUNT), sum(c, 1)];

@@ -40,7 +40,14 @@ fn a_buffer_on_a_device_that_the_rank_cannot_reach_is_refused() {
 
 #[test]
 fn so_is_a_buffer_of_another_backend() {
-    for (owner, user) in [("cuda", "xpu"), ("xpu", "cuda"), ("cuda", "host"), ("xpu", "host")] {
+    for (owner, user) in [
+        ("cuda", "xpu"),
+        ("xpu", "cuda"),
+        ("cuda", "host"),
+        ("xpu", "host"),
+        ("rocm", "cuda"),
+        ("cuda", "rocm"),
+    ] {
         passes(|| {
             let memory = Device::open(&config().backend(owner)).unwrap().allocate(64).unwrap();
             on_ranks(&config(), &[user], |rank| {
@@ -90,6 +97,9 @@ fn a_named_backend_that_cannot_start_says_why_and_auto_passes_over_it() {
     for (backend, variable, value, why) in [
         ("cuda", "EMULATED_DRIVER_VERSION", "11080", "11.8"),
         ("cuda", "EMULATED_DEVICES", "0", "device"),
+        ("rocm", "EMULATED_DRIVER_VERSION", "50700000", "HIP 5.7"),
+        ("rocm", "EMULATED_DEVICES", "0", "HIP_VISIBLE_DEVICES"),
+        ("rocm", "EMULATED_AMD_CHIP", "gfx906", "no kernels for gfx906"),
         ("xpu", "EMULATED_DRIVER_VERSION", "0x10000", "1.0"),
         ("xpu", "EMULATED_DEVICES", "0", "GPU"),
     ] {

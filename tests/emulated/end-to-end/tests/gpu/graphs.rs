@@ -1,11 +1,10 @@
-//! Calls that are captured into CUDA graphs.
+//! Calls that are captured into CUDA and HIP graphs.
 
 use std::time::Duration;
 
 use anyccl::Collective::{AllReduce, Broadcast, Recv, Send};
 use anyccl::{Config, Error, ReduceOp, Runner, Stream, Transport};
-use cudarc::driver::result;
-use emulated_graph::{Graph, hold_behind};
+use emulated_graph::{BACKENDS, Graph, allocate_on, hold_behind};
 use emulated_scenario::{passes, passes_with};
 use fastrand::Rng;
 
@@ -31,7 +30,7 @@ fn mix_replays_with_other_calls(config: &Config, backends: &[&str]) {
         let shift = vec![message(Send, shared, COUNT, next), message(Recv, inbox, COUNT, last)];
         let groups = [vec![sum(total, COUNT)], vec![broadcast], shift];
         groups.iter().for_each(|calls| rank.enqueue(calls).unwrap());
-        let can_capture = backends[rank.number()] == "cuda" && rank.number() != 2;
+        let can_capture = BACKENDS.contains(&backends[rank.number()]) && rank.number() != 2;
         let graphs = can_capture.then(|| groups.each_ref().map(|calls| rank.capture(calls)));
 
         let (rng, mut expected) =
@@ -58,7 +57,7 @@ fn mix_replays_with_other_calls(config: &Config, backends: &[&str]) {
 #[test]
 fn replays_mix_with_eager_calls_on_all_or_some_ranks() {
     for transport in [Transport::Shm, Transport::Tcp] {
-        for backends in [["cuda"; 3], ["cuda", "xpu", "host"]] {
+        for backends in [["cuda"; 3], ["rocm", "rocm", "cuda"], ["cuda", "xpu", "host"]] {
             passes(|| mix_replays_with_other_calls(&config().transport(transport), &backends));
         }
     }
@@ -80,39 +79,44 @@ fn a_replay_reads_its_input_anew_and_wraps_the_rings() {
 
 /// Captures `cudaMallocAsync`.
 fn allocate_in_graph(stream: &Stream, count: usize) -> *mut u8 {
-    // SAFETY: the stream is alive, and the memory is never freed.
-    unsafe { result::malloc_async(stream.handle().0 as _, 4 * count) }.unwrap() as _
+    allocate_on(stream, 4 * count)
 }
 
 #[test]
 fn a_call_uses_memory_that_its_graph_allocates() {
-    passes(|| {
-        on_ranks(&config(), &["cuda"; 2], |rank| {
-            let [input, output] = [(); 2].map(|()| rank.upload(&pattern(rank.number(), COUNT)));
-            let pinned = rank
-                .comm
-                .device()
-                .hal()
-                .allocate(4 * COUNT, anyccl::hal::MemoryKind::Pinned)
-                .unwrap();
-            let graph = Graph::capture(&rank.stream, || {
-                let refusal = |buffer, count| rank.enqueue(&[sum(buffer, count)]).unwrap_err();
-                assert!(refusal(4096 as _, 1).to_string().contains("no memory at all"));
-                let [_, own] = [1, COUNT].map(|count| allocate_in_graph(&rank.stream, count));
-                assert!(refusal(own.wrapping_add(4), COUNT).to_string().contains("past the end"));
-                assert!(
-                    refusal(own.wrapping_add(4 * COUNT), 1).to_string().contains("cannot reach")
-                );
-                rank.enqueue(&[call(AllReduce, input, own, COUNT)])?;
-                rank.enqueue(&[call(AllReduce, own, pinned.as_ptr(), COUNT)])?;
-                rank.enqueue(&[call(AllReduce, own, output, COUNT)])
+    for backend in BACKENDS {
+        passes(|| {
+            on_ranks(&config(), &[backend; 2], |rank| {
+                let [input, output] = [(); 2].map(|()| rank.upload(&pattern(rank.number(), COUNT)));
+                let pinned = rank
+                    .comm
+                    .device()
+                    .hal()
+                    .allocate(4 * COUNT, anyccl::hal::MemoryKind::Pinned)
+                    .unwrap();
+                let graph = Graph::capture(&rank.stream, || {
+                    let refusal = |buffer, count| rank.enqueue(&[sum(buffer, count)]).unwrap_err();
+                    assert!(refusal(4096 as _, 1).to_string().contains("no memory at all"));
+                    let [_, own] = [1, COUNT].map(|count| allocate_in_graph(&rank.stream, count));
+                    assert!(
+                        refusal(own.wrapping_add(4), COUNT).to_string().contains("past the end")
+                    );
+                    assert!(
+                        refusal(own.wrapping_add(4 * COUNT), 1)
+                            .to_string()
+                            .contains("cannot reach")
+                    );
+                    rank.enqueue(&[call(AllReduce, input, own, COUNT)])?;
+                    rank.enqueue(&[call(AllReduce, own, pinned.as_ptr(), COUNT)])?;
+                    rank.enqueue(&[call(AllReduce, own, output, COUNT)])
+                });
+                graph.unwrap().launch(&rank.stream);
+                let twice = sum_of_patterns(2, COUNT).into_iter().map(|it| it.wrapping_mul(2));
+                assert!(twice.clone().eq(rank.download::<u32>(output, COUNT)));
+                assert!(twice.eq(rank.download::<u32>(pinned.as_ptr(), COUNT)));
             });
-            graph.unwrap().launch(&rank.stream);
-            let twice = sum_of_patterns(2, COUNT).into_iter().map(|it| it.wrapping_mul(2));
-            assert!(twice.clone().eq(rank.download::<u32>(output, COUNT)));
-            assert!(twice.eq(rank.download::<u32>(pinned.as_ptr(), COUNT)));
         });
-    });
+    }
 }
 
 #[test]
@@ -131,60 +135,64 @@ fn a_failed_look_at_a_graphs_memory_is_named() {
 /// The calls are alike, so only their results would show a swap.
 #[test]
 fn calls_keep_their_order_across_streams_graphs_and_branches() {
-    passes(|| {
-        on_ranks(&config(), &["cuda", "host"], |rank| {
-            let buffers = [1u32, 10, 100, 1000].map(|value| rank.upload(&[value; COUNT]));
-            let calls = buffers.map(|buffer| sum(buffer, COUNT));
-            let other = Stream::new(rank.comm.device()).unwrap();
-            // SAFETY: the buffers outlive the rank, and are read only once both streams are idle.
-            let on_other = |nth: usize| unsafe { rank.comm.submit(&calls[nth], Some(&other)) };
-            if rank.number() == 0 {
-                let hold = Hold::new(&rank.stream);
-                rank.enqueue(&calls[..1]).unwrap();
-                let graph = Graph::capture(&rank.stream, || {
-                    hold_behind(&other, &rank.stream);
-                    rank.enqueue(&calls[1..2]).and(on_other(2))?;
-                    hold_behind(&rank.stream, &other);
-                    Ok(())
-                });
-                let third = Stream::new(rank.comm.device()).unwrap();
-                graph.unwrap().launch(&third);
-                on_other(3).unwrap();
-                hold.open();
-            } else {
-                (0..4).try_for_each(on_other).unwrap();
-            }
-            other.synchronize().unwrap();
-            assert_eq!(buffers.map(|it| rank.download::<u32>(it, 1)[0]), [2, 20, 200, 2000]);
+    for backend in BACKENDS {
+        passes(|| {
+            on_ranks(&config(), &[backend, "host"], |rank| {
+                let buffers = [1u32, 10, 100, 1000].map(|value| rank.upload(&[value; COUNT]));
+                let calls = buffers.map(|buffer| sum(buffer, COUNT));
+                let other = Stream::new(rank.comm.device()).unwrap();
+                // SAFETY: the buffers outlive the rank, and are read only once both streams are idle.
+                let on_other = |nth: usize| unsafe { rank.comm.submit(&calls[nth], Some(&other)) };
+                if rank.number() == 0 {
+                    let hold = Hold::new(&rank.stream);
+                    rank.enqueue(&calls[..1]).unwrap();
+                    let graph = Graph::capture(&rank.stream, || {
+                        hold_behind(&other, &rank.stream);
+                        rank.enqueue(&calls[1..2]).and(on_other(2))?;
+                        hold_behind(&rank.stream, &other);
+                        Ok(())
+                    });
+                    let third = Stream::new(rank.comm.device()).unwrap();
+                    graph.unwrap().launch(&third);
+                    on_other(3).unwrap();
+                    hold.open();
+                } else {
+                    (0..4).try_for_each(on_other).unwrap();
+                }
+                other.synchronize().unwrap();
+                assert_eq!(buffers.map(|it| rank.download::<u32>(it, 1)[0]), [2, 20, 200, 2000]);
+            });
         });
-    });
+    }
 }
 
 #[test]
 fn a_graph_keeps_its_communicator_and_then_lets_it_go() {
-    passes(|| {
-        let comms = connect(&config(), &["cuda"; 2]);
-        let streams = [0, 1].map(|rank| Stream::new(comms[rank].device()).unwrap());
-        let buffers = [0, 1].map(|rank| comms[rank].device().allocate(4).unwrap());
-        let graphs = [0, 1].map(|rank| {
-            let (stream, buffer) = (&streams[rank], buffers[rank].as_ptr());
-            // SAFETY: the buffer outlives the replays, and pageable memory is copied at once.
-            unsafe {
-                stream.copy(buffer, [1u32].as_ptr().cast(), 4).unwrap();
-                Graph::capture(stream, || comms[rank].submit(&sum(buffer, 1), Some(stream)))
-                    .unwrap()
+    for backend in BACKENDS {
+        passes(|| {
+            let comms = connect(&config(), &[backend; 2]);
+            let streams = [0, 1].map(|rank| Stream::new(comms[rank].device()).unwrap());
+            let buffers = [0, 1].map(|rank| comms[rank].device().allocate(4).unwrap());
+            let graphs = [0, 1].map(|rank| {
+                let (stream, buffer) = (&streams[rank], buffers[rank].as_ptr());
+                // SAFETY: the buffer outlives the replays, and pageable memory is copied at once.
+                unsafe {
+                    stream.copy(buffer, [1u32].as_ptr().cast(), 4).unwrap();
+                    Graph::capture(stream, || comms[rank].submit(&sum(buffer, 1), Some(stream)))
+                        .unwrap()
+                }
+            });
+            drop(comms);
+            for (graph, stream) in graphs.into_iter().zip(&streams) {
+                (0..5).for_each(|_| graph.launch(stream));
             }
+            for (stream, buffer) in streams.iter().zip(&buffers) {
+                assert_eq!(download::<u32>(stream, buffer.as_ptr(), 1), [32]);
+            }
+            drop((streams, buffers));
+            assert!(eventually(|| counter(backend, "live_handles") == 0));
         });
-        drop(comms);
-        for (graph, stream) in graphs.into_iter().zip(&streams) {
-            (0..5).for_each(|_| graph.launch(stream));
-        }
-        for (stream, buffer) in streams.iter().zip(&buffers) {
-            assert_eq!(download::<u32>(stream, buffer.as_ptr(), 1), [32]);
-        }
-        drop((streams, buffers));
-        assert!(eventually(|| counter("cuda", "live_handles") == 0));
-    });
+    }
 }
 
 #[test]

@@ -193,6 +193,7 @@ fn a_program_that_does_not_ask_gets_no_success() {
         || never_asks(&[], Window, PeerAborts, "rank 1"),
         || ends_the_process(&[], "xpu", Commands),
         || ends_the_process(&[("ANYCCL_LOG", "off")], "xpu", Window),
+        || ends_the_process(&[], "rocm", Kernel),
         // The trap is stuck behind the held stream.
         || ends_the_process(&[("EMULATED_QUEUES", "1")], "cuda", Kernel),
         || drops_its_communicator(Runner::Kernel),
@@ -206,11 +207,13 @@ fn a_program_that_does_not_ask_gets_no_success() {
     side_by_side(cases, |case| case());
 }
 
-const FAILURES: [(&str, Work, Cause); 5] = [
+const FAILURES: [(&str, Work, Cause); 7] = [
     ("cuda", Work::Kernel, Cause::PeerAborts),
     ("cuda", Work::Commands, Cause::Mismatch),
     ("cuda", Work::Replay, Cause::PeerAborts),
     ("cuda", Work::Window, Cause::PeerAborts),
+    ("rocm", Work::Replay, Cause::PeerAborts),
+    ("rocm", Work::Commands, Cause::Mismatch),
     ("xpu", Work::Group, Cause::PeerAborts),
 ];
 

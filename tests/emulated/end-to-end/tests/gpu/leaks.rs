@@ -29,21 +29,22 @@ fn use_everything(rank: &mut Rank<'_>) {
     rank.meet();
 }
 
-fn live_handles() -> [u64; 2] {
+fn live_handles() -> [u64; 3] {
     GPUS.map(|backend| counter(backend, "live_handles"))
 }
 
 fn leaves_nothing(ending: fn(&mut Rank<'_>)) {
     passes(|| {
         let before = live_handles();
-        let during = on_ranks(&config(), &["cuda", "cuda", "xpu", "xpu", "host"], |rank| {
-            use_everything(rank);
-            let during = live_handles();
-            rank.meet();
-            ending(rank);
-            during
-        });
-        assert!(during[0][0] > before[0] && during[0][1] > before[1]);
+        let during =
+            on_ranks(&config(), &["cuda", "cuda", "rocm", "rocm", "xpu", "xpu", "host"], |rank| {
+                use_everything(rank);
+                let during = live_handles();
+                rank.meet();
+                ending(rank);
+                during
+            });
+        assert!(during[0].iter().zip(before).all(|(&during, before)| during > before));
         assert!(eventually(|| live_handles() == before), "{:?} are not {before:?}", live_handles());
     });
 }
@@ -59,7 +60,7 @@ fn after_an_end_with_calls_still_queued() {
         let buffer = rank.upload(&pattern(0, MANY));
         (0..3).for_each(|_| rank.enqueue(&[sum(buffer, MANY)]).unwrap());
         // The buffers are freed next, and the host's free does not wait.
-        if rank.comm.backend_of(rank.number()) != Some("cuda") {
+        if !matches!(rank.comm.backend_of(rank.number()), Some("cuda" | "rocm")) {
             rank.stream.synchronize().unwrap();
         }
     });

@@ -20,6 +20,7 @@ mod pinned;
 mod programs;
 mod queued;
 mod registered;
+mod rocm;
 mod streams;
 mod support;
 mod traffic;

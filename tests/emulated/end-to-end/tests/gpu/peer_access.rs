@@ -8,12 +8,12 @@ use emulated_scenario::{Variables, passes, passes_saying, passes_with, side_by_s
 use crate::support::*;
 
 /// The other ranks to which the rank is direct.
-fn direct_peers(comm: &Communicator) -> Vec<usize> {
+pub fn direct_peers(comm: &Communicator) -> Vec<usize> {
     (0..comm.size()).filter(|&peer| peer != comm.rank() && comm.is_direct_to(peer)).collect()
 }
 
 /// Sums one element and many slices, blocking and on a stream.
-fn check_sums(rank: &mut Rank<'_>) {
+pub fn check_sums(rank: &mut Rank<'_>) {
     for (count, on_stream) in [(1, true), (1000, false), (MANY, true)] {
         let buffer = rank.upload(&pattern(rank.number(), count));
         rank.run(&sum(buffer, count), on_stream).unwrap();
@@ -169,7 +169,11 @@ fn a_probe_behind_a_waiting_kernel_gives_up_and_is_tried_again_later() {
 }
 
 /// Runs three ranks as processes, each of which sees only its own GPU. Gives all that they say.
-fn with_one_visible_gpu(variables: Variables, direct: [&[usize]; 3]) -> Option<String> {
+pub fn with_one_visible_gpu(
+    backend: &str,
+    variables: Variables,
+    direct: [&[usize]; 3],
+) -> Option<String> {
     let (folder, log) = (tempfile::tempdir().unwrap(), Mutex::new(None::<String>));
     let rendezvous = format!("file://{}/id", folder.path().display());
     side_by_side(&[0, 1, 2], |&own: &usize| {
@@ -177,12 +181,13 @@ fn with_one_visible_gpu(variables: Variables, direct: [&[usize]; 3]) -> Option<S
         let place = [
             ("EMULATED_DEVICES", "3"),
             ("CUDA_VISIBLE_DEVICES", &number),
+            ("HIP_VISIBLE_DEVICES", &number),
             ("ANYCCL_RENDEZVOUS", &rendezvous),
         ];
         let said = passes_saying(&[variables, &place].concat(), || {
-            let comm = config().rank(own, 3).backend("cuda").connect().unwrap();
+            let comm = config().rank(own, 3).backend(backend).connect().unwrap();
             let info = comm.device().info();
-            assert_eq!((info.index, &*info.name), (0, &*format!("emulated CUDA device {own}")));
+            assert!(info.index == 0 && info.name.contains(&format!("device {own}")), "{info:?}");
             assert_eq!(direct_peers(&comm), direct[own]);
             as_rank(comm, |rank| {
                 check_sums(rank);
@@ -199,19 +204,21 @@ fn with_one_visible_gpu(variables: Variables, direct: [&[usize]; 3]) -> Option<S
 
 #[test]
 fn a_hidden_peer_is_direct_if_the_probe_says_so() {
-    let log = with_one_visible_gpu(&[], [&[1, 2], &[0, 2], &[0, 1]]);
-    log.inspect(|log| assert!(warnings(log).is_empty(), "{log}"));
+    for backend in emulated_graph::BACKENDS {
+        let log = with_one_visible_gpu(backend, &[], [&[1, 2], &[0, 2], &[0, 1]]);
+        log.inspect(|log| assert!(warnings(log).is_empty(), "{log}"));
+    }
 }
 
 #[test]
 fn a_hidden_peer_that_cannot_be_imported_falls_back_quietly() {
-    let log = with_one_visible_gpu(&[("EMULATED_PEER_ACCESS", "0")], [&[]; 3]);
+    let log = with_one_visible_gpu("cuda", &[("EMULATED_PEER_ACCESS", "0")], [&[]; 3]);
     log.inspect(|log| assert!(warnings(log).is_empty(), "{log}"));
 }
 
 #[test]
 fn a_hidden_peer_that_drops_writes_falls_back_with_one_warning() {
-    let log = with_one_visible_gpu(&[("EMULATED_BROKEN_PEERS", "0x4")], [&[1], &[0], &[]]);
+    let log = with_one_visible_gpu("cuda", &[("EMULATED_BROKEN_PEERS", "0x4")], [&[1], &[0], &[]]);
     log.inspect(|log| assert_eq!(warnings(log).len(), 1, "{log}"));
 }
 

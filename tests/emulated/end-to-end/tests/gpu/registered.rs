@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyccl::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Recv, ReduceScatter, Send};
 use anyccl::{Collective, Config, Error};
-use emulated_graph::Graph;
+use emulated_graph::{BACKENDS, Graph};
 use emulated_scenario::{passes, passes_with};
 
 use crate::driver_calls::{PIECE, segment};
@@ -17,13 +17,14 @@ const THREE_GPUS: [(&str, &str); 1] = [("EMULATED_DEVICES", "3")];
 
 /// How many shares the ranks' kernels read and write in all, for one group each.
 fn shares_moved(rank: &Rank<'_>, start: impl Fn()) -> u64 {
+    let moved = || loaded_counter(&rank.comm.device().info().backend, "device_bytes");
     rank.meet();
-    let before = cuda_counter("device_bytes");
+    let before = moved();
     rank.meet();
     start();
     rank.stream.synchronize().unwrap();
     rank.meet();
-    let shares = (cuda_counter("device_bytes") - before) / (4 * PART as u64);
+    let shares = (moved() - before) / (4 * PART as u64);
     rank.meet();
     shares
 }
@@ -72,20 +73,23 @@ fn a_collective_stages_nothing() {
 
 #[test]
 fn nor_does_one_in_place_on_a_window() {
-    with_patient_kernels(|| {
-        on_ranks(&config(), &["cuda"; RANKS], |rank| {
-            let (count, input) = (RANKS * PART, rank.upload(&pattern(rank.number(), RANKS * PART)));
-            let window = rank.comm.create_window(4 * count).unwrap();
-            let buffer = window.view(rank.number()).unwrap().as_ptr();
-            // SAFETY: both have that size, and outlast the copy.
-            unsafe { rank.stream.copy(buffer, input, 4 * count) }.unwrap();
-            rank.stream.synchronize().unwrap();
-            let shares = shares_moved(rank, || rank.enqueue(&[sum(buffer, count)]).unwrap());
-            assert_eq!(shares, RANKS as u64 * 8);
-            assert!(rank.download::<u32>(buffer, count) == expected(AllReduce, 0));
-            rank.meet();
+    for backend in BACKENDS {
+        with_patient_kernels(|| {
+            on_ranks(&config(), &[backend; RANKS], |rank| {
+                let (count, input) =
+                    (RANKS * PART, rank.upload(&pattern(rank.number(), RANKS * PART)));
+                let window = rank.comm.create_window(4 * count).unwrap();
+                let buffer = window.view(rank.number()).unwrap().as_ptr();
+                // SAFETY: both have that size, and outlast the copy.
+                unsafe { rank.stream.copy(buffer, input, 4 * count) }.unwrap();
+                rank.stream.synchronize().unwrap();
+                let shares = shares_moved(rank, || rank.enqueue(&[sum(buffer, count)]).unwrap());
+                assert_eq!(shares, RANKS as u64 * 8);
+                assert!(rank.download::<u32>(buffer, count) == expected(AllReduce, 0));
+                rank.meet();
+            });
         });
-    });
+    }
 }
 
 /// Only the slice that lies in two pieces is staged. An ordinary allocation of the application's all is.

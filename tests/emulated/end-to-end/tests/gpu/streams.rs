@@ -128,7 +128,7 @@ fn a_collective_in_a_group_does_not_wait_for_its_messages() {
 #[test]
 fn a_group_with_and_without_streams_ends_on_one_hardware_queue() {
     passes_with(&[("EMULATED_QUEUES", "1")], || {
-        on_ranks(&config(), &GPUS, |rank| {
+        on_ranks(&config(), &GPUS[..2], |rank| {
             let buffers = [(); 2].map(|()| rank.upload(&pattern(rank.number(), 100)));
             let mut group = raw::Group::new();
             for (buffer, stream) in buffers.into_iter().zip([None, Some(&rank.stream)]) {

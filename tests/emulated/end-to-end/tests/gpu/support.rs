@@ -17,7 +17,7 @@ use bytemuck::Pod;
 use cudarc::driver::result;
 use emulated_machine::poll_until;
 
-pub const GPUS: [&str; 2] = ["cuda", "xpu"];
+pub const GPUS: [&str; 3] = ["cuda", "xpu", "rocm"];
 /// For streams that must overtake each other on an Intel GPU, as those of ranks that share one must.
 pub const MANY_QUEUES: (&str, &str) = ("EMULATED_QUEUES", "8");
 pub const SLICE_BYTES: usize = 128 << 10;
@@ -224,21 +224,27 @@ impl Hold {
 /// One of the counters of a backend's emulated driver.
 pub fn counter(backend: &str, name: &str) -> u64 {
     Device::open(&config().backend(backend)).unwrap();
+    loaded_counter(backend, name)
+}
+
+/// The same once the driver is loaded, with no call to any entry point.
+pub fn loaded_counter(backend: &str, name: &str) -> u64 {
     let file = match backend {
         "cuda" => "libcuda.so.1".into(),
+        "rocm" => "libamdhip64.so.7".into(),
         _ => std::env::var_os("ZE_ENABLE_ALT_DRIVERS").unwrap(),
     };
     read_counter(&file, name)
 }
 
-/// The same for CUDA, once it is loaded, with no call to any entry point.
+/// The same for CUDA.
 pub fn cuda_counter(name: &str) -> u64 {
-    read_counter("libcuda.so.1".as_ref(), name)
+    loaded_counter("cuda", name)
 }
 
 /// The same for Level Zero.
 pub fn xpu_counter(name: &str) -> u64 {
-    read_counter(&std::env::var_os("ZE_ENABLE_ALT_DRIVERS").unwrap(), name)
+    loaded_counter("xpu", name)
 }
 
 fn read_counter(file: &OsStr, name: &str) -> u64 {

@@ -58,7 +58,9 @@ fn a_transfer_may_be_larger_than_the_staging_memory() {
 
 #[test]
 fn a_failed_wait_releases_its_stream() {
-    for (backend, transport) in GPUS.into_iter().zip([Transport::Shm, Transport::Tcp]) {
+    for (backend, transport) in
+        GPUS.into_iter().zip([Transport::Shm, Transport::Tcp, Transport::Shm])
+    {
         passes(|| {
             let config = config().transport(transport).timeout(Duration::from_secs(20));
             on_ranks(&config, &[backend, "host"], |rank| {
