@@ -1,5 +1,6 @@
 //! Registered buffers.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use anyccl_os::Local;
@@ -38,6 +39,13 @@ impl Communicator {
         // SAFETY: the caller's promise.
         let inner = unsafe { anyccl_exec::Registration::of_buffer(&self.context, range) };
         Ok(Registration(Local::new(inner)))
+    }
+}
+
+impl Registration {
+    /// What its peers know their mappings of it by, if any has one.
+    pub(crate) fn id(&self) -> Option<NonZeroU64> {
+        self.0.as_ref().map(|it| it.id)
     }
 }
 

@@ -30,10 +30,12 @@ pub trait Exporter: Debug + Send + Sync {
     ) -> Result<ExportedMemory, Failure>;
 
     /// Maps a piece of a peer's registered memory, if it can. Gives its address, and what unmaps it when
-    /// dropped. The peer keeps the memory for as long as `guard` is open. It may block.
+    /// dropped. The peer keeps the memory for as long as `guard` is open. It may block. With an `id`,
+    /// the peer may later name the mapping for another use.
     fn map(
         self: Arc<Self>,
         piece: &ExportedMemory,
+        id: Option<std::num::NonZeroU64>,
         guard: Arc<OwnedFd>,
     ) -> Option<(u64, Box<dyn Send>)>;
 }

@@ -13,7 +13,7 @@ use anyccl_transport::Watch;
 use crate::call::Call;
 use crate::device::registered::RegisteredBuffers;
 use crate::stream::Acknowledgement;
-use crate::{Error, OpQueue, Resources, Result, Selector, Spin};
+use crate::{Error, OpQueue, PeerPiece, Resources, Result, Selector, Spin};
 
 /// The settings that concern executors.
 pub struct Options {
@@ -282,5 +282,10 @@ impl RankContext {
     /// Why the device will run nothing more, if that is known. It is for rounds that wait for it.
     pub fn device_loss(&self, watch: &Watch) -> Option<anyccl_hal::Error> {
         (watch.is_armed() && !self.is_cpu).then(|| self.resources.loss()).flatten()
+    }
+
+    /// This rank's mapping of what a peer has registered under `id`, if it has one.
+    pub fn registered_piece(&self, id: std::num::NonZeroU64) -> Option<Arc<PeerPiece>> {
+        self.resources.peer_piece(id)
     }
 }

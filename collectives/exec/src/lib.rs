@@ -34,7 +34,7 @@ mod zero_copy;
 pub use blame::{CallId, reporter};
 pub use context::{Options, RankContext, Recorder, Recording};
 pub use device::{
-    Allocation, DeviceProber, Resources, discard, discard_before_exit, discard_promptly,
+    Allocation, DeviceProber, PeerPiece, Resources, discard, discard_before_exit, discard_promptly,
     is_abandoned,
 };
 pub use error::{Error, Result};

@@ -1,5 +1,6 @@
 //! Creating a window, which all ranks do together.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
@@ -20,7 +21,7 @@ use super::resources::WindowResources;
 use super::runtime::WindowRuntime;
 use super::signals::SignalArray;
 use super::task::WindowStep;
-use crate::{Communicator, Device, Error, Memory, Result, Transport};
+use crate::{Communicator, Device, Error, Memory, Registration, Result, Transport};
 
 const ZEROS_AT_ONCE: usize = 4 << 20;
 
@@ -80,23 +81,30 @@ impl Communicator {
         let number = self.window_count.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
         let ready = self.window_runtime().and_then(|runtime| {
             let (memory, start) = provide(&runtime.resources)?;
-            let own = [bytes as u64, start as u64, memory.in_host_at().is_some().into()];
             let registration = match &memory {
-                WindowMemory::Device(memory) => OnceLock::from(self.register(memory)?),
-                _ => OnceLock::new(),
+                WindowMemory::Device(memory) => Some(self.register(memory)?),
+                _ => None,
             };
-            let mut open = prepare(&runtime, number, bytes, memory, start)?;
-            open.registration = registration;
+            let id = registration.as_ref().and_then(Registration::id).map_or(0, NonZeroU64::get);
+            let own = [bytes as u64, start as u64, memory.in_host_at().is_some().into(), id];
+            let open = prepare(&runtime, number, bytes, (memory, start), registration)?;
             let open = Local::new(Arc::new(open));
             Ok((Window { open, runtime: Local::new(runtime) }, own))
         });
-        let own = ready.as_ref().map_or([0; 3], |&(_, own)| own);
+        let own = ready.as_ref().map_or([0; 4], |&(_, own)| own);
         let ((window, _), values) = self.agree(ready, own)?;
         require_agreement("the size of the window", (0..).zip(values.iter().map(|it| it[0])))
             .map_err(Error::from_failure)?;
 
         let OpenWindow { region, registry, .. } = &**window.open;
-        let place_of = |rank: usize| (values[rank][1] as usize, values[rank][2] != 0);
+        let place_of = |rank: usize| {
+            let [_, start, is_in_host, id] = values[rank];
+            Place {
+                start: start as usize,
+                is_in_host: is_in_host != 0,
+                registration: NonZeroU64::new(id),
+            }
+        };
         let mapped = map_neighbours(&window.open.resources, region, place_of);
         let mapped = mapped.and_then(|neighbours| {
             let _ = region.neighbours.set(neighbours);
@@ -106,7 +114,7 @@ impl Communicator {
             // The next rank cannot have left before the agreement that follows.
             announce_open(&window.open, (self.rank() + 1) % self.size())
         });
-        let ((), values) = self.agree(mapped, [region.reaches_all(self.size()).into(), 0, 0])?;
+        let ((), values) = self.agree(mapped, [region.reaches_all(self.size()).into(), 0, 0, 0])?;
         registry.stop_exporting(region.number);
         if values.iter().any(|&[reaches_all, ..]| reaches_all == 0) {
             let cannot_serve = |error| self.context.fail(FailureKind::System.because(error));
@@ -125,9 +133,12 @@ impl Communicator {
     }
 
     /// Gives every rank's `own` values if all are ready. A rank that is not ready still takes part.
-    fn agree<T>(&self, ready: Result<T>, own: [u64; 3]) -> Result<(T, Vec<[u64; 3]>)> {
-        let mut all = vec![[0; 4]; self.size()];
-        self.all_gather((&[ready.is_ok().into(), own[0], own[1], own[2]], all.as_flattened_mut()))?;
+    fn agree<T>(&self, ready: Result<T>, own: [u64; 4]) -> Result<(T, Vec<[u64; 4]>)> {
+        let mut all = vec![[0; 5]; self.size()];
+        self.all_gather((
+            &[ready.is_ok().into(), own[0], own[1], own[2], own[3]],
+            all.as_flattened_mut(),
+        ))?;
         let ready = ready?;
         match all.iter().position(|&[is_ready, ..]| is_ready == 0) {
             Some(rank) => Err(Error::Remote(format!("rank {rank} could not create its window"))),
@@ -172,8 +183,8 @@ fn prepare(
     runtime: &WindowRuntime,
     number: u32,
     bytes: usize,
-    mut memory: WindowMemory,
-    start: usize,
+    (mut memory, start): (WindowMemory, usize),
+    registration: Option<Registration>,
 ) -> Result<OpenWindow> {
     let WindowRuntime { resources, registry, .. } = runtime;
     let context = &resources.context;
@@ -204,15 +215,23 @@ fn prepare(
         region,
         resources: resources.clone(),
         registry: registry.clone(),
-        registration: OnceLock::new(),
+        _registration: registration,
     })
 }
 
-/// `place_of` says where a rank's part starts in its memory, and whether that is the host's.
+/// Where a rank's part lies.
+struct Place {
+    /// In its memory.
+    start: usize,
+    is_in_host: bool,
+    /// The id under which peers may have mapped that memory already.
+    registration: Option<NonZeroU64>,
+}
+
 fn map_neighbours(
     WindowResources { context, device, .. }: &WindowResources,
     region: &WindowRegion,
-    place_of: impl Fn(usize) -> (usize, bool),
+    place_of: impl Fn(usize) -> Place,
 ) -> Result<Vec<Neighbour>> {
     let senders = neighbours_of(context).count();
     let request = |rank: usize, part| -> Result<Option<Import>> {
@@ -237,10 +256,12 @@ fn map_neighbours(
         let mut import = request(rank, WindowPart::Signals(region.number))?.ok_or_else(missing)?;
         let file = import.memory.descriptor.take().ok_or_else(missing)?;
         let signals = SignalArray::attach(file.as_fd(), senders).map_err(|error| cannot(&error))?;
-        let (start, is_in_host) = place_of(rank);
-        let mapping = match why_unmappable(context, rank) {
-            Some(why) => Err(why),
-            None => {
+        let Place { start, is_in_host, registration } = place_of(rank);
+        let registered = registration.and_then(|id| context.registered_piece(id));
+        let mapping = match (why_unmappable(context, rank), registered) {
+            (Some(why), _) => Err(why),
+            (None, Some(piece)) => Ok(PeerMemory::Registered(piece)),
+            (None, None) => {
                 let import = request(rank, WindowPart::Memory(region.number))?;
                 map_memory(device, import, is_in_host.then_some(region.bytes))
             }

@@ -1,6 +1,6 @@
 //! A window from its creation until it is destroyed.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -23,7 +23,7 @@ pub struct OpenWindow {
     pub resources: Arc<WindowResources>,
     pub registry: Arc<Registry>,
     /// For the built-in collectives.
-    pub registration: OnceLock<Registration>,
+    pub _registration: Option<Registration>,
 }
 
 impl OpenWindow {

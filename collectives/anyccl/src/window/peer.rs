@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use anyccl_control::Import;
+use anyccl_exec::PeerPiece;
 use anyccl_transport::LinkError;
 
 use super::memory::WindowMemory;
@@ -73,6 +74,8 @@ unsafe impl Sync for Address {}
 /// A neighbour's part, as this device reaches it.
 pub enum PeerMemory {
     Device(PeerMapping),
+    /// The mapping that the neighbour's registration of it has made.
+    Registered(Arc<PeerPiece>),
     Host(WindowMemory),
 }
 
@@ -80,6 +83,7 @@ impl PeerMemory {
     pub fn as_ptr(&self) -> *mut u8 {
         match self {
             Self::Device(mapping) => mapping.start.as_ptr(),
+            Self::Registered(piece) => piece.address as *mut u8,
             Self::Host(memory) => memory.as_ptr(),
         }
     }

@@ -5,6 +5,7 @@
 
 use std::io::Read;
 use std::net::Shutdown;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
@@ -58,8 +59,13 @@ impl Offer {
     }
 
     /// Has those peers map a piece that have mapped all `earlier` ones, and says whether any did.
-    pub fn extend(offers: &mut [Self], earlier: usize, piece: &ExportedMemory) -> bool {
-        let step = RegistrationStep::Map(piece.bytes.clone());
+    pub fn extend(
+        offers: &mut [Self],
+        earlier: usize,
+        piece: &ExportedMemory,
+        id: Option<NonZeroU64>,
+    ) -> bool {
+        let step = RegistrationStep::Map(piece.bytes.clone(), id);
         let is_asked = |it: &&mut Self| {
             it.addresses.len() == earlier && it.send(&step, piece.descriptor.as_ref())
         };
@@ -100,10 +106,10 @@ pub async fn map_registered(comm: Arc<CommState>, mut socket: Socket) {
     let Some((exporter, guard)) = comm.exporter.clone().zip(guard) else { return };
     let mut mappings = Vec::new();
     while let Ok(step) = socket.receive(MESSAGE_LIMIT).await {
-        let RegistrationStep::Map(bytes) = step else { return };
+        let RegistrationStep::Map(bytes, id) = step else { return };
         let piece = ExportedMemory { bytes, descriptor: socket.take_descriptor() };
         let (exporter, guard) = (exporter.clone(), guard.clone());
-        let mapped = run_blocking(move || exporter.map(&piece, guard)).await.ok().flatten();
+        let mapped = run_blocking(move || exporter.map(&piece, id, guard)).await.ok().flatten();
         let (address, mapping) = mapped.unzip();
         mappings.extend(mapping);
         let _ = socket.write(&address.unwrap_or(0).to_ne_bytes(), None).await;

@@ -104,6 +104,7 @@ impl Exporter for BlockedDevice {
     fn map(
         self: Arc<Self>,
         _: &ExportedMemory,
+        _: Option<std::num::NonZeroU64>,
         _kept: Arc<OwnedFd>,
     ) -> Option<(u64, Box<dyn Send>)> {
         loop {
@@ -173,7 +174,7 @@ fn a_wait_for_memory_ends_when_its_owner_aborts_or_leaves() {
 fn registering_goes_on_without_a_peer_that_is_blocked_but_its_memory_is_kept() {
     let [owner, _importer] = pair_on(&Arc::default());
     let (mut offers, piece) = (owner.offer(), ExportedMemory { bytes: vec![1], descriptor: None });
-    assert!(!crate::Offer::extend(&mut offers, 0, &piece));
+    assert!(!crate::Offer::extend(&mut offers, 0, &piece, None));
     offers[0].withdraw();
     sleep(Duration::from_millis(100));
     assert!(!offers[0].has_ended());

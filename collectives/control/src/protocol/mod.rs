@@ -17,7 +17,7 @@ use crate::link_key::LinkKey;
 use crate::prober::ProbeFault;
 
 /// Changes whenever anything on the wire or in a ring does.
-pub const PROTOCOL: u16 = 15;
+pub const PROTOCOL: u16 = 16;
 
 /// The longest request or answer, in bytes.
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
@@ -53,8 +53,9 @@ pub enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub enum RegistrationStep {
-    /// A piece, with its descriptor if it has one. The answer is the 8 bytes of its address, or of null.
-    Map(Vec<u8>),
+    /// A piece, with its descriptor if it has one, and any id to find its mapping by. The answer is the
+    /// 8 bytes of its address, or of null.
+    Map(Vec<u8>, Option<std::num::NonZeroU64>),
     Withdraw,
 }
 

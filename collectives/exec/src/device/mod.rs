@@ -21,4 +21,4 @@ pub(crate) use mapped::{Mapped, required};
 pub use prober::DeviceProber;
 pub(crate) use reaper::FreeGuard;
 pub use reaper::{discard, discard_before_exit, discard_promptly};
-pub use resources::Resources;
+pub use resources::{PeerPiece, Resources};

@@ -1,10 +1,11 @@
 //! What a communicator holds on its device. It keeps all of it to its end.
 
 use std::collections::hash_map::{Entry, HashMap};
+use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, mem};
 
 use anyccl_control::{Export, Exporter, Failure, FailureKind, Import, LinkKey};
@@ -29,6 +30,7 @@ pub struct Resources {
     inboxes: Mutex<HashMap<LinkKey, Inbox>>,
     /// The device's address for each peer's inbox, or why it cannot be had.
     imports: Mutex<HashMap<LinkKey, std::result::Result<usize, LinkError>>>,
+    peer_pieces: Mutex<HashMap<NonZeroU64, Weak<PeerPiece>>>,
     /// Pollers take this lock, so it is never held across a driver call.
     spare_counters: Mutex<Vec<LaneCounters>>,
     stream: Mutex<Option<StreamHandle>>,
@@ -88,6 +90,7 @@ impl Resources {
             kernel_states: Mutex::default(),
             inboxes: Mutex::default(),
             imports: Mutex::default(),
+            peer_pieces: Mutex::default(),
             spare_counters: Mutex::default(),
             stream: Mutex::default(),
             health: Mutex::default(),
@@ -99,6 +102,10 @@ impl Resources {
     /// The device that they are on.
     pub fn device(&self) -> &Arc<dyn Device> {
         &self.device
+    }
+
+    pub(crate) fn peer_piece(&self, id: NonZeroU64) -> Option<Arc<PeerPiece>> {
+        lock(&self.peer_pieces).get(&id)?.upgrade()
     }
 
     fn hold(&self, thing: Thing) {
@@ -315,21 +322,33 @@ impl Exporter for Resources {
     fn map(
         self: Arc<Self>,
         piece: &ExportedMemory,
+        id: Option<NonZeroU64>,
         guard: Arc<OwnedFd>,
     ) -> Option<(u64, Box<dyn Send>)> {
         // SAFETY: a rank with this backend exported it, and keeps it while the guard is open.
         let ptr = unsafe { self.device.import(piece) }.ok()?;
         let held = Held(self.device.clone(), Thing::Import(ptr, Box::new(guard)));
-        Some((ptr.as_ptr() as u64, Box::new(PeerPiece(self, Some(held)))))
+        let (address, held) = (ptr.as_ptr() as u64, Mutex::new(Some(held)));
+        let piece = Arc::new(PeerPiece { address, resources: self.clone(), held });
+        let mut known = lock(&self.peer_pieces);
+        known.retain(|_, piece| piece.strong_count() > 0);
+        known.extend(id.map(|id| (id, Arc::downgrade(&piece))));
+        Some((address, Box::new(piece)))
     }
 }
 
 /// A piece of a peer's registered memory, which may be given back before the rest.
-struct PeerPiece(Arc<Resources>, Option<Held>);
+/// The peer keeps the memory while this lasts.
+pub struct PeerPiece {
+    /// This device's.
+    pub address: u64,
+    resources: Arc<Resources>,
+    held: Mutex<Option<Held>>,
+}
 
 impl Drop for PeerPiece {
     fn drop(&mut self) {
-        self.1.take().into_iter().for_each(|held| self.0.give_back(held));
+        lock(&self.held).take().into_iter().for_each(|held| self.resources.give_back(held));
     }
 }
 

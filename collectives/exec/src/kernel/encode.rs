@@ -165,29 +165,43 @@ impl Encoder<'_> {
     fn add(&self, plan: &mut KernelPlan, exchange: &[Op<'_>], lane: usize) {
         let ops = exchange.iter().copied().filter(|op| !op.is_skipped());
         let mut messages = SmallVec::<[_; 16]>::new();
-        for op in ops.clone() {
+        // The links on which each op, by its place here, sends a reference.
+        let mut referring = SmallVec::<[_; 16]>::new();
+        for (nth, op) in ops.clone().enumerate() {
             let (len, count) = (op.message_bytes(), self.arguments.fingerprint_of(op).count);
             for (links, direction) in op.links().into_iter().zip(Direction::BOTH) {
                 let packet_source = self.packet_source(op, direction);
                 messages.extend(links.filter_map(|link| {
                     let (source, reference) = self.reference(op, link, direction).unzip();
+                    referring.extend(reference.map(|_| (nth, link)));
                     let link = self.links[direction as usize][link]?;
                     Some(Message { link, len, count, source: source.or(packet_source), reference })
                 }));
             }
         }
         let take = (!messages.is_empty()).then(|| plan.take(lane, &messages));
-        ops.for_each(|op| op.pieces().for_each(|piece| self.fold(plan, op, piece, lane)));
+        for (nth, op) in ops.enumerate() {
+            let refers = |link| referring.contains(&(nth, link));
+            op.pieces().for_each(|piece| self.fold(plan, op, piece, lane, refers));
+        }
         take.into_iter().for_each(|take| plan.give(take));
     }
 
-    fn fold(&self, plan: &mut KernelPlan, op: Op<'_>, piece: Piece, lane: usize) {
+    /// `refers` says whether the op sends a reference on a link, and so writes nothing there.
+    fn fold(
+        &self,
+        plan: &mut KernelPlan,
+        op: Op<'_>,
+        piece: Piece,
+        lane: usize,
+        refers: impl Fn(usize) -> bool,
+    ) {
         let (program, instruction) = (op.program, op.instruction());
         let places = |operands: &[Operand], direction: Direction| {
             let place = |&operand: &Operand| match op.place(operand, piece) {
                 Place::Buffer(buffer, at) => Some(kernels::Place::At(self.address(buffer, at))),
                 Place::Message(link, _)
-                    if self.reference(op, link as usize, direction).is_some() =>
+                    if direction == Direction::Send && refers(link as usize) =>
                 {
                     None
                 }

@@ -1,6 +1,8 @@
 //! Registering a buffer.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -13,7 +15,12 @@ use crate::RankContext;
 use crate::device::registered::{Key, Registered, RegisteredBuffers};
 
 /// While it lasts, a rank's large calls may send from a buffer with no copy.
-pub struct Registration(Arc<RegisteredBuffers>, Key);
+pub struct Registration {
+    buffers: Arc<RegisteredBuffers>,
+    key: Key,
+    /// What its peers [know](RankContext::registered_piece) its first piece by.
+    pub id: NonZeroU64,
+}
 
 impl Registration {
     /// For a whole allocation of the library's, which `owner` frees. `None` if it would change nothing.
@@ -67,19 +74,21 @@ impl Registration {
         if range.len() < LEAST_CHUNK_BYTES || context.endpoint.has_failed() {
             return None;
         }
-        let buffer = Registered::new((&context.endpoint, &context.device), pieces, owner);
-        Some(Self(context.registered.clone(), context.registered.insert(range, buffer)))
+        let id = NonZeroU64::MIN | RandomState::new().hash_one(std::process::id());
+        let buffer = Registered::new((&context.endpoint, &context.device), id, pieces, owner)?;
+        let buffers = context.registered.clone();
+        Some(Self { key: buffers.insert(range, buffer), buffers, id })
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.0.remove(&self.1);
+        self.buffers.remove(&self.key);
     }
 }
 
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}..{:#x}", self.1.0, self.1.1)
+        write!(f, "{:#x}..{:#x}", self.key.0, self.key.1)
     }
 }

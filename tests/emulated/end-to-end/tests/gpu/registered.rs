@@ -88,6 +88,46 @@ fn nor_does_one_in_place_on_a_window() {
     });
 }
 
+#[test]
+fn a_peer_maps_a_window_once_and_keeps_it_for_its_view() {
+    let ranks = |comm: anyccl::Communicator| {
+        let (own, stream) = (comm.rank(), anyccl::Stream::new(comm.device()).unwrap());
+        // This opens the links, and is too small to be registered.
+        let _small = comm.create_window(4).unwrap();
+        let made = || cuda_counter("allocations");
+        let start = made();
+        let _other = comm.create_window(4).unwrap();
+        let (for_small, start) = (made() - start, made());
+        let window = comm.create_window(4 * PART).unwrap();
+        assert_eq!(made() - start, for_small);
+        let view = window.view(1 - own).unwrap();
+        drop(window);
+        comm.barrier().unwrap();
+        assert!(download::<u32>(&stream, view.as_ptr(), PART) == vec![0; PART]);
+        comm.barrier().unwrap();
+    };
+    passes(|| {
+        in_two_processes(config().backend("cuda"), ranks, |comm, mut peer| {
+            ranks(comm);
+            assert!(peer.wait().unwrap().success());
+        });
+    });
+}
+
+#[test]
+fn memory_that_no_peer_maps_is_not_registered() {
+    for (peer_access, is_registered) in [("1", true), ("0", false)] {
+        passes_with(&[("EMULATED_PEER_ACCESS", peer_access)], || {
+            on_ranks(&config(), &["cuda"; 2], |rank| {
+                let memory = Arc::new(rank.comm.device().allocate(4 * PART).unwrap());
+                let registration = rank.comm.register(&memory).unwrap();
+                assert_eq!(format!("{registration:?}") != "Registration(None)", is_registered);
+                rank.meet();
+            });
+        });
+    }
+}
+
 /// Only the slice that lies in two pieces is staged. An ordinary allocation of the application's all is.
 #[test]
 fn nor_does_one_on_an_expandable_segment() {
