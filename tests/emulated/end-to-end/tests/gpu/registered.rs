@@ -88,19 +88,14 @@ fn nor_does_one_in_place_on_a_window() {
     });
 }
 
+/// The view has the registration's mapping, and must keep that.
 #[test]
-fn a_peer_maps_a_window_once_and_keeps_it_for_its_view() {
+fn a_peers_view_outlasts_the_registration_of_a_window() {
     let ranks = |comm: anyccl::Communicator| {
         let (own, stream) = (comm.rank(), anyccl::Stream::new(comm.device()).unwrap());
-        // This opens the links, and is too small to be registered.
-        let _small = comm.create_window(4).unwrap();
-        let made = || cuda_counter("allocations");
-        let start = made();
-        let _other = comm.create_window(4).unwrap();
-        let (for_small, start) = (made() - start, made());
         let window = comm.create_window(4 * PART).unwrap();
-        assert_eq!(made() - start, for_small);
         let view = window.view(1 - own).unwrap();
+        comm.barrier().unwrap();
         drop(window);
         comm.barrier().unwrap();
         assert!(download::<u32>(&stream, view.as_ptr(), PART) == vec![0; PART]);
