@@ -136,6 +136,10 @@ constants! { newer_constants:
     }
     ze_structure_type_t {
         ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC = 0x00020037;
+        ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC = 0x00020021;
+    }
+    u32 {
+        ZE_INIT_DRIVER_TYPE_FLAG_GPU = 1;
     }
     ze_memory_type_t {
         ZE_MEMORY_TYPE_HOST_IMPORTED = 4;

@@ -182,6 +182,11 @@ structs! { structs:
 }
 
 structs! { newer_structs:
+    ze_init_driver_type_desc_t = ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC {
+        stype: ze_structure_type_t,
+        pNext: *const c_void,
+        flags: u32,
+    }
     ze_external_memmap_sysmem_ext_desc_t = ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC {
         stype: ze_structure_type_t,
         pNext: *const c_void,

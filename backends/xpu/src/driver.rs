@@ -4,9 +4,10 @@ use std::error::Error as _;
 use std::sync::OnceLock;
 
 use anyccl_hal::{Error, Result};
+use anyccl_os::Origin;
 use level_zero_sys::*;
 
-use crate::call::{Failure, list, output, text};
+use crate::call::{Outcome, check, list, output, text};
 use crate::gpu::Gpu;
 use crate::intel::{MemoryCommands, PageImport};
 
@@ -28,9 +29,17 @@ pub struct Driver {
 impl Driver {
     /// At least one, or why there is none.
     pub fn all() -> Result<&'static [Self]> {
-        static DRIVERS: OnceLock<std::result::Result<Vec<Driver>, String>> = OnceLock::new();
-        let drivers = DRIVERS.get_or_init(|| discover(LOADER));
-        drivers.as_deref().map_err(|reason| Error::Unavailable(reason.clone()))
+        static DRIVERS: OnceLock<(std::result::Result<Vec<Driver>, String>, Origin)> =
+            OnceLock::new();
+        let (drivers, origin) = DRIVERS.get_or_init(|| (discover(LOADER), Origin::here()));
+        let drivers = drivers.as_deref().map_err(|reason| Error::Unavailable(reason.clone()))?;
+        // A child must initialise afresh, which the loader does not pass on. It would share the
+        // parent's address space on the GPU.
+        if origin.is_inherited() {
+            let reason = "Level Zero was initialised before this process was forked";
+            return Err(Error::Unavailable(reason.into()));
+        }
+        Ok(drivers)
     }
 
     fn new(api: &'static Api, handle: ze_driver_handle_t) -> Result<Self> {
@@ -73,8 +82,9 @@ fn dotted(version: ze_api_version_t) -> String {
     format!("{}.{}", version >> 16, version & 0xffff)
 }
 
+const NO_DRIVER: &str = "Level Zero found no GPU with a working driver";
+
 fn discover(loader: &str) -> std::result::Result<Vec<Driver>, String> {
-    const NO_DRIVER: &str = "Level Zero found no GPU with a working driver";
     // SAFETY: that name is the loader's.
     let api = unsafe { Api::load(loader) }.map_err(|error| match error {
         LoadError::Library(error) => {
@@ -84,13 +94,30 @@ fn discover(loader: &str) -> std::result::Result<Vec<Driver>, String> {
         LoadError::Function(name) => format!("{loader} is too old: it has no {name}"),
     })?;
     let api: &'static Api = Box::leak(Box::new(api));
-    let no_driver = |failure: Failure| format!("{NO_DRIVER}: {failure}");
-    // SAFETY: any thread may initialise, any number of times.
-    unsafe { call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY)) }.map_err(no_driver)?;
-    // SAFETY: the output has the size that is stated.
-    let handles = list(|count, out| unsafe { call!(api, zeDriverGet(count, out)) });
+    // SAFETY: any thread may initialise, any number of times, and the outputs have the stated size.
+    unsafe {
+        let handles = call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY))
+            .and_then(|()| list(|count, out| call!(api, zeDriverGet(count, out))));
+        // The loader heeds only a process's first `zeInit`, which may have asked for NPUs alone. Its
+        // successor has no such limit, but passes over older drivers.
+        usable(api, handles).or_else(|reason| {
+            let Some(init) = api.zeInitDrivers else { return Err(reason) };
+            let handles = list(|count, out| {
+                let flags = ZE_INIT_DRIVER_TYPE_FLAG_GPU;
+                let mut types = ze_init_driver_type_desc_t { flags, ..Default::default() };
+                check("zeInitDrivers", init(count, out, &raw mut types))
+            });
+            usable(api, handles).or(Err(reason))
+        })
+    }
+}
+
+fn usable(
+    api: &'static Api,
+    handles: Outcome<Vec<ze_driver_handle_t>>,
+) -> std::result::Result<Vec<Driver>, String> {
     let (mut drivers, mut reasons) = (Vec::new(), Vec::new());
-    for handle in handles.map_err(no_driver)? {
+    for handle in handles.map_err(|failure| format!("{NO_DRIVER}: {failure}"))? {
         match Driver::new(api, handle) {
             Ok(driver) => drivers.push(driver),
             Err(reason) => reasons.push(reason.to_string()),

@@ -71,13 +71,19 @@ impl PageImport {
         mut start: *mut c_void,
         bytes: usize,
     ) -> Outcome<*mut c_void> {
+        // Drivers 25.27 to 25.48 would give part of a pool in place of the pages, but pool only what
+        // asks for no alignment, or for a multiple of 512.
+        const ALIGNMENT: usize = 256;
         let Self(translate, allocate) = self;
         let flags = ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR;
         let description = ze_host_mem_alloc_desc_t { flags, ..Default::default() };
         // SAFETY: the caller vouches for the context and the range.
         unsafe {
             let context = ze_context_handle_t(unwrapped(translate, ZEL_HANDLE_CONTEXT, context.0)?);
-            check("zeMemAllocHost", allocate(context, &description, bytes, 0, &raw mut start))?;
+            check(
+                "zeMemAllocHost",
+                allocate(context, &description, bytes, ALIGNMENT, &raw mut start),
+            )?;
         }
         Ok(start)
     }

@@ -126,3 +126,25 @@ fn a_hung_device_is_noticed_though_its_events_do_not_say_so() {
         Ok(())
     });
 }
+
+#[test]
+fn a_forked_child_is_refused_the_parents_driver() {
+    with(&[], || {
+        use anyccl_hal::Backend;
+        let backend = anyccl_xpu::XpuBackend::new();
+        backend.devices()?;
+        let mut status = -1;
+        // SAFETY: the child takes no lock, and runs no exit handler.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(match backend.devices() {
+                    Err(error) if error.to_string().contains("forked") => 0,
+                    _ => 1,
+                }),
+                child => libc::waitpid(child, &raw mut status, 0),
+            };
+        }
+        assert_eq!(status, 0);
+        backend.devices().map(drop)
+    });
+}

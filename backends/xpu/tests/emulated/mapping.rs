@@ -56,6 +56,16 @@ fn pages_may_go_once_they_are_unmapped_though_the_driver_reuses_memory() {
 }
 
 #[test]
+fn a_driver_that_pools_host_memory_still_maps_the_pages() {
+    with(&[("EMULATED_HOST_POOL", "1")], || {
+        let mut rig = Rig::open(0)?;
+        let mapped = rig.map(3)?;
+        assert_eq!(rig.read(mapped)?, 3);
+        Ok(())
+    });
+}
+
+#[test]
 fn private_pages_are_mapped_only_where_that_is_safe() {
     let private = |bytes| Rig::open(1)?.map_pages(pages(0, bytes, MapFlags::PRIVATE), bytes);
     with(&[], || {

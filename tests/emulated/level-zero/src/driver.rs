@@ -35,6 +35,8 @@ pub struct Driver {
     pub has_subnormals: bool,
     /// `EMULATED_HOST_MAPPING`.
     pub maps_host: bool,
+    /// `EMULATED_HOST_POOL`.
+    pub pools_host_memory: bool,
     version: ze_api_version_t,
     handle: usize,
 }
@@ -71,6 +73,7 @@ impl Driver {
             has_f64: settings::flag("EMULATED_F64", profile.has_f64())?,
             has_subnormals: settings::flag("EMULATED_SUBNORMALS", true)?,
             maps_host: settings::flag("EMULATED_HOST_MAPPING", true)?,
+            pools_host_memory: settings::flag("EMULATED_HOST_POOL", false)?,
             version: machine.settings.driver_version.unwrap_or(profile.api_version()),
             profile,
             handle: DRIVERS.insert(()),
@@ -176,6 +179,16 @@ pub extern "C" fn zeContextCreate(
         given(context)?.write(CONTEXTS.insert(()));
         Ok(())
     })
+}
+
+/// Null if the driver is older than that call, or the call fails.
+pub extern "C" fn zeDriverGetDefaultContext(handle: ze_driver_handle_t) -> usize {
+    static DEFAULT: OnceLock<usize> = OnceLock::new();
+    let outcome = call("zeDriverGetDefaultContext", |driver| {
+        check(handle)?;
+        require(driver.version >= ZE_API_VERSION_1_14, ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
+    });
+    if outcome == ZE_RESULT_SUCCESS { *DEFAULT.get_or_init(|| CONTEXTS.insert(())) } else { 0 }
 }
 
 pub extern "C" fn zeContextDestroy(context: ze_context_handle_t) -> ze_result_t {

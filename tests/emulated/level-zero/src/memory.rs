@@ -147,7 +147,11 @@ pub unsafe extern "C" fn zeMemAllocHost(
             None => {
                 // `allocHostMem` in `level_zero/core/source/context`, in every release.
                 let uses_pages = desc.flags & ZEX_HOST_MEM_ALLOC_FLAG_USE_HOST_PTR != 0;
-                let pages = (uses_pages && driver.maps_host).then_some(*address);
+                // `UsmMemAllocPoolsManager::canBePooled` in `unified_memory_pooling.cpp`, 25.48, which
+                // does not look for the application's pages, and adds pools without end.
+                let is_pooled =
+                    driver.pools_host_memory && bytes <= 2 << 20 && alignment.is_multiple_of(512);
+                let pages = (uses_pages && driver.maps_host && !is_pooled).then_some(*address);
                 // SAFETY: as above.
                 unsafe { allocate_host(driver, context, pages, bytes) }?
             }

@@ -1,6 +1,6 @@
 //! What the library exports: the tables of `ze_ddi.h`, `zet_ddi.h` and `zes_ddi.h`.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 
 use emulated_machine::violation;
 use level_zero_sys::*;
@@ -49,6 +49,7 @@ tables! {
         2 sycl::zeDriverGetProperties
         4 driver::zeDriverGetExtensionProperties
         5 extensions::zeDriverGetExtensionFunctionAddress
+        8 driver::zeDriverGetDefaultContext (14)
     }
     zeGetDeviceProcAddrTable {
         0 properties::zeDeviceGet
@@ -164,9 +165,13 @@ extern "C" fn zeInit(flags: ze_init_flags_t) -> ze_result_t {
 unsafe extern "C" fn zeInitDrivers(
     count: Option<&mut u32>,
     drivers: *mut ze_driver_handle_t,
-    _types: *const c_void,
+    types: Option<&ze_init_driver_type_desc_t>,
 ) -> ze_result_t {
-    match zeInit(ZE_INIT_FLAG_GPU_ONLY) {
+    let Some(types) = types.filter(|it| it.stype == ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC) else {
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    };
+    let wants_gpus = types.flags & ZE_INIT_DRIVER_TYPE_FLAG_GPU != 0;
+    match zeInit(if wants_gpus { ZE_INIT_FLAG_GPU_ONLY } else { INIT_FLAG_VPU_ONLY }) {
         // SAFETY: the caller gives room for `count`.
         ZE_RESULT_SUCCESS => unsafe { driver::zeDriverGet(count, drivers) },
         refusal => refusal,
