@@ -55,6 +55,8 @@ class SyclQueue {
     Submission &made = begin(queue_.ext_oneapi_submit_barrier());
     ze_event_handle_t start = native(made.start);
     if (start) {
+      // A barrier that was left in a batch would reach the engine behind the wait for it.
+      queue_.ext_oneapi_prod();
       require(zeCommandListAppendBarrier(list, nullptr, 1, &start));
     } else {
       // The runtime keeps a barrier from Level Zero while a host task is ahead of it.
