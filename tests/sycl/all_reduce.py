@@ -40,6 +40,24 @@ for turn in range(4):
     got = array("i", bytes(memoryview(result))).tolist()
     assert got == [3 * it + 2 * turn for it in range(COUNT)], (turn, got[:4])
 
+# An event is reused once its call has ended, and no earlier.
+created = ctypes.c_int.in_dll(bridge, "events_created")
+assert created.value == 1, created
+memoryview(given)[:] = array("i", [1] * COUNT).tobytes()
+for turn in range(3):
+    marker = has_queued.with_suffix(f".burst{turn}")
+    while rank == 1 and not marker.exists():
+        time.sleep(0.01)
+    queue.memcpy_async(buffer, given, BYTES)
+    for _ in range(3):
+        bridge.all_reduce(joined, address, address, ctypes.c_size_t(COUNT))
+    queue.memcpy_async(result, buffer, BYTES)
+    marker.touch()
+    queue.wait()
+    assert set(memoryview(result).cast("i")) == {8}
+    # Rank 1's calls may end as it makes them.
+    assert created.value == 3 if rank == 0 else created.value <= 3, (turn, created)
+
 # The call must come after a host task, of which Level Zero knows nothing.
 late = array("i", [rank + 1] * COUNT)
 bridge.copy_in_a_slow_host_task(

@@ -15,6 +15,15 @@ struct Rank {
 // An exception ends the process, with its message.
 extern "C" {
 
+// The linker sends the header's calls here, and not those of the library or the runtime.
+int events_created = 0;
+decltype(zeEventCreate) __real_zeEventCreate;
+ze_result_t __wrap_zeEventCreate(ze_event_pool_handle_t pool, const ze_event_desc_t *description,
+                                 ze_event_handle_t *event) {
+  events_created++;
+  return __real_zeEventCreate(pool, description, event);
+}
+
 Rank *join(const sycl::queue *queue) noexcept { return new Rank(*queue); }
 
 int device(const Rank *rank) noexcept { return rank->comm.device(); }

@@ -25,6 +25,7 @@ mod memory;
 mod pool;
 mod proof;
 mod stream;
+mod sycl;
 mod table;
 mod watchdog;
 
@@ -39,6 +40,8 @@ use crate::context::Context;
 use crate::device::XpuDevice;
 use crate::driver::Driver;
 use crate::gpu::{Gpu, NAME};
+#[doc(hidden)]
+pub use crate::sycl::SyclQueue;
 
 thread_local! {
     /// The UUID of the device that the application has chosen. SYCL numbers devices in its own way.
@@ -102,17 +105,23 @@ impl XpuBackend {
         context: *mut c_void,
         device: *mut c_void,
     ) -> Result<()> {
-        let context = adopt(driver, context)?;
-        let Some(gpu) =
-            context.driver.gpus.iter().find(|gpu| gpu.includes(ze_device_handle_t(device)))
-        else {
-            return Err(Error::NotFound(format!(
-                "{device:p} is not a GPU of that Level Zero driver"
-            )));
-        };
-        context.keep()?;
-        CURRENT.set(Some(gpu.uuid));
+        CURRENT.set(Some(adopt_with_device(driver, context, device)?.1.uuid));
         Ok(())
+    }
+
+    /// As [`adopt_for_process`](Self::adopt_for_process), with the context of a SYCL queue.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is null, or points to a `sycl::queue` of the runtime that the process has loaded.
+    #[doc(hidden)]
+    pub unsafe fn adopt_sycl_queue(queue: *const c_void) -> Result<SyclQueue> {
+        // SAFETY: the caller vouches for it.
+        let queue = unsafe { sycl::Queue::new(queue) }?;
+        let sycl::Handles { driver, context, device } = queue.handles();
+        let (context, gpu) = adopt_with_device(driver, context, device)?;
+        let index = Self::new().index_of(gpu.uuid).expect("every driver's GPUs are listed");
+        SyclQueue::adopted(queue, context, index, gpu.has_watchdog)
     }
 
     /// The handles that the device at `index` works with.
@@ -134,6 +143,10 @@ impl XpuBackend {
         Ok(drivers.iter().flat_map(gpus_of).collect())
     }
 
+    fn index_of(&self, uuid: [u8; 16]) -> Option<usize> {
+        self.gpus().ok()?.iter().position(|(_, gpu)| gpu.uuid == uuid)
+    }
+
     fn find(&self, index: usize) -> Result<(Arc<Context>, &'static Gpu)> {
         let gpus = self.gpus()?;
         let &(driver, gpu) = gpus.get(index).ok_or_else(|| {
@@ -153,6 +166,20 @@ fn adopt(driver: *mut c_void, context: *mut c_void) -> Result<Arc<Context>> {
     Ok(Context::adopt(driver, ze_context_handle_t(context)))
 }
 
+/// Adopts the context for the process, unless `device` is none of its driver's.
+fn adopt_with_device(
+    driver: *mut c_void,
+    context: *mut c_void,
+    device: *mut c_void,
+) -> Result<(Arc<Context>, &'static Gpu)> {
+    let context = adopt(driver, context)?;
+    let gpu = context.driver.gpus.iter().find(|gpu| gpu.includes(ze_device_handle_t(device)));
+    let gpu = gpu.ok_or_else(|| {
+        Error::NotFound(format!("{device:p} is not a GPU of that Level Zero driver"))
+    })?;
+    context.clone().keep().map(|()| (context, gpu))
+}
+
 impl Backend for XpuBackend {
     fn name(&self) -> &str {
         NAME
@@ -163,8 +190,7 @@ impl Backend for XpuBackend {
     }
 
     fn current_device(&self) -> Option<usize> {
-        let uuid = CURRENT.get()?;
-        self.gpus().ok()?.iter().position(|(_, gpu)| gpu.uuid == uuid)
+        self.index_of(CURRENT.get()?)
     }
 
     fn open(&self, index: usize) -> Result<Arc<dyn Device>> {

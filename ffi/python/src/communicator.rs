@@ -1,7 +1,6 @@
 //! Communicators.
 
 use std::ptr;
-use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::call::Call;
-use crate::device::{Memory, Stream};
+use crate::device::{Memory, Stream, with_stream};
 use crate::error::raise;
 use crate::signals::{SUSPENDED, heeding_signals};
 use crate::window::Window;
@@ -80,9 +79,11 @@ impl Communicator {
     ) -> PyResult<()> {
         let comm = self.open()?;
         py.detach(|| {
-            // SAFETY: the caller's promise.
-            heeding_signals(Arc::as_ptr(&comm), |keep_waiting| unsafe {
-                group(&comm, calls, stream)?.submit_while(keep_waiting).map_err(raise)
+            with_stream(stream, |stream| {
+                // SAFETY: the caller's promise.
+                heeding_signals(Arc::as_ptr(&comm), |keep_waiting| unsafe {
+                    group(&comm, calls, stream)?.submit_while(keep_waiting).map_err(raise)
+                })
             })
         })
     }
@@ -143,14 +144,13 @@ fn raw_calls(calls: &[Call]) -> PyResult<Vec<raw::Call<'_>>> {
 fn group<'a, 'c: 'a>(
     comm: &'a anyccl::Communicator,
     calls: impl IntoIterator<Item = raw::Call<'c>>,
-    stream: Option<&'a Stream>,
+    stream: Option<&'a anyccl::Stream>,
 ) -> PyResult<raw::Group<'a>> {
     if ptr::eq(comm, SUSPENDED.get()) {
         let problem = "a signal's handler cannot use a group while it interrupts that group's call";
         return Err(PyValueError::new_err(problem));
     }
     let mut group = raw::Group::new();
-    let stream = stream.map(|stream| &stream.0);
     calls.into_iter().try_for_each(|call| group.add(comm, call, stream)).map_err(raise)?;
     Ok(group)
 }
@@ -174,10 +174,11 @@ impl Communicator {
         let (comm, work, calls) = (self.open()?, Work::default(), raw_calls(&calls)?);
         let ending = work.ending(owners);
         let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
-        // SAFETY: the package has the addresses from the arrays in `owners`.
-        let start =
-            || unsafe { group(&comm, calls, stream)?.start_unobserved(on_end) }.map_err(raise);
-        work.note_start(&comm, py.detach(start)?);
+        let start = |stream: Option<&anyccl::Stream>| {
+            // SAFETY: the package has the addresses from the arrays in `owners`.
+            unsafe { group(&comm, calls, stream)?.start_unobserved(on_end) }.map_err(raise)
+        };
+        work.note_start(&comm, py.detach(|| with_stream(stream, start))?);
         Ok(work)
     }
 
@@ -227,12 +228,15 @@ impl Communicator {
     /// Wraps the vendor's stream with this handle, or else makes one.
     fn stream(&self, py: Python<'_>, handle: Option<usize>) -> PyResult<Stream> {
         let comm = self.open()?;
-        let stream = py.detach(|| match handle.map(with_exposed_provenance_mut) {
-            // SAFETY: the package passes its user's promise on.
-            Some(native) => unsafe { anyccl::Stream::from_native(comm.device(), native) },
-            None => anyccl::Stream::new(comm.device()),
-        });
-        stream.map(Stream).map_err(raise)
+        // SAFETY: the package passes its user's promise on.
+        py.detach(|| unsafe { Stream::new(comm.device(), handle) })
+    }
+
+    /// Makes one whose calls are in the order of the SYCL queue at this address.
+    fn sycl_stream(&self, py: Python<'_>, address: usize) -> PyResult<Stream> {
+        let comm = self.open()?;
+        // SAFETY: the package has the address from an object that it holds.
+        py.detach(|| unsafe { Stream::of_sycl_queue(comm.device(), address) })
     }
 
     fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Memory> {

@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::communicator::Communicator;
     #[pymodule_export]
-    use crate::device::{Memory, Stream, xpu_uuids};
+    use crate::device::{Memory, Stream, SyclQueue, xpu_uuids};
     #[pymodule_export]
     use crate::export::{address_of, read_dlpack};
     #[pymodule_export]

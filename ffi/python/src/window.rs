@@ -43,7 +43,7 @@ impl Window {
         stream: Option<Py<Stream>>,
         owners: Option<Py<PyAny>>,
     ) -> PyResult<()> {
-        let (window, stream) = (self.open()?, stream.as_ref().map(|stream| &stream.get().0));
+        let (window, stream) = (self.open()?, stream.as_ref().map(Py::get));
         py.detach(move || {
             lock(&self.in_use).retain(|(end, _)| end.has_passed() != Ok(true));
             let Some(stream) = stream else {
@@ -54,16 +54,18 @@ impl Window {
             };
             let end = owners.as_ref().map(|_| Event::new(window.device())).transpose();
             let end = end.map_err(raise)?;
-            // SAFETY: `owners` is kept until the stream has passed the call.
-            let queued = unsafe { window.submit(access, Some(stream)) };
-            if let Some((end, owners)) = end.zip(owners) {
-                match stream.record(&end) {
-                    Ok(()) => lock(&self.in_use).push((end, owners)),
-                    // Nothing will say when the stream is done with them.
-                    Err(_) => std::mem::forget(owners),
+            stream.with(|stream| {
+                // SAFETY: `owners` is kept until the stream has passed the call.
+                let queued = unsafe { window.submit(access, Some(stream)) };
+                if let Some((end, owners)) = end.zip(owners) {
+                    match stream.record(&end) {
+                        Ok(()) => lock(&self.in_use).push((end, owners)),
+                        // Nothing will say when the stream is done with them.
+                        Err(_) => std::mem::forget(owners),
+                    }
                 }
-            }
-            queued.map_err(raise)
+                queued.map_err(raise)
+            })
         })
     }
 }

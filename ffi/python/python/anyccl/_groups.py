@@ -4,9 +4,10 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from . import _native
 from ._arrays import ArrayBatch
@@ -26,6 +27,18 @@ class Store(Protocol):
         """`None` if the key has no value yet."""
 
 
+class _DpctlQueue(Protocol):
+    def addressof_ref(self) -> int: ...
+
+
+class _TorchStream(Protocol):
+    @property
+    def sycl_queue(self) -> int: ...
+
+
+SyclQueue = _DpctlQueue | _TorchStream
+
+
 class Group(NamedTuple):
     # `None` on a rank that is not in it.
     comm: _native.Communicator | None
@@ -43,13 +56,14 @@ def init_process_group(
     world_size: int | None = None,
     timeout: float | timedelta | None = None,
     backend: str | None = None,
-    device: int | None = None,
+    device: int | SyclQueue | None = None,
     plans: Iterable[Plan | Proved] = (),
     release_on_failure: bool | None = None,
 ) -> None:
     """Joins the other ranks at `tcp://host:port`, `file://path` or `env://`, or through a store.
 
     `backend` is `cuda`, `xpu`, `host` or a plug-in. What is left out comes from the environment.
+    `device` may be a `dpctl.SyclQueue` or a `torch.xpu.Stream`, whose device and context are taken.
     `plans` are algorithms of your own, which run the calls that they fit.
     `release_on_failure` declares that the program checks a call's `Work` or stream after each wait
     through its GPU vendor's API, so that the stream may go on at once behind a failed call.
@@ -69,14 +83,19 @@ def init_process_group(
         release_on_failure=release_on_failure,
     )
     try:
-        _refuse_negative(device=device)
+        if (address := _sycl_address(device)) is not None:
+            if backend not in (None, "xpu"):
+                raise ValueError(f"device is a SYCL queue, but backend is {backend!r}")
+            backend, device = "xpu", _native.SyclQueue(address).device
+        index = cast(int | None, device)
+        _refuse_negative(device=index)
         proved = [plan.verify() if isinstance(plan, Plan) else plan for plan in plans]
     except Exception as error:
         # The other ranks would wait for this one.
         with contextlib.suppress(Exception):
             connect(failure=str(error))
         raise
-    comm = connect(backend=backend, device=device, seconds=seconds_of(timeout), plans=proved)
+    comm = connect(backend=backend, device=index, seconds=seconds_of(timeout), plans=proved)
     _groups.append(Group(comm, list(range(comm.size))))
 
 
@@ -120,9 +139,26 @@ def get_rank(group: int = WORLD) -> int:
     return comm.rank if comm else -1
 
 
-def new_stream(handle: int | None = None) -> _native.Stream:
-    """Makes a stream on this rank's device, or wraps the vendor's, which must outlive it."""
-    return communicator(WORLD).stream(handle)
+def new_stream(handle: int | SyclQueue | None = None) -> _native.Stream:
+    """Makes a stream on this rank's device, or wraps the vendor's, which must outlive it.
+
+    With a `dpctl.SyclQueue` or a `torch.xpu.Stream`, calls on the stream are in that queue's order.
+    """
+    if (address := _sycl_address(handle)) is not None:
+        return communicator(WORLD).sycl_stream(address)
+    return communicator(WORLD).stream(cast(int | None, handle))
+
+
+def _sycl_address(queue: object) -> int | None:
+    """That of the `sycl::queue` behind it, if there is one."""
+    # dpctl's other objects have an `addressof_ref` too.
+    is_dpctls = isinstance(queue, getattr(sys.modules.get("dpctl"), "SyclQueue", ()))
+    address = (
+        cast(_DpctlQueue, queue).addressof_ref()
+        if is_dpctls
+        else getattr(queue, "sycl_queue", None)
+    )
+    return address if isinstance(address, int) else None
 
 
 def allocate(nbytes: int) -> _native.Memory:

@@ -25,7 +25,7 @@ from ._replace import REPLACED
 from ._tensors import TensorBatch
 from ._versions import Base
 from ._work import HostWork
-from ._xpu import own_index, torch_index
+from ._xpu import adopt_context, own_index, torch_index
 
 Tensors = list[Tensor]
 Add = Callable[[TensorBatch], None]
@@ -128,17 +128,19 @@ class ProcessGroupAnyccl(Base):
         timeout: timedelta,
     ) -> None:
         super().__init__(store, rank, len(members))
+        index, has_sycl_queues = own_index(*place), adopt_context(*place)
         comm = self._comm = _native.connect(
             job_rank=members[rank],
             subgroup=is_subgroup,
             place=(rank, len(members)),
             store=store,
             backend=place[0],
-            device=own_index(*place),
+            device=index,
             seconds=timeout.total_seconds(),
         )
         self.place, self._members = (comm.backend, torch_index(comm.backend, comm.device)), members
-        self._launcher, self._reporter = Launcher(comm, timeout), Reporter(members, rank)
+        self._launcher = Launcher(comm, timeout, has_sycl_queues)
+        self._reporter = Reporter(members, rank)
         self._coalesced: TensorBatch | None = None
 
     def _plain(

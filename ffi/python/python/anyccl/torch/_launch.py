@@ -22,23 +22,26 @@ from ._observer import OBSERVING
 from ._order import OUTSTANDING, Order
 from ._tensors import TensorBatch, plain_calls
 from ._timeouts import Timeouts
-from ._work import HostWork, StreamWork
+from ._work import GpuStream, HostWork, StreamWork
 
 MESSAGES = "send", "recv"
 
 
 class Launcher:
-    def __init__(self, comm: _native.Communicator, timeout: timedelta) -> None:
+    def __init__(
+        self, comm: _native.Communicator, timeout: timedelta, has_sycl_queues: bool
+    ) -> None:
         self._comm, self._make = comm, plain_calls(comm).make
         self.order, self.timeouts = Order(comm.abort), Timeouts(comm, timeout)
         # How many there have been, and the number of the last that no callback of the group made.
         self.collectives = self.newest = 0
         self._is_on_host, self._is_on_cuda = comm.backend == "host", comm.backend == "cuda"
+        self._has_streams = self._is_on_cuda or has_sycl_queues
         self._tags = TagUse(comm)
-        self._side_streams: dict[object, torch.cuda.Stream] = {}
+        self._side_streams: dict[object, GpuStream] = {}
         # PyTorch never destroys a stream of its own.
         self._wrapped: dict[int, _native.Stream] = {}
-        if self._is_on_cuda:
+        if self._has_streams:
             _ON_STREAMS.add(self)
             # These leave a failure to the script, as they do with NCCL.
             handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "").strip()
@@ -108,7 +111,6 @@ class Launcher:
                 self.order.await_turn()
             return self._on_stream(batch, device, is_async)
         if device:
-            # PyTorch shows a SYCL queue to Python, but not the Level Zero list behind it.
             _synchronize(device)
         # The thread that copies a result may have another stream than the script.
         for gpu in (it for it in batch.copied_to if it.type != "cpu"):
@@ -118,6 +120,8 @@ class Launcher:
             return HostWork(self, batch.results)
         native = _native.Work()
         work = Work(native, batch.copies)
+        if self._comm.backend == "xpu" and self._has_streams:
+            _POSTED_ON_XPU.add(native)
         if must_wait:
             post = functools.partial(self._comm.post, batch.calls, batch.owners, native)
             self.order.make_in_turn(lambda: _try(post, work))
@@ -145,43 +149,78 @@ class Launcher:
         self.order.run_in_turn(lambda: _try(run, work))
         return made
 
-    def note_wait(self, waiter: torch.cuda.Stream, awaited: torch.cuda.Stream) -> None:
+    def note_wait(self, waiter: GpuStream, awaited: GpuStream) -> None:
         """The library cannot see PyTorch's events, and must fail the calls behind a failed one."""
         # The group may have been destroyed.
         with contextlib.suppress(ValueError):
-            self._wrap(waiter.cuda_stream)._follow(self._wrap(awaited.cuda_stream))
+            self._wrap(_handle(waiter))._follow(self._wrap(_handle(awaited)))
 
     def _is_for_stream(self, batch: TensorBatch, device: torch.device) -> bool:
-        if device.type != "cuda" or batch.has_host_tensors:
+        if not self._has_streams or batch.has_host_tensors:
             return False
-        return not self._tags.need_matcher(batch.calls, torch.cuda.is_current_stream_capturing)
+        if self._is_on_cuda:
+            return not self._tags.need_matcher(batch.calls, torch.cuda.is_current_stream_capturing)
+        # An Intel GPU has one engine, on which no call can overtake another. A lone message may
+        # have to, and so may whatever follows one that is outstanding.
+        if _POSTED_ON_XPU.any() or _is_lone_message(batch):
+            return False
+        return not self._tags.need_matcher(batch.calls, lambda: False)
 
     def _wrap(self, handle: int) -> _native.Stream:
         if handle not in self._wrapped:
-            self._wrapped[handle] = self._comm.stream(handle)
+            wrap = self._comm.stream if self._is_on_cuda else self._comm.sycl_stream
+            self._wrapped[handle] = wrap(handle)
         return self._wrapped[handle]
 
     def _on_stream(self, batch: TensorBatch, device: torch.device, is_async: bool) -> StreamWork:
-        stream = current = torch.cuda.current_stream(device)
+        gpu = getattr(torch, device.type)
+        stream = current = gpu.current_stream(device)
         if is_async:
             # A send must not hold up a receive, nor one peer another.
             first = batch.calls[0]
-            is_message = len(batch.calls) == 1 and first.collective in MESSAGES
-            lane = (first.collective, first.root) if is_message else None
+            lane = (first.collective, first.root) if _is_lone_message(batch) else None
             if lane not in self._side_streams:
-                self._side_streams[lane] = torch.cuda.Stream(device, priority=-1)
+                self._side_streams[lane] = gpu.Stream(device, priority=-1)
             stream = self._side_streams[lane]
             stream.wait_stream(current)
             self.note_wait(stream, current)
         # The allocator reuses memory in a stream's order, so the tensors need not be held.
-        work = self._comm.start(batch.calls, self._wrap(stream.cuda_stream), ())
-        with torch.cuda.stream(stream):
+        work = self._comm.start(batch.calls, self._wrap(_handle(stream)), ())
+        with gpu.stream(stream):
             for copy in batch.copies:
                 copy()
         for tensor in batch.owners if is_async else ():
             assert isinstance(tensor, Tensor)
             tensor.record_stream(stream)
         return StreamWork(self, batch.results, Work(work, []), stream)
+
+
+def _is_lone_message(batch: TensorBatch) -> bool:
+    return len(batch.calls) == 1 and batch.calls[0].collective in MESSAGES
+
+
+def _handle(stream: Any) -> int:
+    handle: int = stream.cuda_stream if stream.device.type == "cuda" else stream.sycl_queue
+    return handle
+
+
+class _Outstanding:
+    """The works that may not have ended."""
+
+    def __init__(self) -> None:
+        self._works: set[_native.Work] = set()
+        os.register_at_fork(after_in_child=self._works.clear)
+
+    def add(self, work: _native.Work) -> None:
+        self.any()
+        self._works.add(work)
+
+    def any(self) -> bool:
+        self._works.difference_update([it for it in list(self._works) if it.is_done()])
+        return bool(self._works)
+
+
+_POSTED_ON_XPU = _Outstanding()
 
 
 def _synchronize(device: torch.device) -> None:

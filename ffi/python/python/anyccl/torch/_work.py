@@ -15,6 +15,8 @@ from ._order import is_in_callback
 if TYPE_CHECKING:
     from ._launch import Launcher
 
+GpuStream = torch.cuda.Stream | torch.xpu.Stream
+
 _NO_TIMEOUT = timedelta(0)
 # The values of PyTorch's `WorkResult`.
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
@@ -137,17 +139,18 @@ def _result_of(work: _work.Work) -> int:
 
 
 class StreamWork(HostWork):
-    """Calls on a CUDA stream. Waiting orders the current stream behind them, and returns."""
+    """Calls on a GPU's stream. Waiting orders the current stream behind them, and returns."""
 
     def __init__(
         self,
         launcher: "Launcher",
         results: list[Tensor],
         work: _work.Work,
-        stream: torch.cuda.Stream,
+        stream: GpuStream,
     ) -> None:
         super().__init__(launcher, results, work)
         self._stream, self._event = stream, stream.record_event()
+        self._gpu = getattr(torch, stream.device.type)
         self._has_failed = work._native.has_failed
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
@@ -159,7 +162,7 @@ class StreamWork(HostWork):
         return True
 
     def synchronize(self) -> None:
-        (current := torch.cuda.current_stream(self._stream.device)).wait_event(self._event)
+        (current := self._gpu.current_stream(self._stream.device)).wait_event(self._event)
         self._launcher.note_wait(current, self._stream)
 
     block_current_stream = synchronize
@@ -172,8 +175,8 @@ class StreamWork(HostWork):
         if self.exception():
             return super()._make_future()
         future: Future[Any] = Future(devices=[self._stream.device])
-        self._launcher.note_wait(torch.cuda.current_stream(self._stream.device), self._stream)
+        self._launcher.note_wait(self._gpu.current_stream(self._stream.device), self._stream)
         # It notes where the current stream is, and holds its users' streams until then.
-        with torch.cuda.stream(self._stream):
+        with self._gpu.stream(self._stream):
             future.set_result(self._results)
         return future

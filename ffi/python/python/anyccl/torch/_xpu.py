@@ -1,10 +1,36 @@
-"""PyTorch numbers Intel's GPUs as SYCL does, which hides some that Level Zero shows."""
+"""PyTorch's Intel GPUs: their context, and their numbers.
+
+It numbers them as SYCL does, which hides some that Level Zero shows.
+"""
 
 import functools
+import os
+import warnings
 
 import torch
 
 from .. import _native
+from .._errors import AnycclError
+
+
+def adopt_context(backend: str | None, index: int | None) -> bool:
+    """Has a rank that is about to join work in PyTorch's context, if its device will be Intel's.
+
+    Says whether calls can then go on PyTorch's streams.
+    """
+    backend = backend or os.environ.get("ANYCCL_BACKEND", "").strip().lower()
+    if backend != "xpu" or not torch.xpu.is_available():
+        return False
+    if index is None:
+        # Any device's stream has the context, but asking for one makes queues there.
+        local_rank = os.environ.get("LOCAL_RANK", "")
+        index = int(local_rank) % torch.xpu.device_count() if local_rank.isdecimal() else 0
+    try:
+        # Under a watchdog even a call with `async_op` would wait for its peers.
+        return not _native.SyclQueue(torch.xpu.current_stream(index).sycl_queue).blocks
+    except AnycclError as error:
+        warnings.warn(f"anyccl's calls on XPU tensors will block the host: {error}", stacklevel=1)
+        return False
 
 
 @functools.cache
