@@ -23,6 +23,32 @@ pub trait Backend: Send + Sync {
 
     /// Opens a device, in the application's own context where the vendor has such a thing.
     fn open(&self, index: usize) -> Result<Arc<dyn Device>>;
+
+    /// The vendor's own library, if it has NCCL's interface. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn vendor(&self) -> Option<&'static Vendor> {
+        None
+    }
+
+    /// The environment variable that asks its driver for so many hardware queues. Asking loads no
+    /// driver. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn hardware_queues_variable(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// All that differs between the vendors' collective libraries that have NCCL's interface.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Vendor {
+    /// The library's file.
+    pub file: &'static str,
+    /// It means a different stream to each thread, and the library queues its work from one of its own.
+    pub per_thread_stream: StreamHandle,
+    /// Makes the device of a live stream the calling thread's, since the library takes that one. It also
+    /// keeps the thread's frees and waits from spoiling another thread's capture.
+    pub set_up_thread: unsafe fn(StreamHandle) -> Result<()>,
 }
 
 /// What identifies and describes a device.

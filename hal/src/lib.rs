@@ -22,6 +22,8 @@ mod rounds;
 mod select;
 
 pub use arithmetic::{Average, DataType, Finish, Operator, Reduction, Scalar};
+#[doc(hidden)]
+pub use device::Vendor;
 pub use device::{
     Backend, Device, DeviceInfo, EventHandle, ExportedMemory, KernelPlans, Location, MemoryKind,
     RunHandle, StreamHandle, counter_reached,

@@ -18,6 +18,7 @@ from .. import _native
 from .._elements import Op, PreMulSum
 from .._windows import Window
 from . import _monitored, _sparse, _versions
+from ._devices import kind_of
 from ._launch import MESSAGES, Launcher
 from ._observer import OBSERVING, Reporter
 from ._order import OUTSTANDING, is_in_callback
@@ -25,12 +26,12 @@ from ._replace import REPLACED
 from ._tensors import TensorBatch
 from ._versions import Base
 from ._work import HostWork
-from ._xpu import own_index, torch_index
+from ._xpu import adopt_context, own_index, torch_index
 
 Tensors = list[Tensor]
 Add = Callable[[TensorBatch], None]
 
-BUILT_IN = "cuda", "xpu", "host"
+BUILT_IN = "cuda", "rocm", "xpu", "host"
 _UNSET = timedelta(0)
 _BLOCKING = AllgatherOptions()
 _BLOCKING.asyncOp = False
@@ -128,17 +129,19 @@ class ProcessGroupAnyccl(Base):
         timeout: timedelta,
     ) -> None:
         super().__init__(store, rank, len(members))
+        index, has_sycl_queues = own_index(*place), adopt_context(*place)
         comm = self._comm = _native.connect(
             job_rank=members[rank],
             subgroup=is_subgroup,
             place=(rank, len(members)),
             store=store,
             backend=place[0],
-            device=own_index(*place),
+            device=index,
             seconds=timeout.total_seconds(),
         )
         self.place, self._members = (comm.backend, torch_index(comm.backend, comm.device)), members
-        self._launcher, self._reporter = Launcher(comm, timeout), Reporter(members, rank)
+        self._launcher = Launcher(comm, timeout, has_sycl_queues)
+        self._reporter = Reporter(members, rank)
         self._coalesced: TensorBatch | None = None
 
     def _plain(
@@ -202,8 +205,8 @@ class ProcessGroupAnyccl(Base):
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> HostWork | None:
         # As with NCCL, it comes after the work on the current stream.
-        kind, device = self.place
-        if kind in ("cuda", "xpu") and getattr(torch, kind).is_initialized():
+        backend, device = self.place
+        if (kind := kind_of(backend)) and getattr(torch, kind).is_initialized():
             getattr(torch, kind).current_stream(device).synchronize()
         if timeout is not None:
             opts = BarrierOptions()

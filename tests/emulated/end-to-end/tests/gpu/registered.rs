@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyccl::Collective::{AllGather, AllReduce, AllToAll, Broadcast, Recv, ReduceScatter, Send};
 use anyccl::{Collective, Config, Error};
-use emulated_graph::Graph;
+use emulated_graph::{BACKENDS, Graph};
 use emulated_scenario::{passes, passes_with};
 
 use crate::driver_calls::{PIECE, segment};
@@ -17,13 +17,14 @@ const THREE_GPUS: [(&str, &str); 1] = [("EMULATED_DEVICES", "3")];
 
 /// How many shares the ranks' kernels read and write in all, for one group each.
 fn shares_moved(rank: &Rank<'_>, start: impl Fn()) -> u64 {
+    let moved = || loaded_counter(&rank.comm.device().info().backend, "device_bytes");
     rank.meet();
-    let before = cuda_counter("device_bytes");
+    let before = moved();
     rank.meet();
     start();
     rank.stream.synchronize().unwrap();
     rank.meet();
-    let shares = (cuda_counter("device_bytes") - before) / (4 * PART as u64);
+    let shares = (moved() - before) / (4 * PART as u64);
     rank.meet();
     shares
 }
@@ -72,20 +73,58 @@ fn a_collective_stages_nothing() {
 
 #[test]
 fn nor_does_one_in_place_on_a_window() {
-    with_patient_kernels(|| {
-        on_ranks(&config(), &["cuda"; RANKS], |rank| {
-            let (count, input) = (RANKS * PART, rank.upload(&pattern(rank.number(), RANKS * PART)));
-            let window = rank.comm.create_window(4 * count).unwrap();
-            let buffer = window.view(rank.number()).unwrap().as_ptr();
-            // SAFETY: both have that size, and outlast the copy.
-            unsafe { rank.stream.copy(buffer, input, 4 * count) }.unwrap();
-            rank.stream.synchronize().unwrap();
-            let shares = shares_moved(rank, || rank.enqueue(&[sum(buffer, count)]).unwrap());
-            assert_eq!(shares, RANKS as u64 * 8);
-            assert!(rank.download::<u32>(buffer, count) == expected(AllReduce, 0));
-            rank.meet();
+    for backend in BACKENDS {
+        with_patient_kernels(|| {
+            on_ranks(&config(), &[backend; RANKS], |rank| {
+                let (count, input) =
+                    (RANKS * PART, rank.upload(&pattern(rank.number(), RANKS * PART)));
+                let window = rank.comm.create_window(4 * count).unwrap();
+                let buffer = window.view(rank.number()).unwrap().as_ptr();
+                // SAFETY: both have that size, and outlast the copy.
+                unsafe { rank.stream.copy(buffer, input, 4 * count) }.unwrap();
+                rank.stream.synchronize().unwrap();
+                let shares = shares_moved(rank, || rank.enqueue(&[sum(buffer, count)]).unwrap());
+                assert_eq!(shares, RANKS as u64 * 8);
+                assert!(rank.download::<u32>(buffer, count) == expected(AllReduce, 0));
+                rank.meet();
+            });
+        });
+    }
+}
+
+/// The view has the registration's mapping, and must keep that.
+#[test]
+fn a_peers_view_outlasts_the_registration_of_a_window() {
+    let ranks = |comm: anyccl::Communicator| {
+        let (own, stream) = (comm.rank(), anyccl::Stream::new(comm.device()).unwrap());
+        let window = comm.create_window(4 * PART).unwrap();
+        let view = window.view(1 - own).unwrap();
+        comm.barrier().unwrap();
+        drop(window);
+        comm.barrier().unwrap();
+        assert!(download::<u32>(&stream, view.as_ptr(), PART) == vec![0; PART]);
+        comm.barrier().unwrap();
+    };
+    passes(|| {
+        in_two_processes(config().backend("cuda"), ranks, |comm, mut peer| {
+            ranks(comm);
+            assert!(peer.wait().unwrap().success());
         });
     });
+}
+
+#[test]
+fn memory_that_no_peer_maps_is_not_registered() {
+    for (peer_access, is_registered) in [("1", true), ("0", false)] {
+        passes_with(&[("EMULATED_PEER_ACCESS", peer_access)], || {
+            on_ranks(&config(), &["cuda"; 2], |rank| {
+                let memory = Arc::new(rank.comm.device().allocate(4 * PART).unwrap());
+                let registration = rank.comm.register(&memory).unwrap();
+                assert_eq!(format!("{registration:?}") != "Registration(None)", is_registered);
+                rank.meet();
+            });
+        });
+    }
 }
 
 /// Only the slice that lies in two pieces is staged. An ordinary allocation of the application's all is.
