@@ -18,6 +18,8 @@ class Numbering(unittest.TestCase):
         last = SimpleNamespace(uuid=SimpleNamespace(bytes=list(_native.xpu_uuids()[2])))
         self.enterContext(mock.patch.object(torch.xpu, "device_count", lambda: 1))
         self.enterContext(mock.patch.object(torch.xpu, "get_device_properties", lambda _: last))
+        stream = SimpleNamespace(sycl_queue=0)
+        self.enterContext(mock.patch.object(torch.xpu, "current_stream", lambda _: stream))
 
         def join(index):
             place = "xpu", index
@@ -25,7 +27,9 @@ class Numbering(unittest.TestCase):
                 dist.HashStore(), 0, [0], False, place, dist.default_pg_timeout
             )
 
-        group = join(0)
+        # The process has no SYCL runtime that anyccl knows.
+        with self.assertWarnsRegex(UserWarning, "will block the host: .*libsycl"):
+            group = join(0)
         self.assertEqual((group._comm.device, group.place), (2, ("xpu", 0)))
         with self.assertRaisesRegex(ValueError, "xpu:1 is not one of"):
             join(1)
