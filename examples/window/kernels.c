@@ -4,6 +4,9 @@
  */
 
 #include <anyccl_device.h>
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#endif
 
 #if defined(__CUDACC__) || defined(__HIP__)
 #define KERNEL extern "C" __global__
