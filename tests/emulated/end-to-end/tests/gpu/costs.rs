@@ -1,8 +1,8 @@
-//! The budgets of steady calls among 8 GPUs, in what the emulator can count.
+//! The budgets of steady calls among 8 GPUs of one vendor, in what the emulator can count.
 
 use anyccl::Collective::{self, AllGather, AllReduce, AllToAll, Recv, ReduceScatter, Send};
 use anyccl::{Config, DataType, raw};
-use emulated_graph::Graph;
+use emulated_graph::{Graph, vendor_call};
 use emulated_scenario::passes_with;
 
 use crate::support::*;
@@ -23,28 +23,32 @@ struct Cost {
     bytes_in_flight: u64,
 }
 
-fn bytes_sent() -> [u64; RANKS] {
+fn bytes_sent(counter: impl Fn(&str) -> u64) -> [u64; RANKS] {
     let to_peers = |from| (0..RANKS).filter(move |&to| to != from).map(move |to| (from, to));
-    let sent = |(from, to)| cuda_counter(&format!("link_bytes_{from}_{to}"));
+    let sent = |(from, to)| counter(&format!("link_bytes_{from}_{to}"));
     std::array::from_fn(|from| to_peers(from).map(sent).sum())
 }
 
-fn measure(rank: &Rank<'_>, start: impl Fn()) -> Cost {
+fn measure(rank: &Rank<'_>, backend: &str, start: impl Fn()) -> Cost {
+    let counter = |name: &str| loaded_counter(backend, name);
     rank.stream.synchronize().unwrap();
     rank.meet();
     let ([kernels, driver_calls], sent) =
-        (["kernels", "own_driver_calls"].map(cuda_counter), bytes_sent());
-    cuda_counter("reset_path");
+        (["kernels", "own_driver_calls"].map(counter), bytes_sent(counter));
+    counter("reset_path");
     rank.meet();
     start();
-    let driver_calls = cuda_counter("own_driver_calls") - driver_calls;
+    let driver_calls = counter("own_driver_calls") - driver_calls;
     rank.stream.synchronize().unwrap();
     rank.meet();
     let [hops, host_reads, system_fences, bytes_in_flight] =
-        ["path_hops", "path_host_reads", "path_system_fences", "bytes_in_flight"].map(cuda_counter);
-    let launches = (cuda_counter("kernels") - kernels).div_ceil(RANKS as u64);
-    let most_bytes_sent =
-        bytes_sent().iter().zip(sent).map(|(after, before)| after - before).fold(0, u64::max);
+        ["path_hops", "path_host_reads", "path_system_fences", "bytes_in_flight"].map(counter);
+    let launches = (counter("kernels") - kernels).div_ceil(RANKS as u64);
+    let most_bytes_sent = bytes_sent(counter)
+        .iter()
+        .zip(sent)
+        .map(|(after, before)| after - before)
+        .fold(0, u64::max);
     let other_driver_calls = driver_calls - 1;
     Cost {
         launches,
@@ -86,22 +90,35 @@ fn with_costs(
 ) {
     // No wait is ever so long that a kernel looks whether its peer is a CPU.
     let variables = [("EMULATED_DEVICES", "8"), ("EMULATED_CLOCK_DIVISOR", "1000000000")];
-    for (&bytes, is_replayed) in sizes.iter().flat_map(|size| [(size, false), (size, true)]) {
+    let on_cuda = sizes.iter().flat_map(|&size| [("cuda", size, false), ("cuda", size, true)]);
+    // The kernel's source is the same, so half as many cases do: the last size eager, others replayed.
+    let on_rocm = sizes.iter().map(|size| ("rocm", *size, Some(size) != sizes.last()));
+    for (backend, bytes, is_replayed) in on_cuda.chain(on_rocm) {
         passes_with(&variables, || {
-            let costs = on_ranks(&Config::new().interfaces("lo"), &["cuda"; RANKS], |rank| {
-                make_current(rank.number());
+            let costs = on_ranks(&Config::new().interfaces("lo"), &[backend; RANKS], |rank| {
+                match backend {
+                    "cuda" => make_current(rank.number()),
+                    // SAFETY: it takes a device's index.
+                    _ => assert_eq!(
+                        unsafe { vendor_call(backend, "hipSetDevice", &[rank.number()]) },
+                        0
+                    ),
+                }
                 let buffers = [(); 2].map(|()| rank.upload(&vec![0u8; bytes]));
                 let [calls, warm_up] =
                     [bytes, bytes.min(MIB)].map(|it| group(rank.number(), collective, it, buffers));
                 let graph = is_replayed
                     .then(|| Graph::capture(&rank.stream, || rank.enqueue(&calls)).unwrap());
                 (0..warm_ups).for_each(|_| rank.enqueue(&warm_up).unwrap());
-                measure(rank, || match &graph {
+                measure(rank, backend, || match &graph {
                     Some(graph) => graph.launch(&rank.stream),
                     None => rank.enqueue(&calls).unwrap(),
                 })
             });
-            eprintln!("{collective} of {bytes}, replayed: {is_replayed}: {:?}", costs[0]);
+            eprintln!(
+                "{backend}: {collective} of {bytes}, replayed: {is_replayed}: {:?}",
+                costs[0]
+            );
             for cost in costs {
                 assert_eq!((cost.launches, cost.host_reads), (1, 0));
                 assert!(cost.other_driver_calls <= 6);

@@ -15,8 +15,8 @@ const LARGE: usize = 2 * SLICE_BYTES / 4;
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Through mailboxes, and with no peer access through rings.
-fn between_ranks(config: &Config) {
-    on_ranks(config, &["cuda"; 2], |rank| {
+fn between_ranks(backend: &'static str, config: &Config) {
+    on_ranks(config, &[backend; 2], |rank| {
         let buffer = rank.upload(&pattern(rank.number(), LARGE));
         rank.run(&sum(buffer, LARGE), true).unwrap();
         assert!(rank.download::<u32>(buffer, LARGE) == sum_of_patterns(2, LARGE));
@@ -24,8 +24,8 @@ fn between_ranks(config: &Config) {
 }
 
 /// Each call reads, some stripes further on, what other blocks have written in the last.
-fn between_the_blocks_of_a_launch() {
-    on_ranks(&config(), &["cuda"], |rank| {
+fn between_the_blocks_of_a_launch(backend: &'static str) {
+    on_ranks(&config(), &[backend], |rank| {
         let [a, b] = [1u32, 2].map(|value| rank.upload(&vec![value; LARGE + 4096]));
         let shifted = |nth: usize| {
             let [from, to] = if nth.is_multiple_of(2) { [a, b] } else { [b, a] };
@@ -37,8 +37,8 @@ fn between_the_blocks_of_a_launch() {
 }
 
 /// The second launch starts while the first waits for its peer. A stream's wait sends it to the ledger.
-fn between_launches_on_two_streams(after_a_wait: bool) {
-    on_ranks(&config(), &["cuda"; 2], |rank| {
+fn between_launches_on_two_streams(backend: &'static str, after_a_wait: bool) {
+    on_ranks(&config(), &[backend; 2], |rank| {
         let [first, second, third] = [1, 2, 3].map(|value| rank.upload(&[value; 100]));
         let other = Stream::new(rank.comm.device()).unwrap();
         for _ in 0..20 {
@@ -62,8 +62,8 @@ fn between_launches_on_two_streams(after_a_wait: bool) {
 }
 
 /// A sender that waits long unpacks into a slot that the peer has read since the sender's launch.
-fn between_a_slot_and_its_packets() {
-    on_ranks(&config(), &["cuda"; 2], |rank| {
+fn between_a_slot_and_its_packets(backend: &'static str) {
+    on_ranks(&config(), &[backend; 2], |rank| {
         let buffer = rank.upload(&[1u32; 100]);
         let pause = || std::thread::sleep(PAUSE * rank.number() as u32);
         rank.enqueue(&vec![sum(buffer, 100); 8]).unwrap();
@@ -79,8 +79,8 @@ fn between_a_slot_and_its_packets() {
 }
 
 /// Rank 1's buffer takes it to the command executor, so block 0 copies what the others have written.
-fn between_the_blocks_and_a_copy_for_a_cpu() {
-    on_ranks(&config().algorithm(anyccl::Algorithm::Direct), &["cuda"; 2], |rank| {
+fn between_the_blocks_and_a_copy_for_a_cpu(backend: &'static str) {
+    on_ranks(&config().algorithm(anyccl::Algorithm::Direct), &[backend; 2], |rank| {
         let mut on_host = vec![0u32; 2 * LARGE];
         let send = rank.upload(&pattern(rank.number(), LARGE));
         let outputs = [rank.upload_as(&on_host, true), on_host.as_mut_ptr().cast()];
@@ -93,13 +93,14 @@ fn between_the_blocks_and_a_copy_for_a_cpu() {
     });
 }
 
-fn hand_data_over_in_every_way() {
-    between_ranks(&config());
-    between_the_blocks_of_a_launch();
-    [false, true].into_iter().for_each(between_launches_on_two_streams);
-    between_a_slot_and_its_packets();
-    between_ranks(&config().peer_access(false));
-    between_the_blocks_and_a_copy_for_a_cpu();
+fn hand_data_over_in_every_way(backend: &'static str) {
+    between_ranks(backend, &config());
+    between_the_blocks_of_a_launch(backend);
+    between_launches_on_two_streams(backend, false);
+    between_launches_on_two_streams(backend, true);
+    between_a_slot_and_its_packets(backend);
+    between_ranks(backend, &config().peer_access(false));
+    between_the_blocks_and_a_copy_for_a_cpu(backend);
 }
 
 /// Every wait is long.
@@ -107,20 +108,32 @@ const IMPATIENT: (&str, &str) = ("EMULATED_CLOCK_DIVISOR", "1");
 
 #[test]
 fn no_schedule_has_a_race() {
-    for (seed, divisor) in [("1", "1"), ("2", "1"), ("3", "16"), ("4", "1000")] {
-        passes_with(
-            &[("EMULATED_SEED", seed), (IMPATIENT.0, divisor)],
-            hand_data_over_in_every_way,
-        );
+    for backend in ["cuda", "rocm"] {
+        for (seed, divisor) in [("1", "1"), ("2", "1"), ("3", "16"), ("4", "1000")] {
+            let variables = [("EMULATED_SEED", seed), (IMPATIENT.0, divisor)];
+            passes_with(&variables, || hand_data_over_in_every_way(backend));
+        }
+    }
+}
+
+fn each_is_missed(backend: &'static str, fences: usize) {
+    assert_eq!(fences, 12);
+    for fence in 0..fences {
+        let variables = [("EMULATED_DROP_FENCE", &*fence.to_string()), IMPATIENT];
+        aborts_with(&variables, "no release and acquire: a data race", || {
+            hand_data_over_in_every_way(backend)
+        });
     }
 }
 
 #[test]
 fn taking_out_any_fence_is_reported_as_a_race() {
-    let fences = anyccl_kernels::RUNNER_PTX.to_str().unwrap().matches("fence.acq_rel.").count();
-    assert_eq!(fences, 12);
-    for fence in 0..fences {
-        let variables = [("EMULATED_DROP_FENCE", &*fence.to_string()), IMPATIENT];
-        aborts_with(&variables, "no release and acquire: a data race", hand_data_over_in_every_way);
-    }
+    let ptx = anyccl_kernels::RUNNER_PTX.to_str().unwrap();
+    each_is_missed("cuda", ptx.matches("fence.acq_rel.").count());
+}
+
+#[test]
+fn so_it_is_in_amds_machine_code() {
+    let objects = anyccl_kernels::CodeObjects::for_chip(emulated_amdgpu::CHIP).unwrap();
+    each_is_missed("rocm", emulated_amdgpu::Module::load(objects.executor, None).unwrap().fences());
 }
