@@ -73,7 +73,7 @@ INLINE bool try_take(const Block &block, const Call *call, const Subject *take, 
         LOAD_MESSAGE(index);
         u8 *staging = link->ours->staging;
         if (index < STAGED_MESSAGES && message->len <= block.blocks * STRIPE_BYTES) {
-            staging = (u8 *)staged[index] - block.member * STRIPE_BYTES;
+            staging = AS_FLAT((u8 *)staged[index]) - block.member * STRIPE_BYTES;
         }
         u32 form = has_reached(link->relayed, awaited(link)) ? RELAYED : 0;
         if (form == 0 && link->ours) {

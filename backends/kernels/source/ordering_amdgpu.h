@@ -62,6 +62,12 @@ INLINE bool all_agree(bool vote) {
 
 INLINE void sleep_briefly() { __builtin_amdgcn_s_sleep(1); }
 
+// For a pointer that will lie outside shared memory. LLVM would offset it in 32 bits, and lose the borrow.
+INLINE u8 *AS_FLAT(u8 *pointer) {
+    asm("" : "+v"(pointer));
+    return pointer;
+}
+
 // Clang would copy a parameter whose address is taken to each thread's scratch memory.
 #define ADDRESS_IN_PARAMETER(parameter, field) \
     ((const decltype(parameter) *)__builtin_amdgcn_kernarg_segment_ptr())->field

@@ -50,6 +50,7 @@ INLINE const u64 *as_generic(const u64 *parameter) {
     return parameter;
 }
 
+#define AS_FLAT(pointer) (pointer)
 #define ADDRESS_IN_PARAMETER(parameter, field) as_generic(parameter.field)
 
 #define CLOCK_MASK (~0u)
