@@ -13,11 +13,13 @@ use crate::support::*;
 
 const ONE_QUEUE: (&str, &str) = ("EMULATED_QUEUES", "1");
 const ONE_CUDA_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+const ONE_HIP_QUEUE: (&str, &str) = ("GPU_MAX_HW_QUEUES", "1");
 
 /// Runs a scenario in which each rank has a device, with so many queues.
 fn on_queues(queues: &str, scenario: impl FnOnce()) {
-    let [ours, cudas] = [ONE_QUEUE.0, ONE_CUDA_QUEUE.0].map(|name| (name, queues));
-    passes_with(&[ours, cudas, ("EMULATED_DEVICES", "3")], scenario);
+    let [ours, cudas, hips] =
+        [ONE_QUEUE, ONE_CUDA_QUEUE, ONE_HIP_QUEUE].map(|(name, _)| (name, queues));
+    passes_with(&[ours, cudas, hips, ("EMULATED_DEVICES", "3")], scenario);
 }
 
 #[track_caller]
@@ -249,7 +251,7 @@ fn refuse_streams_on_one_device(backend: &str, says: &str) {
 #[test]
 fn ranks_that_outnumber_their_devices_hardware_queues_are_refused_streams_at_once() {
     let says = "2 ranks of this process share a device, and for calls on streams they need 4";
-    passes_with(&[("EMULATED_DEVICES", "1"), ONE_QUEUE, ONE_CUDA_QUEUE], || {
+    passes_with(&[("EMULATED_DEVICES", "1"), ONE_QUEUE, ONE_CUDA_QUEUE, ONE_HIP_QUEUE], || {
         GPUS.into_iter().for_each(|backend| refuse_streams_on_one_device(backend, says));
         // One group for all is one launch, but only on the kernel.
         barrier_in_one_group(&config(), "cuda").unwrap();

@@ -87,7 +87,11 @@ fn a_group_serves_a_peer_that_makes_its_calls_one_by_one() {
     // The kernel takes each call at its own pace, even on one hardware queue.
     for (backend, queues) in [("cuda", "1"), ("xpu", "8")] {
         passes_with(
-            &[("EMULATED_QUEUES", queues), ("CUDA_DEVICE_MAX_CONNECTIONS", queues)],
+            &[
+                ("EMULATED_QUEUES", queues),
+                ("CUDA_DEVICE_MAX_CONNECTIONS", queues),
+                ("GPU_MAX_HW_QUEUES", queues),
+            ],
             || {
                 on_ranks(&config(), &[backend; 2], |rank| {
                     let peer = 1 - rank.number();
