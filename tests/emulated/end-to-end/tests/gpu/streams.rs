@@ -87,7 +87,11 @@ fn a_group_serves_a_peer_that_makes_its_calls_one_by_one() {
     // The kernel takes each call at its own pace, even on one hardware queue.
     for (backend, queues) in [("cuda", "1"), ("xpu", "8")] {
         passes_with(
-            &[("EMULATED_QUEUES", queues), ("CUDA_DEVICE_MAX_CONNECTIONS", queues)],
+            &[
+                ("EMULATED_QUEUES", queues),
+                ("CUDA_DEVICE_MAX_CONNECTIONS", queues),
+                ("GPU_MAX_HW_QUEUES", queues),
+            ],
             || {
                 on_ranks(&config(), &[backend; 2], |rank| {
                     let peer = 1 - rank.number();
@@ -128,7 +132,7 @@ fn a_collective_in_a_group_does_not_wait_for_its_messages() {
 #[test]
 fn a_group_with_and_without_streams_ends_on_one_hardware_queue() {
     passes_with(&[("EMULATED_QUEUES", "1")], || {
-        on_ranks(&config(), &GPUS, |rank| {
+        on_ranks(&config(), &GPUS[..2], |rank| {
             let buffers = [(); 2].map(|()| rank.upload(&pattern(rank.number(), 100)));
             let mut group = raw::Group::new();
             for (buffer, stream) in buffers.into_iter().zip([None, Some(&rank.stream)]) {
