@@ -96,13 +96,12 @@ fn with_costs(
     for (backend, bytes, is_replayed) in on_cuda.chain(on_rocm) {
         passes_with(&variables, || {
             let costs = on_ranks(&Config::new().interfaces("lo"), &[backend; RANKS], |rank| {
-                match backend {
-                    "cuda" => make_current(rank.number()),
+                if backend == "cuda" {
+                    make_current(rank.number());
+                } else {
                     // SAFETY: it takes a device's index.
-                    _ => assert_eq!(
-                        unsafe { vendor_call(backend, "hipSetDevice", &[rank.number()]) },
-                        0
-                    ),
+                    let code = unsafe { vendor_call(backend, "hipSetDevice", &[rank.number()]) };
+                    assert_eq!(code, 0);
                 }
                 let buffers = [(); 2].map(|()| rank.upload(&vec![0u8; bytes]));
                 let [calls, warm_up] =
