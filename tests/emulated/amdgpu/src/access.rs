@@ -7,10 +7,9 @@ use emulated_simt::interpreter::{
     Port, Refusal, Request, Scope, Shared, Units, first_run, vectorised,
 };
 
-use crate::decode::VGPR;
 use crate::in_flight::Counter;
 use crate::operand::Uniform;
-use crate::wave::{Row, WAVE, Wave};
+use crate::wave::{Row, VGPR, WAVE, Wave};
 
 /// The 4 GiB of flat addresses that lead to the block's LDS.
 pub const LDS_APERTURE: u64 = 1 << 48;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use emulated_simt::interpreter::Group;
 
-use crate::decode::field;
+use crate::decoder::field;
 use crate::metadata::Node;
 
 pub const DESCRIPTOR_BYTES: u64 = 64;

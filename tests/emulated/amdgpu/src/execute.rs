@@ -1,79 +1,19 @@
 //! Runs one block of a kernel. Each wave runs by itself until it sleeps, ends or comes to a barrier.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use emulated_simt::Fault;
-use emulated_simt::interpreter::{self, Group, Pause, Port, Refusal, Scope, Shared, vectorised};
+use emulated_simt::interpreter::{self, Group, Pause, Port, Refusal, Shared, vectorised};
 
-use crate::access::{KERNARG_ADDRESS, Memories, Operation, ScalarLoad, Transfer};
+use crate::access::{KERNARG_ADDRESS, Memories};
 use crate::descriptor::{Arguments, Descriptor};
-use crate::in_flight::{Counter, RegisterSet, WRITE_BACK};
-use crate::operand::Uniform;
-use crate::scalar::Scalar;
-use crate::vector::{Temporaries, Vector};
+use crate::in_flight::{Counter, WRITE_BACK};
+use crate::instruction::{Action, Condition, Instruction};
+use crate::vector::Temporaries;
 use crate::wave::{Row, State, VCC, WAVE, Wave};
 
 /// One strong load in so many ends the block's turn.
 const POLLS_IN_A_TURN: u8 = 12;
-
-/// What a branch tests for being other than zero.
-#[derive(Clone, Copy)]
-pub enum Condition {
-    Always,
-    Scc,
-    Vcc,
-    Exec,
-}
-
-pub enum Action {
-    Nothing,
-    Scalar(Scalar),
-    Vector(Box<Vector>),
-    /// With no lane, it is the first that is enabled.
-    ReadLane {
-        to: Uniform,
-        row: usize,
-        lane: Option<Uniform>,
-    },
-    WriteLane {
-        from: Uniform,
-        row: usize,
-        lane: Uniform,
-    },
-    ScalarLoad(ScalarLoad),
-    Transfer(Box<Transfer>),
-    ReadClock(Range<u32>),
-    WriteBack(Scope),
-    Invalidate(Scope),
-    Wait {
-        vmcnt: usize,
-        lgkmcnt: usize,
-    },
-    Branch {
-        condition: Condition,
-        wanted: bool,
-        target: usize,
-    },
-    /// To the address in these registers.
-    Jump(Uniform),
-    Barrier,
-    Sleep,
-    End,
-}
-
-impl Action {
-    /// Whether a kernel can wait for another by it.
-    pub fn polls(&self) -> bool {
-        matches!(self, Self::Transfer(it) if it.scope.is_some() && it.operation != Operation::Store)
-    }
-}
-
-pub struct Instruction {
-    pub address: u32,
-    pub needs: RegisterSet,
-    pub action: Action,
-}
 
 /// What a block leaves to a later one.
 pub struct Storage {

@@ -7,10 +7,12 @@
 
 mod access;
 mod decode;
+mod decoder;
 mod descriptor;
 mod division;
 mod execute;
 mod in_flight;
+mod instruction;
 mod metadata;
 mod module;
 mod operand;

@@ -1,33 +1,11 @@
 //! The scalar instructions, which run once for a wave.
 
-use crate::decode::Decoder;
-use crate::execute::{Action, Condition};
+use crate::decoder::Decoder;
+use crate::instruction::{Action, Condition, Rule, Scalar};
 use crate::operand::Type::{self, Absent, B32, I64, U64};
 use crate::operand::Uniform;
 use crate::vector_rules::{extract, extract_signed};
-use crate::wave::{EXEC, Wave};
-
-/// Takes the sources and SCC, and gives the result and SCC.
-type Rule = fn(u64, u64, bool) -> (u64, bool);
-
-pub struct Scalar {
-    rule: Rule,
-    sources: [Uniform; 2],
-    result: Uniform,
-    /// Gets the second source, as `s_and_saveexec_b64` and its like do with EXEC.
-    saved: Uniform,
-}
-
-impl Scalar {
-    #[inline(always)]
-    pub fn run(&self, wave: &mut Wave) {
-        let (a, b) = (self.sources[0].read(wave), self.sources[1].read(wave));
-        let (result, scc) = (self.rule)(a, b, wave.scc);
-        self.saved.write(wave, b);
-        self.result.write(wave, result);
-        wave.scc = scc;
-    }
-}
+use crate::wave::EXEC;
 
 const NOWHERE: Uniform = Uniform::Constant(0);
 

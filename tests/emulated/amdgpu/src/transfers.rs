@@ -3,10 +3,11 @@
 use emulated_simt::interpreter::Scope;
 
 use crate::access::{Address, Operation, ScalarLoad, Space, Transfer};
-use crate::decode::{Decoder, VGPR, field};
-use crate::execute::Action;
+use crate::decoder::{Decoder, field};
 use crate::in_flight::WRITE_BACK;
+use crate::instruction::Action;
 use crate::operand::{Type, Uniform};
+use crate::wave::VGPR;
 
 /// The value of `saddr` that names no register.
 const OFF: u32 = 0x7f;

@@ -1,11 +1,11 @@
 //! Decodes the formats of vector instructions: VOP1, VOP2, VOPC, their SDWA forms, and VOP3.
 
-use crate::decode::{Decoder, LITERAL, VGPR, field};
-use crate::execute::Action;
+use crate::decoder::{Decoder, LITERAL, field};
+use crate::instruction::Action;
 use crate::operand::{Source, Type, Uniform};
 use crate::vector::{Modifiers, Part, Vector};
 use crate::vector_rules::{DIV_FMAS, FMAC, FMAMK, rule};
-use crate::wave::VCC;
+use crate::wave::{VCC, VGPR};
 
 /// The first source that says that an SDWA word follows.
 const SDWA: u32 = 249;

@@ -10,6 +10,8 @@ pub const WAVE: usize = 64;
 pub const VCC: u32 = 106;
 /// The same for the mask of the threads that run.
 pub const EXEC: u32 = 126;
+/// The number of the first vector register, as an operand.
+pub const VGPR: u32 = 256;
 
 /// Not zero, so that reading a register before writing it shows.
 const JUNK: u32 = 0xdead_beef;
