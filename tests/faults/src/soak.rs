@@ -22,7 +22,7 @@ pub struct Soak {
     /// The first one's seed.
     #[arg(default_value_t = 0)]
     first_seed: u32,
-    /// Gives some of them GPU ranks. It needs both vendors' devices, or ci/emulate.
+    /// Gives some of them GPU ranks. It needs every vendor's devices, or ci/emulate.
     #[arg(long)]
     gpus: bool,
     /// Runs all of them over libfabric.

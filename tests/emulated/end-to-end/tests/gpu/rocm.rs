@@ -187,10 +187,12 @@ fn the_applications_memory_is_used_but_never_shared() {
         });
     });
     aborts("coarse-grained", || {
+        set_device(1);
         let peers = hip_make("hipMalloc", &[4]);
+        set_device(0);
         on_ranks(&config(), &["rocm"; 2], |rank| {
             let own = rank.upload(&[0u32]);
-            rank.run(&sum(if rank.number() == 1 { peers as _ } else { own }, 1), true)
+            rank.run(&sum(if rank.number() == 0 { peers as _ } else { own }, 1), true)
         });
     });
 }
