@@ -70,11 +70,6 @@ ncclResult_t refuse(ncclResult_t result, const char *why);
 ncclResult_t start_group(anycclResult_t started);
 ncclResult_t end_group(anycclResult_t ended);
 
-bool is_in_group(void);
-
-/* Runs once, when this thread's open group has ended. It is told whether the calls were made. */
-extern _Thread_local ncclResult_t (*after_group)(bool has_run);
-
 EXPORT ncclResult_t ncclGroupStart(void);
 EXPORT ncclResult_t ncclGroupEnd(void);
 

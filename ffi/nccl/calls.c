@@ -100,21 +100,11 @@ UNLESS_CONFIGURED(ncclScatter, type, root)
 
 EXPORT ncclResult_t ncclGroupStart(void) { return start_group(anycclGroupStart()); }
 
-_Thread_local ncclResult_t (*after_group)(bool has_run);
-
-static ncclResult_t conclude(ncclResult_t result, bool is_real) {
-  ncclResult_t (*then)(bool) = after_group;
-  if (!then || is_in_group()) return result;
-  after_group = NULL;
-  ncclResult_t later = then(is_real && !result);
-  return result ? result : later;
-}
-
-EXPORT ncclResult_t ncclGroupEnd(void) { return conclude(end_group(anycclGroupEnd()), true); }
+EXPORT ncclResult_t ncclGroupEnd(void) { return end_group(anycclGroupEnd()); }
 
 EXPORT ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info) {
   double seconds;
-  ncclResult_t result = conclude(end_group(anycclGroupEstimateEnd(&seconds)), false);
+  ncclResult_t result = end_group(anycclGroupEstimateEnd(&seconds));
   if (!is_initialised(info, NCCL_SIMULATION_MAGIC, sizeof *info)) {
     return refuse(anycclInvalidArgument, "the info did not come from NCCL_SIM_INFO_INITIALIZER");
   }

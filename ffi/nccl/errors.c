@@ -42,8 +42,6 @@ ncclResult_t end_group(anycclResult_t ended) {
   return in_group.result;
 }
 
-bool is_in_group(void) { return depth > 0; }
-
 bool is_initialised(const void *sized, unsigned int magic, size_t size) {
   ncclPreamble preamble;
   if (!sized) return false;

@@ -205,6 +205,17 @@ static void biases(void) {
   EACH_RANK OK(cuStreamSynchronize(NULL));
   EXPECT_OUTPUTS(33, 96, 0, 0, 143, 336);
 
+  CUgraph graph;
+  CUgraphExec executables[RANKS];
+  EACH_RANK OK(cuStreamBeginCapture(streams[r], CU_STREAM_CAPTURE_MODE_GLOBAL));
+  TOGETHER(BIASED(ncclSum, streams[r]));
+  EACH_RANK OK(cuStreamEndCapture(streams[r], &graph) ||
+               cuGraphInstantiateWithFlags(&executables[r], graph, 0) || cuGraphDestroy(graph));
+  EXPECT_OUTPUTS(0);
+  EACH_RANK OK(cuGraphLaunch(executables[r], streams[r]));
+  EXPECT_OUTPUTS(15, 18, 0, 0, 25, 28);
+  EACH_RANK OK(cuGraphExecDestroy(executables[r]));
+
   const int r = 0;
   ncclComm_t alone;
   ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
@@ -213,6 +224,9 @@ static void biases(void) {
   REFUSED(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, WHERE, NULL), ncclInvalidArgument, "NULL");
   REFUSED(ncclGroupEnd(), ncclInvalidArgument, "NULL");
   REFUSED(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, WHERE, outputs[r]), ncclInvalidArgument, "overwrite");
+  OK(ncclGroupStart());
+  REFUSED(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, WHERE, outputs[r] + 1), ncclInvalidArgument, "overlap");
+  REFUSED(ncclGroupEnd(), ncclInvalidArgument, "overlap");
   EXPECT_OUTPUTS(0);
   OK(ncclCommInitAll(&alone, 1, NULL));
   OK(ncclAllReduceWithBias(BUFFERS, 2, ncclInt, ncclSum, alone, streams[r], inputs[r] + 2));

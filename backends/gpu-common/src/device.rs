@@ -225,7 +225,8 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         count: usize,
         stream: StreamHandle,
     ) -> Result<()> {
-        let queue = self.resources.open_queue(stream)?;
+        let queue = self.resources.streams.queue(stream)?;
+        queue.check_not_aborted()?;
         // SAFETY: as promised.
         unsafe { self.resources.reduce(reduction, sources, destinations, count, &queue) }
     }

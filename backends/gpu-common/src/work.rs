@@ -84,6 +84,8 @@ impl<D: Driver> Resources<D> {
             );
         }
 
+        // A graph has its own copy of a launch's arguments, but not of this.
+        self.refuse_capture(queue)?;
         // Every thread reads the table, so it goes to the device first.
         let bytes = size_of_val(&*entries);
         let buffers = [self.pinned.take(bytes)?, self.on_device.take(bytes)?];

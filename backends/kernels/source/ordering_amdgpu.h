@@ -44,8 +44,9 @@ INLINE void release_to_cpu(u64 *word, u64 value) {
     store_system(word, value);
 }
 
-INLINE void fence_system() { FENCE(__ATOMIC_ACQ_REL, ""); }
-INLINE void fence_device() { FENCE(__ATOMIC_ACQ_REL, "agent"); }
+// The model also puts that wait ahead of the invalidation.
+INLINE void fence_system() { FENCE(__ATOMIC_RELEASE, ""), FENCE(__ATOMIC_ACQUIRE, ""); }
+INLINE void fence_device() { FENCE(__ATOMIC_RELEASE, "agent"), FENCE(__ATOMIC_ACQUIRE, "agent"); }
 
 // AMD's barrier takes no vote. So each wave leaves a byte here, for every 32 of its lanes.
 __shared__ u64 dissent;

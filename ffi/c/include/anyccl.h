@@ -639,7 +639,7 @@ anycclResult_t anycclMemcpy(void *dst, const void *src, size_t bytes, anycclComm
 /**
  * Makes each element of `inoutbuff` the result of `op` on it and on that of `inbuff`. No other
  * rank takes part, so `op` is no average and no created operator. The ranges are apart, and the
- * stream's device reaches both. `stream` is not NULL. A group does not defer it.
+ * stream's device reaches both. `stream` is not NULL. A group queues it behind its other calls.
  */
 anycclResult_t anycclReduceLocal(const void *inbuff, void *inoutbuff, size_t count,
                                  anycclDataType_t datatype, anycclRedOp_t op,

@@ -50,8 +50,9 @@ typedef unsigned long long anycclWord;
 #endif
 #define ANYCCL_FENCE_()                               \
   do {                                                \
-    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");     \
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");     \
     __asm__ __volatile__(ANYCCL_AWAIT_ ::: "memory"); \
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");     \
   } while (0)
 #define ANYCCL_PAUSE_() __builtin_amdgcn_s_sleep(2)
 

@@ -13,6 +13,7 @@ use crate::config::anycclConfig_t;
 use crate::copy::copy_now;
 use crate::enums::{RawDataType, RawRedOp, anycclResult_t};
 use crate::failure::{Failure, Result, guard};
+use crate::group::{self, LocalReduction, guard_member};
 use crate::handle::Lease;
 use crate::operators;
 use crate::pointers::{Out, required};
@@ -111,7 +112,7 @@ pub unsafe extern "C" fn anycclMemcpy(
 
 /// Makes each element of `inoutbuff` the result of `op` on it and on that of `inbuff`. No other
 /// rank takes part, so `op` is no average and no created operator. The ranges are apart, and the
-/// stream's device reaches both. `stream` is not NULL. A group does not defer it.
+/// stream's device reaches both. `stream` is not NULL. A group queues it behind its other calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anycclReduceLocal(
     inbuff: *const c_void,
@@ -122,8 +123,12 @@ pub unsafe extern "C" fn anycclReduceLocal(
     stream: anycclStream_t,
 ) -> anycclResult_t {
     // SAFETY: the header's contract.
-    guard("anycclReduceLocal", || unsafe {
+    guard_member("anycclReduceLocal", || unsafe {
         let (stream, how) = (Lease::of(stream)?, (datatype.checked()?, operators::binary(op)?));
-        Ok(stream.0.reduce_into(inoutbuff.cast(), inbuff.cast(), count, how)?)
+        let (target, source) = (inoutbuff.cast(), inbuff.cast());
+        let reduction = LocalReduction { stream, target, source, count, how };
+        // The caller hears of a refusal now, before any of the group's calls is made.
+        group::is_open().then(|| reduction.check()).transpose()?;
+        group::include(|batch| batch.local_reductions.push(reduction))
     })
 }

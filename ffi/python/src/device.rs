@@ -140,6 +140,9 @@ impl Stream {
     /// The vendor's handle, such as a `CUstream`.
     #[getter]
     fn handle(&self, py: Python<'_>) -> PyResult<usize> {
+        if self.queue.is_some() {
+            return Err(PyValueError::new_err("the stream is a SYCL queue's, and has no handle"));
+        }
         py.detach(|| self.inner.native().map(|it| it.expose_provenance())).map_err(raise)
     }
 

@@ -95,6 +95,10 @@ class Arrays(OnAQueue):
         view = address_of(buffer)
         self.check_order(self.queue, buffer, lambda: dist.all_reduce(view, stream=stream))
 
+    def test_the_list_behind_the_queue_is_not_given_out(self):
+        with self.assertRaisesRegex(ValueError, "SYCL queue"):
+            _ = dist.new_stream(self.queue).handle
+
     def test_a_queue_of_another_device_is_refused(self):
         with self.assertRaisesRegex(ValueError, f"on xpu device {2 - RANK}, but this rank"):
             dist.new_stream(new_queue(1 - RANK))
@@ -168,6 +172,14 @@ class Tensors(OnAQueue):
     def test_a_wait_holds_the_stream_and_not_the_host(self):
         start = torch.distributed.all_reduce
         self.check_order(self.queue, self.buffer, lambda: start(self.tensor, async_op=True).wait())
+
+    def test_a_refused_message_leaves_later_calls_on_the_stream(self):
+        group = torch.distributed.new_group([0, 1], backend="cpu:anyccl")
+        backend = backend_of(group)
+        torch.distributed.destroy_process_group(group)
+        with self.assertRaises(ValueError):
+            backend.send([self.tensor], 1 - RANK, 0)
+        self.test_a_call_is_on_the_current_stream()
 
     def test_a_collective_overtakes_a_send_that_is_outstanding(self):
         # It is more than a link holds.

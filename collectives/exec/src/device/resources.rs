@@ -37,7 +37,7 @@ pub struct Resources {
     stream: Mutex<Option<StreamHandle>>,
     health: Mutex<Health>,
     poisoned: AtomicBool,
-    in_doubt: AtomicBool,
+    in_doubt: Arc<AtomicBool>,
 }
 
 /// The slots or the mailbox of a direct link, in its reader's device memory.
@@ -62,6 +62,19 @@ enum Thing {
 
 // SAFETY: any thread may give these back.
 unsafe impl Send for Held {}
+
+impl Held {
+    /// Without waiting for the device, and not at all if that may still use it.
+    fn give_back(self, in_doubt: &AtomicBool) {
+        if in_doubt.load(Ordering::Relaxed) {
+            return mem::forget(self);
+        }
+        discard(&*self.0.clone(), move || {
+            let _owned = &self;
+            true
+        });
+    }
+}
 
 impl Drop for Held {
     fn drop(&mut self) {
@@ -97,7 +110,7 @@ impl Resources {
             stream: Mutex::default(),
             health: Mutex::default(),
             poisoned: AtomicBool::new(false),
-            in_doubt: AtomicBool::new(false),
+            in_doubt: Arc::default(),
         }
     }
 
@@ -112,16 +125,6 @@ impl Resources {
 
     fn hold(&self, thing: Thing) {
         lock(&self.held).push(Held(self.device.clone(), thing));
-    }
-
-    fn give_back(&self, held: Held) {
-        if self.is_leaked() {
-            return mem::forget(held);
-        }
-        discard(&*self.device, move || {
-            let _owned = &held;
-            true
-        });
     }
 
     pub(crate) fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<*mut u8> {
@@ -344,7 +347,7 @@ impl Exporter for Resources {
         let ptr = unsafe { self.device.import(piece) }.ok()?;
         let held = Held(self.device.clone(), Thing::Import(ptr, Box::new(guard)));
         let (address, held) = (ptr.as_ptr() as u64, Mutex::new(Some(held)));
-        let piece = Arc::new(PeerPiece { address, resources: self.clone(), held });
+        let piece = Arc::new(PeerPiece { address, in_doubt: self.in_doubt.clone(), held });
         let mut known = lock(&self.peer_pieces);
         known.retain(|_, piece| piece.strong_count() > 0);
         known.extend(id.map(|id| (id, Arc::downgrade(&piece))));
@@ -352,18 +355,18 @@ impl Exporter for Resources {
     }
 }
 
-/// A piece of a peer's registered memory, which may be given back before the rest.
-/// The peer keeps the memory while this lasts.
+/// A piece of a peer's registered memory, which the peer keeps while this lasts.
 pub struct PeerPiece {
     /// This device's.
     pub address: u64,
-    resources: Arc<Resources>,
+    /// Its communicator's, whose other resources it may outlast.
+    in_doubt: Arc<AtomicBool>,
     held: Mutex<Option<Held>>,
 }
 
 impl Drop for PeerPiece {
     fn drop(&mut self) {
-        lock(&self.held).take().into_iter().for_each(|held| self.resources.give_back(held));
+        lock(&self.held).take().into_iter().for_each(|held| held.give_back(&self.in_doubt));
     }
 }
 
@@ -375,7 +378,7 @@ impl Drop for Resources {
             return mem::forget((held, inboxes));
         }
         // These include this rank's own imports, for which its peers' inboxes wait.
-        held.into_iter().for_each(|held| self.give_back(held));
+        held.into_iter().for_each(|held| held.give_back(&self.in_doubt));
         for Inbox { held, exports, .. } in inboxes.into_values() {
             discard(&*self.device, move || {
                 let _owned = &held;

@@ -10,6 +10,7 @@ use anyccl_os::with_signals_blocked;
 
 use super::joining;
 use super::joining::Join;
+use super::local::LocalReduction;
 use crate::communicator::{anycclComm, anycclComm_t};
 use crate::failure::{Failure, Result};
 use crate::handle::Lease;
@@ -20,6 +21,7 @@ use crate::request::Request;
 pub struct Batch {
     pub splits: Vec<Split>,
     pub calls: Vec<Request<'static>>,
+    pub local_reductions: Vec<LocalReduction>,
     /// What checking the calls has found.
     pub known: raw::KnownMemory,
     pub joins: Vec<Join>,
@@ -80,12 +82,12 @@ impl Batch {
 
     /// Hands out the new communicators only if everything succeeds, except those of shrinks.
     pub fn run(&mut self) -> Result<()> {
-        let known = std::mem::take(&mut self.known);
         if self.splits.is_empty() && self.joins.is_empty() {
-            return run_calls(&mut self.calls, known);
+            return self.run_calls();
         }
-        let mut made = run_splits(&self.splits)
-            .and_then(|made| run_calls(&mut self.calls, known).map(|()| made))
+        let splits = std::mem::take(&mut self.splits);
+        let mut made = run_splits(&splits)
+            .and_then(|made| self.run_calls().map(|()| made))
             .inspect_err(|failure| joining::fail_all(&mut self.joins, failure))?;
         // Last, because joins progress by themselves, and a peer may join only after its calls.
         made.extend(joining::finish_all(&mut self.joins)?);
@@ -94,16 +96,17 @@ impl Batch {
         }
         Ok(())
     }
-}
 
-fn run_calls(requests: &mut [Request<'static>], known: raw::KnownMemory) -> Result<()> {
-    requests.iter_mut().try_for_each(Request::read_scalar)?;
-    let mut group = raw::Group::knowing(known);
-    for request in &*requests {
-        group.add(request.communicator(), request.call.clone(), request.stream())?;
+    fn run_calls(&mut self) -> Result<()> {
+        self.calls.iter_mut().try_for_each(Request::read_scalar)?;
+        let mut group = raw::Group::knowing(std::mem::take(&mut self.known));
+        for request in &self.calls {
+            group.add(request.communicator(), request.call.clone(), request.stream())?;
+        }
+        // SAFETY: each request was promised its buffers until its call has ended.
+        unsafe { group.submit() }?;
+        self.local_reductions.iter().try_for_each(LocalReduction::queue)
     }
-    // SAFETY: each request was promised its buffers until its call has ended.
-    Ok(unsafe { group.submit() }?)
 }
 
 /// A split blocks, and the parents may be ranks that wait for each other, so each gets a thread.

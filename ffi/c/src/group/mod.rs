@@ -2,12 +2,14 @@
 
 mod batch;
 mod joining;
+mod local;
 
 use std::cell::{Cell, RefCell};
 
 use anyccl::{Communicator, Stream, raw};
 pub use batch::{Batch, Cut, Split};
 pub use joining::Join;
+pub use local::LocalReduction;
 
 use crate::enums::anycclResult_t::{self, anycclInvalidUsage};
 use crate::failure::{Failure, Result, guard, guard_with};

@@ -116,18 +116,23 @@ class Launcher:
         # The thread that copies a result may have another stream than the script.
         for gpu in (it for it in batch.copied_to if it.type != "cpu"):
             batch.copies.append(functools.partial(_synchronize, gpu))
+        is_on_xpu = self._has_streams and not self._is_on_cuda
         if not is_async:
-            batch.run()
+            if is_on_xpu:
+                _POSTED_ON_XPU.count(batch.run)
+            else:
+                batch.run()
             return HostWork(self, batch.results)
         native = _native.Work()
         work = Work(native, batch.copies)
-        if self._comm.backend == "xpu" and self._has_streams:
-            _POSTED_ON_XPU.add(native)
         if must_wait:
             post = functools.partial(self._comm.post, batch.calls, batch.owners, native)
             self.order.make_in_turn(lambda: _try(post, work))
         else:
             self._comm.post(batch.calls, batch.owners, native)
+        # Only now, since a call that is refused never ends.
+        if is_on_xpu:
+            _POSTED_ON_XPU.add(native)
         if batch.copies:
             # The results must be there before a later call ends, with no wait for this one.
             after: Callable[..., None] = self.order.in_turn if number else self.order.finisher.after
@@ -215,6 +220,14 @@ class _Outstanding:
     def add(self, work: _native.Work) -> None:
         self.any()
         self._works.add(work)
+
+    def count(self, blocking_calls: Callable[[], None]) -> None:
+        work = _native.Work()
+        self.add(work)
+        try:
+            blocking_calls()
+        finally:
+            work.cancel()
 
     def any(self) -> bool:
         self._works.difference_update([it for it in list(self._works) if it.is_done()])
