@@ -188,6 +188,9 @@ pub unsafe trait Driver: Sync + 'static {
     const WAITS_IN_KERNEL: bool = false;
     /// Whether [`destroy_stream`](Self::destroy_stream) waits for the stream's hardware queue.
     const DESTROYING_WAITS: bool = false;
+    /// Whether streams of one capture are ordered by [`follow_nodes`](Self::follow_nodes), because
+    /// an event between them could spoil it.
+    const ADDS_EDGES_BY_HAND: bool = false;
 
     /// Swaps the calling thread's capture mode, in the numbers that both APIs use.
     fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome;
@@ -320,6 +323,14 @@ pub unsafe trait Driver: Sync + 'static {
     /// Waits for the event's work.
     unsafe fn synchronize_event(&self, event: EventHandle) -> Outcome;
 
+    /// The nodes that the next one on a captured stream follows.
+    unsafe fn last_nodes(&self, _: StreamHandle) -> Outcome<Vec<NodeHandle>> {
+        Err(Self::LACKS)
+    }
+    /// Has it follow these nodes of its graph too.
+    unsafe fn follow_nodes(&self, _: &[NodeHandle], _: StreamHandle) -> Outcome {
+        Err(Self::LACKS)
+    }
     /// Writes up to `count` of a graph's nodes, or with null says how many it has.
     unsafe fn graph_nodes(
         &self,

@@ -107,7 +107,7 @@ impl<D: Driver> Resources<D> {
         let outcome = self.context.within(|driver| unsafe {
             let graph = capture.and_then(|capture| capture.graph);
             graph.map_or(Ok(()), |graph| run.attach_to(driver, graph))?;
-            others.iter().try_for_each(|&other| wait_for_stream(driver, stream, other))?;
+            others.iter().try_for_each(|&other| wait_for_stream(driver, stream, other, id))?;
             if launch.plans != 0 {
                 let (from, bytes) = (run.mapped.address as Address, size_of_val(plans.words));
                 is_launched = true;
@@ -128,7 +128,7 @@ impl<D: Driver> Resources<D> {
                 .order_events
                 .iter()
                 .try_for_each(|&event| self.order.record(driver, event, stream, id))?;
-            others.iter().try_for_each(|&other| wait_for_stream(driver, other, stream))
+            others.iter().try_for_each(|&other| wait_for_stream(driver, other, stream, id))
         });
         if let Err(failure) = outcome {
             // Nobody will retire it, and the kernel may yet run. A graph keeps it by itself.

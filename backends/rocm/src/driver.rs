@@ -115,6 +115,9 @@ unsafe impl Driver for Hip {
     /// `hipStreamWaitValue32` is a kernel too, but its comparison does not wrap around.
     const WAITS_IN_KERNEL: bool = true;
     const DESTROYING_WAITS: bool = true;
+    /// A forked stream that waits for an event becomes a child of the event's stream, and
+    /// `hipStreamEndCapture` recurses for good if that makes a cycle.
+    const ADDS_EDGES_BY_HAND: bool = true;
 
     fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome {
         unsafe { self.api.hipThreadExchangeStreamCaptureMode(mode) }
@@ -326,6 +329,14 @@ unsafe impl Driver for Hip {
 
     unsafe fn synchronize_event(&self, EventHandle(event): EventHandle) -> Outcome {
         self.apart_from_captures(|| unsafe { self.api.hipEventSynchronize(event as _) })
+    }
+
+    unsafe fn last_nodes(&self, stream: StreamHandle) -> Outcome<Vec<NodeHandle>> {
+        Ok(unsafe { graphs::frontier(self.api, stream) }?.1)
+    }
+
+    unsafe fn follow_nodes(&self, nodes: &[NodeHandle], stream: StreamHandle) -> Outcome {
+        unsafe { graphs::follow(self.api, nodes, stream) }
     }
 
     unsafe fn graph_nodes(

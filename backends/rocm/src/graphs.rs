@@ -45,19 +45,54 @@ pub unsafe fn capture(
     Ok((Capture::of_status(status, id, GraphHandle(graph as usize)), last, count))
 }
 
+/// The graph of a capture that is still valid, and a copy of those nodes.
+///
+/// # Safety
+///
+/// The stream is live.
+pub unsafe fn frontier(
+    api: &Api,
+    stream: StreamHandle,
+) -> Outcome<(GraphHandle, Vec<hipGraphNode_t>)> {
+    const INVALIDATED: anyccl_gpu_common::Failure =
+        failure("hipStreamGetCaptureInfo_v2", hipErrorStreamCaptureInvalidated);
+    // SAFETY: as promised, and a valid capture has `count` nodes at `last`.
+    unsafe {
+        let (capture, last, count) = capture(api, stream)?;
+        let graph = capture.and_then(|it| it.graph).ok_or(INVALIDATED)?;
+        Ok((graph, (0..count).map(|nth| last.add(nth).read()).collect()))
+    }
+}
+
+/// Adds edges from `nodes` to the stream's next node. HIP rejects an edge that is given twice.
+///
+/// # Safety
+///
+/// The stream is live, and the nodes are of its capture.
+pub unsafe fn follow(api: &Api, nodes: &[hipGraphNode_t], stream: StreamHandle) -> Outcome {
+    // SAFETY: as promised.
+    unsafe {
+        let (_, last) = frontier(api, stream)?;
+        let mut new: Vec<_> = nodes.iter().copied().filter(|it| !last.contains(it)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        let add = hipStreamAddCaptureDependencies;
+        api.hipStreamUpdateCaptureDependencies(stream.0 as _, new.as_mut_ptr(), new.len(), add)
+    }
+}
+
 /// Adds an event's node by hand, since the flags that would capture one need HIP 6.4.
 ///
 /// # Safety
 ///
 /// The handles are live.
 pub unsafe fn append(api: &Api, add: AddNode, event: EventHandle, stream: StreamHandle) -> Outcome {
-    const INVALIDATED: anyccl_gpu_common::Failure =
-        failure("hipStreamGetCaptureInfo_v2", hipErrorStreamCaptureInvalidated);
     // SAFETY: as promised.
     unsafe {
-        let (capture, last, count) = capture(api, stream)?;
-        let GraphHandle(graph) = capture.and_then(|it| it.graph).ok_or(INVALIDATED)?;
-        let mut node = output(|node| add(api, node, graph as _, last, count, event.0 as _))?;
+        let (GraphHandle(graph), last) = frontier(api, stream)?;
+        let mut node =
+            output(|node| add(api, node, graph as _, last.as_ptr(), last.len(), event.0 as _))?;
         let replace = hipStreamSetCaptureDependencies;
         api.hipStreamUpdateCaptureDependencies(stream.0 as _, &mut node, 1, replace)
     }

@@ -68,6 +68,7 @@ pub const HIP_POINTER_ATTRIBUTE_ACCESS_FLAGS: hipPointer_attribute = 16;
 pub const hipStreamNonBlocking: c_uint = 1;
 pub const hipStreamPerThread: usize = 2;
 pub const hipEventDisableTiming: c_uint = 2;
+pub const hipStreamAddCaptureDependencies: c_uint = 0;
 pub const hipStreamSetCaptureDependencies: c_uint = 1;
 pub const hipGraphNodeTypeMemAlloc: hipGraphNodeType = 10;
 pub const hipUserObjectNoDestructorSync: c_uint = 1;

@@ -31,11 +31,13 @@ pub fn submit(
     Ok(())
 }
 
-/// Makes these nodes the ones that the stream's next follows.
-pub fn set_frontier(stream: usize, nodes: &[usize]) -> Result {
+/// Makes the stream's next node follow these, in place of its present ones or as well.
+pub fn update_frontier(stream: usize, nodes: &[usize], replaces: bool) -> Result {
     let mut captured = lock(&CAPTURED);
     let frontier = captured.get_mut(&stream).ok_or(Error::ILLEGAL_STATE)?;
-    frontier.nodes = graph::places(frontier.capture.graph, nodes)?;
+    let nodes = graph::places(frontier.capture.graph, nodes)?;
+    frontier.nodes.retain(|it| !replaces && !nodes.contains(it));
+    frontier.nodes.extend(nodes);
     Ok(())
 }
 

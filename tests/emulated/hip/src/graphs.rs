@@ -54,9 +54,9 @@ pub fn capture_info(
 ///
 /// As for [`list`].
 pub unsafe fn update(stream: usize, nodes: *const usize, count: usize, flags: u32) -> Result {
-    require(flags == SET_DEPENDENCIES, Error::NOT_SUPPORTED)?;
+    check_flags(flags, SET_DEPENDENCIES)?;
     // SAFETY: The caller's promise.
-    capture::set_frontier(stream, unsafe { list(nodes, count) }?)
+    capture::update_frontier(stream, unsafe { list(nodes, count) }?, flags == SET_DEPENDENCIES)
 }
 
 /// # Safety

@@ -10,10 +10,13 @@ use emulated_driver::error::{Error, Result, check_flags, require};
 use emulated_driver::event;
 use emulated_driver::out::Out;
 use emulated_driver::stream::{self, Stream};
-use emulated_machine::lock;
+use emulated_machine::{lock, violation};
 
 /// For each event, the stream that `hipEventRecord` was last given. A graph's node does not change it.
 static RECORDED_ON: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// By capture and stream, the streams that waited for its events there, other than the origin.
+static CHILDREN: Mutex<BTreeMap<(usize, usize), Vec<usize>>> = Mutex::new(BTreeMap::new());
 
 /// It puts a marker on the stream's hardware queue, and waits for that.
 pub fn destroy(handle: usize) -> Result {
@@ -49,7 +52,26 @@ pub fn wait(stream: usize, event: usize, flags: u32) -> Result {
     }
     let is_isolated = frontier(source).is_some() && !event::is_captured(event)?;
     require(!is_isolated, Error::STREAM_CAPTURE_ISOLATION)?;
-    event::hold_stream(stream, event, 0)
+    event::hold_stream(stream, event, 0).inspect(|()| adopt(source, stream))
+}
+
+/// `hipStreamEndCapture` visits each stream's children, and does not notice a cycle.
+fn adopt(parent: usize, child: usize) {
+    let Some(place) = frontier(child).filter(|it| it.capture.origin != child) else { return };
+    let (capture, mut children) = (place.capture.graph, lock(&CHILDREN));
+    let mut descendants = vec![child];
+    while let Some(stream) = descendants.pop() {
+        if stream == parent {
+            violation(
+                "hipStreamWaitEvent: forked streams wait in a cycle, so hipStreamEndCapture would crash",
+            );
+        }
+        descendants.extend(children.get(&(capture, stream)).into_iter().flatten());
+    }
+    let known = children.entry((capture, parent)).or_default();
+    if !known.contains(&child) {
+        known.push(child);
+    }
 }
 
 /// So do HIP 6's query and synchronization, which then invalidate that stream's capture.

@@ -166,6 +166,45 @@ fn calls_keep_their_order_across_streams_graphs_and_branches() {
     }
 }
 
+/// PyTorch's stream for communication is such a fork. Each call is on the forks that are listed.
+#[test]
+fn calls_on_forked_streams_keep_their_order() {
+    let cases: [&[&[usize]]; 3] = [&[&[0], &[0]], &[&[0], &[1], &[0]], &[&[0], &[1, 0], &[1]]];
+    for (backend, groups) in BACKENDS.into_iter().flat_map(|it| cases.map(|groups| (it, groups))) {
+        passes(|| {
+            on_ranks(&config(), &[backend, "host"], |rank| {
+                let buffers = [1u32, 10, 100, 1000].map(|value| rank.upload(&[value]));
+                let forks = [(); 2].map(|()| Stream::new(rank.comm.device()).unwrap());
+                let submit = |stream_of: &dyn Fn(usize) -> usize| {
+                    let mut buffers = buffers.into_iter();
+                    groups.iter().try_for_each(|on| {
+                        let mut group = anyccl::raw::Group::new();
+                        for (&fork, buffer) in on.iter().zip(&mut buffers) {
+                            group.add(&rank.comm, sum(buffer, 1), Some(&forks[stream_of(fork)]))?;
+                        }
+                        // SAFETY: the buffers outlive the rank, and are read only after the calls.
+                        unsafe { group.submit() }
+                    })
+                };
+                if rank.number() == 0 {
+                    let graph = Graph::capture(&rank.stream, || {
+                        forks.iter().for_each(|fork| hold_behind(fork, &rank.stream));
+                        submit(&|fork| fork)?;
+                        forks.iter().for_each(|fork| hold_behind(&rank.stream, fork));
+                        Ok(())
+                    });
+                    graph.unwrap().launch(&rank.stream);
+                } else {
+                    submit(&|_| 0).and_then(|()| forks[0].synchronize()).unwrap();
+                }
+                let (sums, calls) =
+                    (buffers.map(|it| rank.download::<u32>(it, 1)[0]), groups.concat().len());
+                assert_eq!(sums[..calls], [2, 20, 200, 2000][..calls]);
+            });
+        });
+    }
+}
+
 #[test]
 fn a_graph_keeps_its_communicator_and_then_lets_it_go() {
     for backend in BACKENDS {
