@@ -191,6 +191,9 @@ pub unsafe trait Driver: Sync + 'static {
     /// Whether streams of one capture are ordered by [`follow_nodes`](Self::follow_nodes), because
     /// an event between them could spoil it.
     const ADDS_EDGES_BY_HAND: bool = false;
+    /// Whether a [`copy`](Self::copy) of a peer's memory waits for the peer's default stream, unless
+    /// its other end is on another device.
+    const COPIES_ON_PEERS_STREAM: bool = false;
 
     /// Swaps the calling thread's capture mode, in the numbers that both APIs use.
     fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome;

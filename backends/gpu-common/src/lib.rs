@@ -14,6 +14,7 @@
 
 mod catalog;
 mod context;
+mod copies;
 mod current;
 mod device;
 mod driver;

@@ -1,10 +1,10 @@
-//! Putting copies, reductions and waits on streams.
+//! Putting reductions and waits on streams.
 
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::null;
 use std::sync::Arc;
 
-use anyccl_hal::{DataType, Error, Finish, Operator, Reduction, Result, StreamHandle};
+use anyccl_hal::{Error, Reduction, Result, StreamHandle};
 use anyccl_kernels::{Launch, table_entries};
 
 use crate::driver::{Address, Driver, Residence};
@@ -27,34 +27,6 @@ impl<D: Driver> Resources<D> {
             return Err(Error::Unsupported(message));
         }
         Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// As for [`anyccl_hal::Device::copy`].
-    pub unsafe fn copy(
-        &'static self,
-        to: Address,
-        from: Address,
-        bytes: usize,
-        queue: &Arc<Queue<D>>,
-    ) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        // The driver's copy from host to host blocks the caller, even between pinned buffers.
-        if let Residence::Pinned { device: to, .. } = self.context.residence(to)?
-            && let Residence::Pinned { device: from, .. } = self.context.residence(from)?
-        {
-            let is_in_words = (to | from | bytes as u64).is_multiple_of(4);
-            let data_type = if is_in_words { DataType::U32 } else { DataType::U8 };
-            let identity = Reduction { data_type, operator: Operator::Or, finish: Finish::Keep };
-            let count = bytes / data_type.size();
-            // SAFETY: as promised, and the device reaches both.
-            return unsafe { self.reduce(&identity, &[from as _], &[to as _], count, queue) };
-        }
-        // SAFETY: as promised.
-        Ok(self.context.within(|it| unsafe { it.copy(to, from, bytes, queue.native) })?)
     }
 
     /// # Safety

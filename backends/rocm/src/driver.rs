@@ -118,6 +118,7 @@ unsafe impl Driver for Hip {
     /// A forked stream that waits for an event becomes a child of the event's stream, and
     /// `hipStreamEndCapture` recurses for good if that makes a cycle.
     const ADDS_EDGES_BY_HAND: bool = true;
+    const COPIES_ON_PEERS_STREAM: bool = true;
 
     fn exchange_capture_mode(&self, mode: &mut u32) -> Outcome {
         unsafe { self.api.hipThreadExchangeStreamCaptureMode(mode) }

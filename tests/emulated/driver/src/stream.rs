@@ -43,11 +43,13 @@ impl Stream {
         Self { role: role(machine().queues.stream(context.device)), context }
     }
 
+    pub fn legacy(context: Arc<Context>) -> Self {
+        Self { context, role: Role::Legacy }
+    }
+
     fn find(handle: usize) -> Result<Arc<Self>> {
         match handle {
-            NULL | LEGACY => {
-                Ok(Arc::new(Self { context: Context::current()?, role: Role::Legacy }))
-            }
+            NULL | LEGACY => Ok(Arc::new(Self::legacy(Context::current()?))),
             PER_THREAD => Self::of_this_thread(Context::current()?),
             _ => Ok(STREAMS.get(handle)?),
         }

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use emulated_driver::context::Context;
 use emulated_driver::copy::{self, Declared::Any};
 use emulated_driver::driver::machine;
 use emulated_driver::error::{Error, Result, check_flags, require};
 use emulated_driver::memory::{self, DEVICE_MAP, PORTABLE};
 use emulated_driver::out::Out;
+use emulated_driver::stream::Stream;
 use emulated_driver::{capture_state, ipc, stream};
 use emulated_machine::{Kind, Region, lock};
 
@@ -93,6 +95,29 @@ pub fn import(out: Out<usize>, handle: IpcHandle, flags: u32) -> Result {
     })
 }
 
+/// `ihipMemcpyCommand` moves a copy that touches only one device to that device's null stream, unless
+/// the given stream is of that device. An import counts as its importer's.
+fn pass_owners_null_stream(ends: [usize; 2], on: usize) -> Result {
+    let owners = ends.map(|address| {
+        let region = machine().memory.find(address).filter(|it| it.kind.device().is_some())?;
+        Some(Context::get(region.owner).ok())
+    });
+    let owner = match owners {
+        [Some(Some(owner)), None] | [None, Some(Some(owner))] => owner,
+        [Some(Some(owner)), Some(Some(other))] if owner.device == other.device => owner,
+        _ => return Ok(()),
+    };
+    let stream = Stream::get_even_if_captured(on)?;
+    if owner.device != stream.context.device && capture_state::frontier(on).is_none() {
+        let null = Stream::legacy(owner);
+        for (first, second) in [(&*stream, &null), (&null, &*stream)] {
+            let point = first.run(|| ());
+            second.wait_until(move || point.reached());
+        }
+    }
+    Ok(())
+}
+
 /// A copy of pageable memory ends before the call returns, in either direction.
 ///
 /// # Safety
@@ -100,6 +125,7 @@ pub fn import(out: Out<usize>, handle: IpcHandle, flags: u32) -> Result {
 /// An address that the runtime does not know is `bytes` of the host's memory.
 pub unsafe fn copy(to: usize, from: usize, bytes: usize, kind: u32, on: Option<usize>) -> Result {
     require(kind <= DEFAULT_DIRECTION, INVALID_MEMCPY_DIRECTION)?;
+    pass_owners_null_stream([to, from], on.unwrap_or(stream::NULL))?;
     // SAFETY: The caller's promise.
     unsafe { copy::copy((to, Any), (from, Any), bytes, on) }?;
     let (on, is_pageable) = (on.unwrap_or(stream::NULL), machine().memory.find(from).is_none());

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyccl::hal::{Interconnect, MemoryKind};
+use anyccl::raw::Access;
 use anyccl::{Device, Runner, Stream, Transport};
 use emulated_graph::{Graph, vendor_call};
 use emulated_scenario::{aborts, passes, passes_with};
@@ -229,6 +230,53 @@ fn calls_stay_behind_a_replay_whatever_becomes_of_earlier_streams() {
             assert_eq!(buffers.map(|it| rank.download::<u32>(it, 1)[0]), [2, 20, 200]);
         });
     });
+}
+
+/// HIP would run these copies on the peer's null stream, behind its wait for their signal.
+#[test]
+fn host_buffers_reach_a_window_whose_owners_null_stream_waits() {
+    const BYTES: usize = (1 << 20) + 12;
+    for (is_pinned, on_stream) in [(false, false), (false, true), (true, false), (true, true)] {
+        passes(|| {
+            on_ranks(&config(), &["rocm"; 2], |rank| {
+                let (window, sent) =
+                    (rank.comm.create_window(BYTES).unwrap(), pattern(0, BYTES / 4));
+                let (device, mut pageable) = (rank.comm.device(), vec![0u8; 2 * BYTES]);
+                let pinned = device.hal().allocate(2 * BYTES, MemoryKind::Pinned).unwrap();
+                let source = if is_pinned { pinned.as_ptr() } else { pageable.as_mut_ptr() };
+                // SAFETY: every device has it.
+                let null = unsafe { Stream::from_native(device, std::ptr::null_mut()) }.unwrap();
+                if rank.number() == 1 {
+                    window.enqueue_wait(0, 1, &null).unwrap();
+                }
+                rank.meet();
+                if rank.number() == 0 {
+                    let (bytes, peer, offset) = (BYTES, 1, 0);
+                    // SAFETY: the buffer has two such halves, and outlives the calls.
+                    unsafe {
+                        let destination = source.add(BYTES);
+                        source.copy_from(sent.as_ptr().cast(), BYTES);
+                        for access in [
+                            Access::Put { source, bytes, peer, offset, signal: None },
+                            Access::Get { destination, bytes, peer, offset },
+                            Access::Put { source, bytes: 4, peer, offset, signal: Some(0) },
+                        ] {
+                            window.submit(access, on_stream.then_some(&rank.stream)).unwrap();
+                        }
+                        rank.stream.synchronize().unwrap();
+                        let back = std::slice::from_raw_parts(destination, BYTES);
+                        assert!(back == bytemuck::cast_slice::<_, u8>(&sent));
+                    }
+                } else {
+                    null.synchronize().unwrap();
+                    assert!(
+                        rank.download::<u32>(window.view(1).unwrap().as_ptr(), BYTES / 4) == sent
+                    );
+                }
+                window.barrier().unwrap();
+            });
+        });
+    }
 }
 
 /// A wait is a launch too.
