@@ -3,6 +3,7 @@
 #![allow(non_snake_case, non_upper_case_globals, clippy::too_many_arguments)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyccl_gpu_common::{Failure, FailureKind, Library, Outcome, explanation, output};
@@ -19,7 +20,9 @@ const LIBRARIES: [&str; 4] = [
 ];
 /// PyTorch's wheels load their own copy under this name.
 const UNVERSIONED: &str = "libamdhip64.so";
-const MAJOR_VERSIONS: [c_int; 2] = [6, 7];
+/// As major and minor. Each major version may change the binary interface. 6.0 breaks captures: it
+/// rejects edges that it has itself doubled, and ignores a thread's relaxed mode.
+const VERSIONS: Range<(c_int, c_int)> = (6, 1)..(8, 0);
 
 static API: OnceLock<Result<Api>> = OnceLock::new();
 
@@ -169,7 +172,6 @@ fn open() -> Result<Library> {
     })
 }
 
-/// Each major version may change the binary interface.
 fn check_version(library: &str, get: GetVersion) -> Result<()> {
     // SAFETY: it only writes its answer.
     let version = output(|it| match unsafe { get(it) } {
@@ -178,10 +180,10 @@ fn check_version(library: &str, get: GetVersion) -> Result<()> {
     });
     let version: c_int = version.map_err(unavailable)?;
     let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
-    if MAJOR_VERSIONS.contains(&major) {
+    if VERSIONS.contains(&(major, minor)) {
         return Ok(());
     }
-    Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6 or 7 is needed")))
+    Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6.1 to 7.x is needed")))
 }
 
 pub const fn failure(call: &'static str, code: hipError_t) -> Failure {

@@ -98,6 +98,7 @@ fn a_named_backend_that_cannot_start_says_why_and_auto_passes_over_it() {
         ("cuda", "EMULATED_DRIVER_VERSION", "11080", "11.8"),
         ("cuda", "EMULATED_DEVICES", "0", "device"),
         ("rocm", "EMULATED_DRIVER_VERSION", "50700000", "HIP 5.7"),
+        ("rocm", "EMULATED_DRIVER_VERSION", "60032830", "HIP 6.0, and 6.1 to 7.x is needed"),
         ("rocm", "EMULATED_DEVICES", "0", "HIP_VISIBLE_DEVICES"),
         ("rocm", "EMULATED_AMD_CHIP", "gfx906", "no kernels for gfx906"),
         ("xpu", "EMULATED_DRIVER_VERSION", "0x10000", "1.0"),
