@@ -34,6 +34,7 @@ RENAMED = {
     "DISABLE_TIMING": "hipEventDisableTiming",
     "FINE_GRAINED": "hipDeviceMallocFinegrained",
     "GLOBAL": "hipStreamCaptureModeGlobal",
+    "HOST_UNCACHED": "hipHostMallocUncached",
     "INTERPROCESS": "hipEventInterprocess",
     "KERNEL_NODE": "hipGraphNodeTypeKernel",
     "LAZY_ENABLE_PEER_ACCESS": "hipIpcMemLazyEnablePeerAccess",
@@ -46,12 +47,15 @@ RENAMED = {
     "PCIE": "HSA_AMD_LINK_INFO_TYPE_PCIE",
     "PER_THREAD": "hipStreamPerThread",
     "PORTABLE": "hipHostMallocPortable",
+    "REGISTER_UNCACHED": "hipExtHostRegisterUncached",
     "RELAXED": "hipStreamCaptureModeRelaxed",
     "SET_DEPENDENCIES": "hipStreamSetCaptureDependencies",
     "UNCACHED": "hipDeviceMallocUncached",
     "WRITE_COMBINED": "hipHostMallocWriteCombined",
     "XGMI": "HSA_AMD_LINK_INFO_TYPE_XGMI",
 }
+# The major version that brought a name, if some that the backend accepts lack it.
+SINCE = {"hipExtHostRegisterUncached": 7, "hipHostMallocUncached": 7}
 
 
 def split(text: str) -> list[str]:
@@ -174,7 +178,11 @@ def compare(include: Path, exports: set[str], texts: Iterable[str]) -> tuple[lis
         problems += [f"the library lacks {name}" for name in sorted(functions - exports)]
         problems += [f"the declaration of {name} cannot be read" for name in source.unread]
         conditions = list(source.conditions(prototypes))
-        asserts = "".join(f'_Static_assert({it}, "{what}");\n' for what, it in conditions)
+        asserts = "".join(
+            f"#if HIP_VERSION_MAJOR >= {SINCE.get(what, 0)}\n"
+            f'_Static_assert({it}, "{what}");\n#endif\n'
+            for what, it in conditions
+        )
         problems += compile_c(include, asserts).splitlines()
         counts.append(len(functions | {what.split(".")[0] for what, _ in conditions}))
     return problems, counts

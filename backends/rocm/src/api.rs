@@ -31,7 +31,10 @@ type GetLastError = unsafe extern "C" fn() -> hipError_t;
 type GetVersion = unsafe extern "C" fn(*mut c_int) -> hipError_t;
 
 anyccl_gpu_common::entry_points! {
-    Api for "HIP" { hipGetErrorName: Describe, hipGetErrorString: Describe, hipGetLastError: GetLastError }
+    Api for "HIP" {
+        major_version: c_int, hipGetErrorName: Describe, hipGetErrorString: Describe,
+        hipGetLastError: GetLastError
+    }
 
     hipGetDeviceCount(count: *mut c_int);
     hipGetDevicePropertiesR0600(properties: *mut hipDeviceProp_tR0600, device: c_int);
@@ -124,13 +127,19 @@ impl Api {
         API.get_or_init(Self::load).as_ref().map_err(Error::clone)
     }
 
+    pub fn major_version(&self) -> c_int {
+        self.major_version
+    }
+
     fn load() -> Result<Self> {
         let library = open()?;
         // SAFETY: the signatures are those of `hip_runtime_api.h`.
         unsafe {
-            check_version(library.name, library.symbol("HIP", "hipRuntimeGetVersion")?)?;
+            let major_version =
+                check_version(library.name, library.symbol("HIP", "hipRuntimeGetVersion")?)?;
             Self::find(
                 library,
+                major_version,
                 library.symbol("HIP", "hipGetErrorName")?,
                 library.symbol("HIP", "hipGetErrorString")?,
                 library.symbol("HIP", "hipGetLastError")?,
@@ -172,7 +181,8 @@ fn open() -> Result<Library> {
     })
 }
 
-fn check_version(library: &str, get: GetVersion) -> Result<()> {
+/// Gives the major version.
+fn check_version(library: &str, get: GetVersion) -> Result<c_int> {
     // SAFETY: it only writes its answer.
     let version = output(|it| match unsafe { get(it) } {
         hipSuccess => Ok(()),
@@ -181,7 +191,7 @@ fn check_version(library: &str, get: GetVersion) -> Result<()> {
     let version: c_int = version.map_err(unavailable)?;
     let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
     if VERSIONS.contains(&(major, minor)) {
-        return Ok(());
+        return Ok(major);
     }
     Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6.1 to 7.x is needed")))
 }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
@@ -32,6 +32,7 @@ pub struct Hip {
 
 struct Device {
     code: Option<CodeObjects>,
+    asks_for_uncached_host_memory: bool,
     resets: Resets,
     /// The devices to whose memory the backend has given it access. No call tells of the others.
     peers: Mutex<BTreeSet<usize>>,
@@ -47,6 +48,8 @@ impl Hip {
     pub fn new(api: &'static Api, gpus: &[Facts]) -> Self {
         let device = |it: &Facts| Device {
             code: it.code().ok(),
+            asks_for_uncached_host_memory: it.needs_uncached_host_memory()
+                && api.major_version() >= 7,
             resets: Resets::default(),
             peers: Mutex::default(),
         };
@@ -70,6 +73,23 @@ impl Hip {
         // SAFETY: it only writes its answers.
         output(|it| unsafe { self.api.hipDevicePrimaryCtxGetState(0, &mut 0, it) })
             .is_ok_and(|it| it != 0)
+    }
+
+    /// Has `pin` make host memory with the flag `uncached` if the device needs that and HIP agrees,
+    /// and otherwise with `fine_grained`. HIP does not take both.
+    fn pin<T>(
+        &self,
+        uncached: c_uint,
+        fine_grained: c_uint,
+        pin: impl Fn(c_uint) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if !self.current_device()?.asks_for_uncached_host_memory {
+            return pin(fine_grained);
+        }
+        match pin(uncached) {
+            Err(failure) if failure.kind != FailureKind::Fatal => pin(fine_grained),
+            outcome => outcome,
+        }
     }
 
     /// Any of it may be written by a peer, or by a copy engine, while a kernel reads it. `hipMalloc`'s
@@ -214,10 +234,12 @@ unsafe impl Driver for Hip {
     }
 
     unsafe fn allocate(&self, bytes: usize, kind: MemoryKind) -> Outcome<Address> {
-        let flags = hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent;
+        let flags = hipHostMallocPortable | hipHostMallocMapped;
         let address = self.apart_from_captures(|| match kind {
             MemoryKind::Device => self.allocate_coherent(bytes),
-            MemoryKind::Pinned => output(|it| unsafe { self.api.hipHostMalloc(it, bytes, flags) }),
+            MemoryKind::Pinned => self.pin(hipHostMallocUncached, hipHostMallocCoherent, |kind| {
+                output(|it| unsafe { self.api.hipHostMalloc(it, bytes, flags | kind) })
+            }),
             _ => Err(Self::LACKS),
         });
         Ok(address? as Address)
@@ -232,7 +254,8 @@ unsafe impl Driver for Hip {
     unsafe fn register_host(&self, host: *mut u8, bytes: usize) -> Outcome<Address> {
         let (api, flags) = (self.api, hipHostRegisterPortable | hipHostRegisterMapped);
         self.apart_from_captures(|| unsafe {
-            api.hipHostRegister(host.cast(), bytes, flags)?;
+            let register = |kind| api.hipHostRegister(host.cast(), bytes, flags | kind);
+            self.pin(hipExtHostRegisterUncached, 0, register)?;
             let address = output(|it| api.hipHostGetDevicePointer(it, host.cast(), 0));
             Ok(address.inspect_err(|_| _ = api.hipHostUnregister(host.cast()))? as Address)
         })

@@ -76,6 +76,11 @@ impl Facts {
         CodeObjects::for_chip(&self.chip).map_err(|error| Error::Unavailable(error.to_string()))
     }
 
+    /// Whether fine-grained host memory is not enough for its kernels. RCCL refuses to run it on such.
+    pub fn needs_uncached_host_memory(&self) -> bool {
+        self.chip == "gfx950"
+    }
+
     /// One xGMI link's speed in one direction, if the chip is an Instinct.
     fn xgmi_bytes_per_second(&self) -> Option<u64> {
         match &*self.chip {

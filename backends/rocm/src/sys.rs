@@ -1,5 +1,5 @@
 //! The types and constants of `hip_runtime_api.h` that the backend uses, under their names there.
-//! HIP 6 and 7 agree on them.
+//! HIP 6 and 7 agree on them, except that 6 lacks the flags for uncached host memory.
 
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
@@ -46,9 +46,11 @@ pub const hipDeviceMallocFinegrained: c_uint = 1;
 pub const hipDeviceMallocUncached: c_uint = 3;
 pub const hipHostMallocPortable: c_uint = 1;
 pub const hipHostMallocMapped: c_uint = 2;
+pub const hipHostMallocUncached: c_uint = 0x1000_0000;
 pub const hipHostMallocCoherent: c_uint = 0x4000_0000;
 pub const hipHostRegisterPortable: c_uint = 1;
 pub const hipHostRegisterMapped: c_uint = 2;
+pub const hipExtHostRegisterUncached: c_uint = 0x8000_0000;
 pub const hipIpcMemLazyEnablePeerAccess: c_uint = 1;
 pub const hipMemoryTypeHost: c_uint = 1;
 pub const hipMemoryTypeDevice: c_uint = 2;

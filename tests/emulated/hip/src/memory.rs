@@ -19,6 +19,8 @@ use crate::settings::settings;
 
 const FINE_GRAINED: u32 = 1;
 const UNCACHED: u32 = 3;
+const HOST_UNCACHED: u32 = 1 << 28;
+const REGISTER_UNCACHED: u32 = 1 << 31;
 const COHERENT: u32 = 1 << 30;
 const NON_COHERENT: u32 = 1 << 31;
 const DEFAULT_DIRECTION: u32 = 4;
@@ -46,7 +48,8 @@ pub fn incoherence(region: &Region, device: usize) -> Option<&'static str> {
     let is_coherent = match (region.kind, flags(region)) {
         (Kind::Device(home) | Kind::Imported(home), flags) => home == device || flags != 0,
         (Kind::Pinned, flags) => {
-            flags & NON_COHERENT == 0 && (flags == 0 || flags & (COHERENT | DEVICE_MAP) != 0)
+            flags & NON_COHERENT == 0
+                && (flags == 0 || flags & (COHERENT | DEVICE_MAP | HOST_UNCACHED) != 0)
         }
         (Kind::Registered, _) => true,
     };
@@ -64,8 +67,9 @@ pub fn free(address: usize) -> Result {
 
 /// Every device can use it, whatever the flags say.
 pub fn allocate_host(out: Out<usize>, bytes: usize, flags: u32) -> Result {
-    check_flags(flags, PORTABLE | DEVICE_MAP | COHERENT | NON_COHERENT)?;
-    require(!flags & (COHERENT | NON_COHERENT) != 0, Error::INVALID_VALUE)?;
+    const KINDS: u32 = COHERENT | NON_COHERENT | HOST_UNCACHED;
+    check_flags(flags, PORTABLE | DEVICE_MAP | KINDS)?;
+    require((flags & KINDS).count_ones() <= 1, Error::INVALID_VALUE)?;
     with_flags(out, flags, |out| memory::allocate_host(out, bytes, PORTABLE | DEVICE_MAP))
 }
 
@@ -74,7 +78,11 @@ pub fn allocate_host(out: Out<usize>, bytes: usize, flags: u32) -> Result {
 /// The range stays mapped until it is unregistered.
 pub unsafe fn register(address: usize, bytes: usize, flags: u32) -> Result {
     // SAFETY: The caller's promise.
-    unsafe { memory::register(address, bytes, flags | PORTABLE | DEVICE_MAP) }
+    unsafe {
+        memory::register(address, bytes, flags & !REGISTER_UNCACHED | PORTABLE | DEVICE_MAP)
+    }?;
+    lock(&FLAGS).extend(machine().memory.find(address).map(|region| (region.id, flags)));
+    Ok(())
 }
 
 pub fn export(out: Out<IpcHandle>, address: usize) -> Result {

@@ -1,5 +1,7 @@
 //! Where HIP differs from CUDA.
 
+use std::alloc::{Layout, alloc};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -148,6 +150,42 @@ fn radeons_share_memory_only_with_themselves() {
             twin.hal().import(&export).unwrap();
         }
     });
+}
+
+/// The flags are `hipHostMalloc`'s and `hipHostRegister`'s, beside portable and mapped.
+#[test]
+fn host_memory_is_uncached_on_gfx950_if_hip_can_do_that() {
+    const ACCESS_FLAGS: u32 = 16;
+    const UNCACHED: [usize; 2] = [1 << 28, 1 << 31];
+    const FINE_GRAINED: [usize; 2] = [1 << 30, 0];
+    for (chip, version, failures, expected) in [
+        ("gfx950", "70000000", "", UNCACHED),
+        // The backend's own slab comes first.
+        ("gfx950", "70000000", "hipHostMalloc:2:2,hipHostRegister:1:1", FINE_GRAINED),
+        ("gfx950", "60100000", "", FINE_GRAINED),
+        ("gfx942", "70000000", "", FINE_GRAINED),
+    ] {
+        let variables = [
+            ("EMULATED_AMD_CHIP", chip),
+            ("EMULATED_DRIVER_VERSION", version),
+            ("EMULATED_FAIL", failures),
+        ];
+        passes_with(&variables, || {
+            let (device, pages) = (open(0), Layout::from_size_align(1 << 16, 1 << 16).unwrap());
+            let allocated = device.hal().allocate(4, MemoryKind::Pinned).unwrap();
+            // SAFETY: they are whole pages, which are never freed.
+            let registered =
+                unsafe { device.hal().map_host(NonNull::new(alloc(pages)).unwrap(), pages.size()) };
+            let flags = [allocated, registered.unwrap()].map(|memory| {
+                let mut flags = 0usize;
+                let (which, place) = ([ACCESS_FLAGS], [&raw mut flags]);
+                let (which, place) = (which.as_ptr() as usize, place.as_ptr() as usize);
+                hip("hipDrvPointerGetAttributes", &[1, which, place, memory.as_ptr().addr()]);
+                flags & !3
+            });
+            assert_eq!(flags, expected);
+        });
+    }
 }
 
 #[test]
