@@ -92,7 +92,7 @@ anyccl_gpu_common::entry_points! {
     hipGraphDestroy(graph: hipGraph_t);
     hipGraphInstantiateWithFlags(executable: *mut hipGraphExec_t, graph: hipGraph_t, flags: u64);
     hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
-    hipGraphExecDestroy(executable: hipGraphExec_t);
+    hipGraphExecEventRecordNodeSetEvent(executable: hipGraphExec_t, node: hipGraphNode_t, event: hipEvent_t);
     hipGraphAddEventRecordNode(
         node: *mut hipGraphNode_t, graph: hipGraph_t, dependencies: *const hipGraphNode_t,
         count: usize, event: hipEvent_t

@@ -322,9 +322,8 @@ unsafe impl Driver for Hip {
     }
 
     unsafe fn destroy_event(&self, event: EventHandle) -> Outcome {
-        unsafe {
-            self.recorders.forget(self.api, event).and(self.api.hipEventDestroy(event.0 as _))
-        }
+        self.recorders.forget(event);
+        unsafe { self.api.hipEventDestroy(event.0 as _) }
     }
 
     unsafe fn record_between_replays(&self, event: EventHandle, on: StreamHandle) -> Outcome {

@@ -1,6 +1,7 @@
 //! The nodes of graphs.
 
 use std::collections::HashMap;
+use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
@@ -119,35 +120,64 @@ pub unsafe fn allocation(api: &Api, node: hipGraphNode_t) -> Outcome<Option<Allo
 ///
 /// HIP judges an event by the stream that `hipEventRecord` was last given, even if a graph has recorded
 /// it since. It skips a wait if that stream is gone, and refuses one if that is being captured.
+///
+/// None is ever destroyed, since `hipGraphExecDestroy` waits for a hardware queue that another stream
+/// may hold, and may do so in a later call. One whose event has gone serves the device's next.
 #[derive(Default)]
-pub struct Recorders(Mutex<HashMap<EventHandle, usize>>);
+pub struct Recorders {
+    in_use: Mutex<HashMap<EventHandle, Recorder>>,
+    spare: Mutex<Vec<Recorder>>,
+}
+
+#[derive(Clone, Copy)]
+struct Recorder {
+    device: c_int,
+    executable: usize,
+    /// The one node of its source, which is kept so that the event can be changed.
+    node: usize,
+}
 
 impl Recorders {
     /// # Safety
     ///
-    /// The handles are live, and no other thread is recording the event.
+    /// The handles are live and of the current device, and no other thread is recording the event.
     pub unsafe fn record(&self, api: &Api, event: EventHandle, stream: StreamHandle) -> Outcome {
-        let known = lock(&self.0).get(&event).copied();
-        // SAFETY: as promised, and an executable graph outlasts its source.
+        let known = lock(&self.in_use).get(&event).copied();
+        // SAFETY: as promised.
         unsafe {
-            let make = || {
-                let graph = output(|it| api.hipGraphCreate(it, 0))?;
-                let made =
-                    output(|it| api.hipGraphAddEventRecordNode(it, graph, null(), 0, event.0 as _))
-                        .and_then(|_| output(|it| api.hipGraphInstantiateWithFlags(it, graph, 0)));
-                let _ = api.hipGraphDestroy(graph);
-                Ok(*lock(&self.0).entry(event).or_insert(made? as usize))
-            };
-            api.hipGraphLaunch(known.map_or_else(make, Ok)? as _, stream.0 as _)
+            let recorder = known.map_or_else(|| self.assign(api, event), Ok)?;
+            api.hipGraphLaunch(recorder.executable as _, stream.0 as _)
         }
     }
 
     /// # Safety
     ///
-    /// The event is about to be destroyed.
-    pub unsafe fn forget(&self, api: &Api, event: EventHandle) -> Outcome {
-        let known = lock(&self.0).remove(&event);
-        // SAFETY: as promised.
-        known.map_or(Ok(()), |it| unsafe { api.hipGraphExecDestroy(it as _) })
+    /// The event is live and of the current device, and has no recorder.
+    unsafe fn assign(&self, api: &Api, event: EventHandle) -> Outcome<Recorder> {
+        // SAFETY: as promised. A launch that is in flight has taken its event already.
+        let recorder = unsafe {
+            let device = output(|it| api.hipGetDevice(it))?;
+            let spare = lock(&self.spare).extract_if(.., |it| it.device == device).next();
+            if let Some(spare @ Recorder { executable, node, .. }) = spare {
+                api.hipGraphExecEventRecordNodeSetEvent(executable as _, node as _, event.0 as _)?;
+                spare
+            } else {
+                let graph = output(|it| api.hipGraphCreate(it, 0))?;
+                let add = |it| api.hipGraphAddEventRecordNode(it, graph, null(), 0, event.0 as _);
+                let made = output(add).and_then(|node| {
+                    let executable = output(|it| api.hipGraphInstantiateWithFlags(it, graph, 0))?;
+                    Ok(Recorder { device, executable: executable as usize, node: node as usize })
+                });
+                made.inspect_err(|_| _ = api.hipGraphDestroy(graph))?
+            }
+        };
+        lock(&self.in_use).insert(event, recorder);
+        Ok(recorder)
+    }
+
+    /// For an event that is about to be destroyed.
+    pub fn forget(&self, event: EventHandle) {
+        let known = lock(&self.in_use).remove(&event);
+        lock(&self.spare).extend(known);
     }
 }

@@ -26,6 +26,8 @@ pub struct Allocation {
 
 #[derive(Clone)]
 struct Node {
+    /// Its graph and its number there, once it is in an executable one.
+    source: Option<(usize, usize)>,
     after: Vec<usize>,
     allocation: Option<Allocation>,
     enqueue: Arc<dyn Fn(&Stream) -> Result + Send + Sync>,
@@ -48,7 +50,7 @@ struct UserObject {
 
 pub static GRAPHS: Handles<Graph> = Handles::new();
 /// Their nodes are in the order in which they run.
-static EXECUTABLES: Handles<Contents> = Handles::new();
+static EXECUTABLES: Handles<Mutex<Arc<Contents>>> = Handles::new();
 /// A graph, and a place in it.
 static NODES: Handles<(usize, usize)> = Handles::new();
 static OBJECTS: Handles<UserObject> = Handles::new();
@@ -69,7 +71,7 @@ impl Graph {
         enqueue: impl Fn(&Stream) -> Result + Send + Sync + 'static,
     ) -> usize {
         let nodes = &mut lock(&self.0).nodes;
-        nodes.push(Node { after, allocation: None, enqueue: Arc::new(enqueue) });
+        nodes.push(Node { source: None, after, allocation: None, enqueue: Arc::new(enqueue) });
         nodes.len() - 1
     }
 
@@ -147,16 +149,30 @@ pub fn instantiate(out: Out<usize>, graph: usize, flags: u64) -> Result {
         .rfind(|&node| !has_run[node] && nodes[node].after.iter().all(|&it| has_run[it]))
     {
         has_run[next] = true;
-        ordered.push(nodes[next].clone());
+        ordered.push(Node { source: Some((graph, next)), ..nodes[next].clone() });
     }
-    out.fill(|| Ok(EXECUTABLES.insert(Contents { nodes: ordered, objects })))
+    out.fill(|| Ok(EXECUTABLES.insert(Arc::new(Contents { nodes: ordered, objects }).into())))
 }
 
 pub fn launch(executable: usize, stream: usize) -> Result {
-    let (contents, stream) = (EXECUTABLES.get(executable)?, Stream::get(stream)?);
+    let contents = lock(&*EXECUTABLES.get(executable)?).clone();
+    let stream = Stream::get(stream)?;
     contents.nodes.iter().try_for_each(|node| (node.enqueue)(&stream))?;
     // A replay that is in flight keeps the objects.
     stream.run(move || drop(contents));
+    Ok(())
+}
+
+/// Changes what later replays do for a node of the executable graph's source, which must be live.
+pub fn replace_node(
+    executable: usize,
+    node: usize,
+    enqueue: impl Fn(&Stream) -> Result + Send + Sync + 'static,
+) -> Result {
+    let (executable, source) = (EXECUTABLES.get(executable)?, Some(*NODES.get(node)?));
+    let mut contents = lock(&executable);
+    let node = Arc::make_mut(&mut contents).nodes.iter_mut().find(|it| it.source == source);
+    node.ok_or(Error::INVALID_VALUE)?.enqueue = Arc::new(enqueue);
     Ok(())
 }
 

@@ -136,6 +136,8 @@ exports! {
     hipGraphMemAllocNodeGetParams(of: usize, out: Out<pool::NodeParameters>) => pool::node_parameters(out, of);
     hipGraphInstantiateWithFlags(out: Out<usize>, of: usize, flags: u64) => graph::instantiate(out, of, flags);
     hipGraphLaunch(it: usize, on: usize) => graph::launch(it, on);
+    hipGraphExecEventRecordNodeSetEvent(of: usize, node: usize, it: usize)
+        => graph::replace_node(of, node, move |stream| event::record_on(it, stream));
     hipGraphExecDestroy(it: usize) => graph::destroy_executable(it);
     hipGraphDestroy(it: usize) => graph::destroy(it);
     hipUserObjectCreate(

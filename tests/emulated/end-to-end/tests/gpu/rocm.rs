@@ -270,6 +270,24 @@ fn calls_stay_behind_a_replay_whatever_becomes_of_earlier_streams() {
     });
 }
 
+/// To destroy such a graph would wait for a hardware queue. The application makes two graphs here.
+#[test]
+fn the_graph_that_records_an_event_serves_the_next_communicator() {
+    passes_with(&[("EMULATED_FAIL", "hipGraphInstantiateWithFlags:4:999")], || {
+        for _ in 0..2 {
+            on_ranks(&config(), &["rocm", "host"], |rank| {
+                let (buffer, is_on_gpu) = (rank.upload(&[1u32]), rank.number() == 0);
+                let call = || rank.enqueue(&[sum(buffer, 1)]);
+                let graph = is_on_gpu.then(|| Graph::capture(&rank.stream, call).unwrap());
+                call().unwrap();
+                graph.map_or_else(|| call().unwrap(), |graph| graph.launch(&rank.stream));
+                assert_eq!(rank.download::<u32>(buffer, 1), [4]);
+            });
+            assert!(eventually(|| loaded_counter("rocm", "live_handles") == 0));
+        }
+    });
+}
+
 /// HIP would run these copies on the peer's null stream, behind its wait for their signal.
 #[test]
 fn host_buffers_reach_a_window_whose_owners_null_stream_waits() {
