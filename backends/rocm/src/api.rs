@@ -3,6 +3,7 @@
 #![allow(non_snake_case, non_upper_case_globals, clippy::too_many_arguments)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyccl_gpu_common::{Failure, FailureKind, Library, Outcome, explanation, output};
@@ -19,7 +20,9 @@ const LIBRARIES: [&str; 4] = [
 ];
 /// PyTorch's wheels load their own copy under this name.
 const UNVERSIONED: &str = "libamdhip64.so";
-const MAJOR_VERSIONS: [c_int; 2] = [6, 7];
+/// As major and minor. Each major version may change the binary interface. 6.0 breaks captures: it
+/// rejects edges that it has itself doubled, and ignores a thread's relaxed mode.
+const VERSIONS: Range<(c_int, c_int)> = (6, 1)..(8, 0);
 
 static API: OnceLock<Result<Api>> = OnceLock::new();
 
@@ -28,7 +31,10 @@ type GetLastError = unsafe extern "C" fn() -> hipError_t;
 type GetVersion = unsafe extern "C" fn(*mut c_int) -> hipError_t;
 
 anyccl_gpu_common::entry_points! {
-    Api for "HIP" { hipGetErrorName: Describe, hipGetErrorString: Describe, hipGetLastError: GetLastError }
+    Api for "HIP" {
+        major_version: c_int, hipGetErrorName: Describe, hipGetErrorString: Describe,
+        hipGetLastError: GetLastError
+    }
 
     hipGetDeviceCount(count: *mut c_int);
     hipGetDevicePropertiesR0600(properties: *mut hipDeviceProp_tR0600, device: c_int);
@@ -86,7 +92,7 @@ anyccl_gpu_common::entry_points! {
     hipGraphDestroy(graph: hipGraph_t);
     hipGraphInstantiateWithFlags(executable: *mut hipGraphExec_t, graph: hipGraph_t, flags: u64);
     hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
-    hipGraphExecDestroy(executable: hipGraphExec_t);
+    hipGraphExecEventRecordNodeSetEvent(executable: hipGraphExec_t, node: hipGraphNode_t, event: hipEvent_t);
     hipGraphAddEventRecordNode(
         node: *mut hipGraphNode_t, graph: hipGraph_t, dependencies: *const hipGraphNode_t,
         count: usize, event: hipEvent_t
@@ -121,13 +127,19 @@ impl Api {
         API.get_or_init(Self::load).as_ref().map_err(Error::clone)
     }
 
+    pub fn major_version(&self) -> c_int {
+        self.major_version
+    }
+
     fn load() -> Result<Self> {
         let library = open()?;
         // SAFETY: the signatures are those of `hip_runtime_api.h`.
         unsafe {
-            check_version(library.name, library.symbol("HIP", "hipRuntimeGetVersion")?)?;
+            let major_version =
+                check_version(library.name, library.symbol("HIP", "hipRuntimeGetVersion")?)?;
             Self::find(
                 library,
+                major_version,
                 library.symbol("HIP", "hipGetErrorName")?,
                 library.symbol("HIP", "hipGetErrorString")?,
                 library.symbol("HIP", "hipGetLastError")?,
@@ -169,8 +181,8 @@ fn open() -> Result<Library> {
     })
 }
 
-/// Each major version may change the binary interface.
-fn check_version(library: &str, get: GetVersion) -> Result<()> {
+/// Gives the major version.
+fn check_version(library: &str, get: GetVersion) -> Result<c_int> {
     // SAFETY: it only writes its answer.
     let version = output(|it| match unsafe { get(it) } {
         hipSuccess => Ok(()),
@@ -178,10 +190,10 @@ fn check_version(library: &str, get: GetVersion) -> Result<()> {
     });
     let version: c_int = version.map_err(unavailable)?;
     let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
-    if MAJOR_VERSIONS.contains(&major) {
-        return Ok(());
+    if VERSIONS.contains(&(major, minor)) {
+        return Ok(major);
     }
-    Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6 or 7 is needed")))
+    Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6.1 to 7.x is needed")))
 }
 
 pub const fn failure(call: &'static str, code: hipError_t) -> Failure {

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use emulated_driver::context::Context;
 use emulated_driver::copy::{self, Declared::Any};
 use emulated_driver::driver::machine;
 use emulated_driver::error::{Error, Result, check_flags, require};
 use emulated_driver::memory::{self, DEVICE_MAP, PORTABLE};
 use emulated_driver::out::Out;
+use emulated_driver::stream::Stream;
 use emulated_driver::{capture_state, ipc, stream};
 use emulated_machine::{Kind, Region, lock};
 
@@ -17,6 +19,8 @@ use crate::settings::settings;
 
 const FINE_GRAINED: u32 = 1;
 const UNCACHED: u32 = 3;
+const HOST_UNCACHED: u32 = 1 << 28;
+const REGISTER_UNCACHED: u32 = 1 << 31;
 const COHERENT: u32 = 1 << 30;
 const NON_COHERENT: u32 = 1 << 31;
 const DEFAULT_DIRECTION: u32 = 4;
@@ -44,7 +48,8 @@ pub fn incoherence(region: &Region, device: usize) -> Option<&'static str> {
     let is_coherent = match (region.kind, flags(region)) {
         (Kind::Device(home) | Kind::Imported(home), flags) => home == device || flags != 0,
         (Kind::Pinned, flags) => {
-            flags & NON_COHERENT == 0 && (flags == 0 || flags & (COHERENT | DEVICE_MAP) != 0)
+            flags & NON_COHERENT == 0
+                && (flags == 0 || flags & (COHERENT | DEVICE_MAP | HOST_UNCACHED) != 0)
         }
         (Kind::Registered, _) => true,
     };
@@ -62,8 +67,9 @@ pub fn free(address: usize) -> Result {
 
 /// Every device can use it, whatever the flags say.
 pub fn allocate_host(out: Out<usize>, bytes: usize, flags: u32) -> Result {
-    check_flags(flags, PORTABLE | DEVICE_MAP | COHERENT | NON_COHERENT)?;
-    require(!flags & (COHERENT | NON_COHERENT) != 0, Error::INVALID_VALUE)?;
+    const KINDS: u32 = COHERENT | NON_COHERENT | HOST_UNCACHED;
+    check_flags(flags, PORTABLE | DEVICE_MAP | KINDS)?;
+    require((flags & KINDS).count_ones() <= 1, Error::INVALID_VALUE)?;
     with_flags(out, flags, |out| memory::allocate_host(out, bytes, PORTABLE | DEVICE_MAP))
 }
 
@@ -72,7 +78,11 @@ pub fn allocate_host(out: Out<usize>, bytes: usize, flags: u32) -> Result {
 /// The range stays mapped until it is unregistered.
 pub unsafe fn register(address: usize, bytes: usize, flags: u32) -> Result {
     // SAFETY: The caller's promise.
-    unsafe { memory::register(address, bytes, flags | PORTABLE | DEVICE_MAP) }
+    unsafe {
+        memory::register(address, bytes, flags & !REGISTER_UNCACHED | PORTABLE | DEVICE_MAP)
+    }?;
+    lock(&FLAGS).extend(machine().memory.find(address).map(|region| (region.id, flags)));
+    Ok(())
 }
 
 pub fn export(out: Out<IpcHandle>, address: usize) -> Result {
@@ -93,6 +103,29 @@ pub fn import(out: Out<usize>, handle: IpcHandle, flags: u32) -> Result {
     })
 }
 
+/// `ihipMemcpyCommand` moves a copy that touches only one device to that device's null stream, unless
+/// the given stream is of that device. An import counts as its importer's.
+fn pass_owners_null_stream(ends: [usize; 2], on: usize) -> Result {
+    let owners = ends.map(|address| {
+        let region = machine().memory.find(address).filter(|it| it.kind.device().is_some())?;
+        Some(Context::get(region.owner).ok())
+    });
+    let owner = match owners {
+        [Some(Some(owner)), None] | [None, Some(Some(owner))] => owner,
+        [Some(Some(owner)), Some(Some(other))] if owner.device == other.device => owner,
+        _ => return Ok(()),
+    };
+    let stream = Stream::get_even_if_captured(on)?;
+    if owner.device != stream.context.device && capture_state::frontier(on).is_none() {
+        let null = Stream::legacy(owner);
+        for (first, second) in [(&*stream, &null), (&null, &*stream)] {
+            let point = first.run(|| ());
+            second.wait_until(move || point.reached());
+        }
+    }
+    Ok(())
+}
+
 /// A copy of pageable memory ends before the call returns, in either direction.
 ///
 /// # Safety
@@ -100,6 +133,7 @@ pub fn import(out: Out<usize>, handle: IpcHandle, flags: u32) -> Result {
 /// An address that the runtime does not know is `bytes` of the host's memory.
 pub unsafe fn copy(to: usize, from: usize, bytes: usize, kind: u32, on: Option<usize>) -> Result {
     require(kind <= DEFAULT_DIRECTION, INVALID_MEMCPY_DIRECTION)?;
+    pass_owners_null_stream([to, from], on.unwrap_or(stream::NULL))?;
     // SAFETY: The caller's promise.
     unsafe { copy::copy((to, Any), (from, Any), bytes, on) }?;
     let (on, is_pageable) = (on.unwrap_or(stream::NULL), machine().memory.find(from).is_none());

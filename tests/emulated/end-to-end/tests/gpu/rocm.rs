@@ -1,9 +1,12 @@
 //! Where HIP differs from CUDA.
 
+use std::alloc::{Layout, alloc};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyccl::hal::{Interconnect, MemoryKind};
+use anyccl::raw::Access;
 use anyccl::{Device, Runner, Stream, Transport};
 use emulated_graph::{Graph, vendor_call};
 use emulated_scenario::{aborts, passes, passes_with};
@@ -149,6 +152,42 @@ fn radeons_share_memory_only_with_themselves() {
     });
 }
 
+/// The flags are `hipHostMalloc`'s and `hipHostRegister`'s, beside portable and mapped.
+#[test]
+fn host_memory_is_uncached_on_gfx950_if_hip_can_do_that() {
+    const ACCESS_FLAGS: u32 = 16;
+    const UNCACHED: [usize; 2] = [1 << 28, 1 << 31];
+    const FINE_GRAINED: [usize; 2] = [1 << 30, 0];
+    for (chip, version, failures, expected) in [
+        ("gfx950", "70000000", "", UNCACHED),
+        // The backend's own slab comes first.
+        ("gfx950", "70000000", "hipHostMalloc:2:2,hipHostRegister:1:1", FINE_GRAINED),
+        ("gfx950", "60100000", "", FINE_GRAINED),
+        ("gfx942", "70000000", "", FINE_GRAINED),
+    ] {
+        let variables = [
+            ("EMULATED_AMD_CHIP", chip),
+            ("EMULATED_DRIVER_VERSION", version),
+            ("EMULATED_FAIL", failures),
+        ];
+        passes_with(&variables, || {
+            let (device, pages) = (open(0), Layout::from_size_align(1 << 16, 1 << 16).unwrap());
+            let allocated = device.hal().allocate(4, MemoryKind::Pinned).unwrap();
+            // SAFETY: they are whole pages, which are never freed.
+            let registered =
+                unsafe { device.hal().map_host(NonNull::new(alloc(pages)).unwrap(), pages.size()) };
+            let flags = [allocated, registered.unwrap()].map(|memory| {
+                let mut flags = 0usize;
+                let (which, place) = ([ACCESS_FLAGS], [&raw mut flags]);
+                let (which, place) = (which.as_ptr() as usize, place.as_ptr() as usize);
+                hip("hipDrvPointerGetAttributes", &[1, which, place, memory.as_ptr().addr()]);
+                flags & !3
+            });
+            assert_eq!(flags, expected);
+        });
+    }
+}
+
 #[test]
 fn the_links_are_xgmi_or_pcie() {
     for (xgmi, expected) in
@@ -229,6 +268,71 @@ fn calls_stay_behind_a_replay_whatever_becomes_of_earlier_streams() {
             assert_eq!(buffers.map(|it| rank.download::<u32>(it, 1)[0]), [2, 20, 200]);
         });
     });
+}
+
+/// To destroy such a graph would wait for a hardware queue. The application makes two graphs here.
+#[test]
+fn the_graph_that_records_an_event_serves_the_next_communicator() {
+    passes_with(&[("EMULATED_FAIL", "hipGraphInstantiateWithFlags:4:999")], || {
+        for _ in 0..2 {
+            on_ranks(&config(), &["rocm", "host"], |rank| {
+                let (buffer, is_on_gpu) = (rank.upload(&[1u32]), rank.number() == 0);
+                let call = || rank.enqueue(&[sum(buffer, 1)]);
+                let graph = is_on_gpu.then(|| Graph::capture(&rank.stream, call).unwrap());
+                call().unwrap();
+                graph.map_or_else(|| call().unwrap(), |graph| graph.launch(&rank.stream));
+                assert_eq!(rank.download::<u32>(buffer, 1), [4]);
+            });
+            assert!(eventually(|| loaded_counter("rocm", "live_handles") == 0));
+        }
+    });
+}
+
+/// HIP would run these copies on the peer's null stream, behind its wait for their signal.
+#[test]
+fn host_buffers_reach_a_window_whose_owners_null_stream_waits() {
+    const BYTES: usize = (1 << 20) + 12;
+    for (is_pinned, on_stream) in [(false, false), (false, true), (true, false), (true, true)] {
+        passes(|| {
+            on_ranks(&config(), &["rocm"; 2], |rank| {
+                let (window, sent) =
+                    (rank.comm.create_window(BYTES).unwrap(), pattern(0, BYTES / 4));
+                let (device, mut pageable) = (rank.comm.device(), vec![0u8; 2 * BYTES]);
+                let pinned = device.hal().allocate(2 * BYTES, MemoryKind::Pinned).unwrap();
+                let source = if is_pinned { pinned.as_ptr() } else { pageable.as_mut_ptr() };
+                // SAFETY: every device has it.
+                let null = unsafe { Stream::from_native(device, std::ptr::null_mut()) }.unwrap();
+                if rank.number() == 1 {
+                    window.enqueue_wait(0, 1, &null).unwrap();
+                }
+                rank.meet();
+                if rank.number() == 0 {
+                    let (bytes, peer, offset) = (BYTES, 1, 0);
+                    // SAFETY: the buffer has two such halves, and outlives the calls.
+                    unsafe {
+                        let destination = source.add(BYTES);
+                        source.copy_from(sent.as_ptr().cast(), BYTES);
+                        for access in [
+                            Access::Put { source, bytes, peer, offset, signal: None },
+                            Access::Get { destination, bytes, peer, offset },
+                            Access::Put { source, bytes: 4, peer, offset, signal: Some(0) },
+                        ] {
+                            window.submit(access, on_stream.then_some(&rank.stream)).unwrap();
+                        }
+                        rank.stream.synchronize().unwrap();
+                        let back = std::slice::from_raw_parts(destination, BYTES);
+                        assert!(back == bytemuck::cast_slice::<_, u8>(&sent));
+                    }
+                } else {
+                    null.synchronize().unwrap();
+                    assert!(
+                        rank.download::<u32>(window.view(1).unwrap().as_ptr(), BYTES / 4) == sent
+                    );
+                }
+                window.barrier().unwrap();
+            });
+        });
+    }
 }
 
 /// A wait is a launch too.
