@@ -32,7 +32,7 @@ type GetVersion = unsafe extern "C" fn(*mut c_int) -> hipError_t;
 
 anyccl_gpu_common::entry_points! {
     Api for "HIP" {
-        major_version: c_int, hipGetErrorName: Describe, hipGetErrorString: Describe,
+        version: (c_int, c_int), hipGetErrorName: Describe, hipGetErrorString: Describe,
         hipGetLastError: GetLastError
     }
 
@@ -127,19 +127,20 @@ impl Api {
         API.get_or_init(Self::load).as_ref().map_err(Error::clone)
     }
 
-    pub fn major_version(&self) -> c_int {
-        self.major_version
+    /// Major and minor.
+    pub fn version(&self) -> (c_int, c_int) {
+        self.version
     }
 
     fn load() -> Result<Self> {
         let library = open()?;
         // SAFETY: the signatures are those of `hip_runtime_api.h`.
         unsafe {
-            let major_version =
+            let version =
                 check_version(library.name, library.symbol("HIP", "hipRuntimeGetVersion")?)?;
             Self::find(
                 library,
-                major_version,
+                version,
                 library.symbol("HIP", "hipGetErrorName")?,
                 library.symbol("HIP", "hipGetErrorString")?,
                 library.symbol("HIP", "hipGetLastError")?,
@@ -181,8 +182,7 @@ fn open() -> Result<Library> {
     })
 }
 
-/// Gives the major version.
-fn check_version(library: &str, get: GetVersion) -> Result<c_int> {
+fn check_version(library: &str, get: GetVersion) -> Result<(c_int, c_int)> {
     // SAFETY: it only writes its answer.
     let version = output(|it| match unsafe { get(it) } {
         hipSuccess => Ok(()),
@@ -191,7 +191,7 @@ fn check_version(library: &str, get: GetVersion) -> Result<c_int> {
     let version: c_int = version.map_err(unavailable)?;
     let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
     if VERSIONS.contains(&(major, minor)) {
-        return Ok(major);
+        return Ok((major, minor));
     }
     Err(Error::Unavailable(format!("{library} is HIP {major}.{minor}, and 6.1 to 7.x is needed")))
 }

@@ -49,7 +49,7 @@ impl Hip {
         let device = |it: &Facts| Device {
             code: it.code().ok(),
             asks_for_uncached_host_memory: it.needs_uncached_host_memory()
-                && api.major_version() >= 7,
+                && api.version() >= (7, 0),
             resets: Resets::default(),
             peers: Mutex::default(),
         };

@@ -24,6 +24,7 @@ pub struct Facts {
     info: DeviceInfo,
     /// As in `gfx942`.
     chip: String,
+    hip_version: (c_int, c_int),
     compute_units: u32,
     pci_address: String,
     /// To each visible GPU, how many xGMI links lie on the way, if that is made of them.
@@ -66,6 +67,7 @@ impl Facts {
         Ok(Self {
             info: DeviceInfo::new(NAME, device as usize, name.trim(), uuid, memory),
             chip,
+            hip_version: api.version(),
             compute_units: properties.multiProcessorCount as u32,
             pci_address: text_in(&address),
             xgmi_hops: (0..count).map(xgmi_hops).collect(),
@@ -73,7 +75,14 @@ impl Facts {
     }
 
     pub fn code(&self) -> Result<CodeObjects> {
-        CodeObjects::for_chip(&self.chip).map_err(|error| Error::Unavailable(error.to_string()))
+        let Self { chip, hip_version: (major, minor), .. } = self;
+        let code = CodeObjects::for_chip(chip).map_err(|it| Error::Unavailable(it.to_string()))?;
+        if code.target.ends_with("-generic") && self.hip_version < (6, 4) {
+            let problem =
+                format!("the kernels for {chip} need HIP 6.4, and this is {major}.{minor}");
+            return Err(Error::Unavailable(problem));
+        }
+        Ok(code)
     }
 
     /// Whether fine-grained host memory is not enough for its kernels. RCCL refuses to run it on such.

@@ -189,6 +189,17 @@ fn host_memory_is_uncached_on_gfx950_if_hip_can_do_that() {
 }
 
 #[test]
+fn a_chip_whose_kernels_need_a_later_hip_is_refused_by_name() {
+    passes_with(
+        &[("EMULATED_AMD_CHIP", "gfx1201"), ("EMULATED_DRIVER_VERSION", "60342134")],
+        || {
+            let opened = anyccl::Device::open(&config().backend("rocm"));
+            assert_refused(opened.map(drop), "gfx1201 need HIP 6.4, and this is 6.3");
+        },
+    );
+}
+
+#[test]
 fn the_links_are_xgmi_or_pcie() {
     for (xgmi, expected) in
         [("1", ("xGMI", Interconnect::Mesh, 64)), ("0", ("PCIe", Interconnect::Bus, 32))]
