@@ -185,7 +185,8 @@ impl Streams {
         let mut states = self.submitter.states();
         states.relay();
         let loss = || states.all.values().find_map(|state| state.loss_before(mark));
-        if is_signalled { Ok(true) } else { loss().map_or(Ok(false), Err) }
+        let is_known = !states.all.values().any(|state| state.is_deferring(mark));
+        if is_signalled { Ok(is_known) } else { loss().map_or(Ok(false), Err) }
     }
 
     pub fn wait_for(&self, mark: &SharedEvent) -> Result<()> {
@@ -201,6 +202,10 @@ impl Streams {
             if start.elapsed() > limit {
                 return Ok(false);
             }
+        }
+        // The relay may have appended it, and have yet to note that.
+        while self.submitter.states().all.values().any(|state| state.is_deferring(mark)) {
+            std::thread::yield_now();
         }
         self.catch_up();
         Ok(true)

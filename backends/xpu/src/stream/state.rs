@@ -89,7 +89,7 @@ impl StreamState {
     }
 
     pub fn push(&mut self, done: SharedEvent, order: u64, kept: Kept, store: Option<Count>) {
-        if self.backlog.front().is_some_and(|deferred| Arc::ptr_eq(&deferred.done, &done)) {
+        if self.is_deferring(&done) {
             self.backlog.pop_front();
         }
         self.submissions.push_back(Submission { done, order, _kept: kept });
@@ -125,6 +125,11 @@ impl StreamState {
             _ if self.failure.is_some() => (Work::Mark, done.clone()),
             work => (work, done.clone()),
         })
+    }
+
+    /// Whether the work with this event is deferred. It may have run all the same, if it is being appended.
+    pub fn is_deferring(&self, done: &SharedEvent) -> bool {
+        self.backlog.front().is_some_and(|deferred| Arc::ptr_eq(&deferred.done, done))
     }
 
     pub fn has_backlog(&self) -> bool {

@@ -108,7 +108,7 @@ impl Submitter {
         kept: &mut Kept,
     ) -> Result<()> {
         let (api, list) = (self.context.driver.api, list_of(stream));
-        let (mut awaited, mut store) = (None, None);
+        let (mut awaited, mut store, is_mark) = (None, None, matches!(work, Work::Mark));
         match work {
             Work::Command(append) => {
                 // SAFETY: the stream's state keeps the list, and we hold its lock.
@@ -144,8 +144,9 @@ impl Submitter {
                 self.update(stream, |state, _| state.withdraw_gate(event));
             }
             // The stream can go on if a command that was appended still comes before later ones.
+            // No event follows this barrier, so it must not be the last before the list is given back.
             // SAFETY: as above.
-            if unsafe { barrier(api, list, None, None) }.is_err() {
+            if !is_mark && unsafe { barrier(api, list, None, None) }.is_err() {
                 self.update(stream, |state, _| state.fail(failure.into()));
             }
             return Err(failure.into());
