@@ -1,6 +1,6 @@
 //! What the emulated CUDA driver and the emulated HIP runtime share, in CUDA's terms and codes.
 //!
-//! Each library describes itself in a [`vendor::Vendor`], and [exports](exports) its calls. Where HIP
+//! Each library describes itself in a [`vendor::Vendor`], and [exports] its calls. Where HIP
 //! differs, its own crate says so. `docs/internals/emulation.md` lists the rules.
 
 #![expect(
