@@ -43,7 +43,7 @@ impl Communicator {
 }
 
 impl Registration {
-    /// What its peers know their mappings of it by, if any has one.
+    /// What its peers know their mappings of it by, if they have any.
     pub(crate) fn id(&self) -> Option<NonZeroU64> {
         self.0.as_ref().map(|it| it.id)
     }

@@ -22,21 +22,19 @@ pub struct Registered {
 }
 
 impl Registered {
-    /// Has the peers map as many of `pieces` as they can, the first under `id`. `None` if none has mapped any.
+    /// Has the peers map as many of `pieces` as they can, the first under `id`.
     pub fn new(
         (endpoint, device): (&Endpoint, &Arc<dyn Device>),
         id: NonZeroU64,
         pieces: impl Iterator<Item = (Range<usize>, ExportedMemory)>,
         owner: Option<Arc<dyn Send + Sync>>,
-    ) -> Option<Self> {
+    ) -> Self {
         let mut pieces = pieces.peekable();
         let mut offers = pieces.peek().map_or(Vec::new(), |_| endpoint.offer());
         let mapped = pieces.enumerate().map_while(|(nth, (range, memory))| {
             Offer::extend(&mut offers, nth, &memory, (nth == 0).then_some(id)).then_some(range)
         });
-        // A peer that has not answered may yet map one, so the owner is let go in the usual way.
-        Some(Self { device: device.clone(), pieces: mapped.collect(), offers, owner })
-            .filter(|it| !it.pieces.is_empty())
+        Self { device: device.clone(), pieces: mapped.collect(), offers, owner }
     }
 
     /// The peer's address for some bytes, if it has them in one piece.

@@ -75,7 +75,7 @@ impl Registration {
             return None;
         }
         let id = NonZeroU64::MIN | RandomState::new().hash_one(std::process::id());
-        let buffer = Registered::new((&context.endpoint, &context.device), id, pieces, owner)?;
+        let buffer = Registered::new((&context.endpoint, &context.device), id, pieces, owner);
         let buffers = context.registered.clone();
         Some(Self { key: buffers.insert(range, buffer), buffers, id })
     }

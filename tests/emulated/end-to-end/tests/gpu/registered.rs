@@ -113,20 +113,6 @@ fn a_peers_view_outlasts_the_registration_of_a_window() {
     });
 }
 
-#[test]
-fn memory_that_no_peer_maps_is_not_registered() {
-    for (peer_access, is_registered) in [("1", true), ("0", false)] {
-        passes_with(&[("EMULATED_PEER_ACCESS", peer_access)], || {
-            on_ranks(&config(), &["cuda"; 2], |rank| {
-                let memory = Arc::new(rank.comm.device().allocate(4 * PART).unwrap());
-                let registration = rank.comm.register(&memory).unwrap();
-                assert_eq!(format!("{registration:?}") != "Registration(None)", is_registered);
-                rank.meet();
-            });
-        });
-    }
-}
-
 /// Only the slice that lies in two pieces is staged. An ordinary allocation of the application's all is.
 #[test]
 fn nor_does_one_on_an_expandable_segment() {
