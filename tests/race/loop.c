@@ -1,139 +1,144 @@
 /* The one timing loop for every library.
  *
- *     loop FILE COLLECTIVE BYTES [COLLECTIVE BYTES...]
+ *     loop FILE CELL BYTES [CELL BYTES...]
  *
- * BYTES is the size of the larger buffer. For each pair, rank 0 prints it and three times in
- * microseconds: a call, and a bare cache-line exchange before and after. The exchange goes through
- * FILE. */
-#include "library.h"
+ * A CELL is a call from cell.h, and any of these after commas, as in all_reduce,f64,max,fresh:
+ *
+ *     a form, a type, an operator   by default blocking, f32 and sum
+ *     in_place
+ *     xN      N calls, each on buffers of its own, and then one wait
+ *     fresh   every cache line of the input is written before each call, within the time
+ *     +S+R    the input starts S bytes into a page, and the result R
+ *     mean    the mean of half a second, in place of the median of batches
+ *
+ * BYTES is the size of a call's larger buffer. For each pair that the library has a call for, rank 0
+ * prints it and three times in microseconds: the cell, and a bare cache-line exchange before and
+ * after. The exchange goes through FILE, unless that is "-". RACE_BATCH sets a batch's microseconds. */
+#include "cell.h"
 #include "timing.h"
 
-enum { POISON = -1, HOPELESS_MICROSECONDS = 200000 };
+enum { LINE = 64, MEAN_MICROSECONDS = 500000, HOPELESS_MICROSECONDS = 200000, FEWEST_BATCHES = 3 };
 
-typedef enum {
-    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, SEND_RECV, STREAM_ALL_REDUCE,
-    COLLECTIVES
-} Collective;
-static const char *const NAMES[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
-                                    "broadcast", "send_recv", "stream_all_reduce"};
+static double batch_microseconds = BATCH_MICROSECONDS;
 
-typedef struct {
-    Collective collective;
-    size_t count, send_count, recv_count;
-    float *send, *recv;
-} Cell;
-
-static int rank, ranks, next, previous;
-
-static void fail(const char *problem, const char *name) {
-    fprintf(stderr, "rank %d: %s: %s\n", rank, name, problem);
-    exit(1);
+static inline void count_parts(Cell *cell) {
+    Call *call = &cell->call;
+    size_t sent = 0, received = 0;
+    cell->step++;
+    for (int peer = 0; peer < ranks; peer++) {
+        call->sent.offsets[peer] = sent;
+        call->received.offsets[peer] = received;
+        sent += call->sent.counts[peer] = part(cell, rank, peer);
+        received += call->received.counts[peer] = part(cell, peer, rank);
+    }
+    call->count = call->sent.counts[rank];
 }
 
-/* Small whole numbers, so that a sum is exact in any order. */
-static float input(int owner, size_t index) { return (float)((index * 7 + (size_t)owner * 13) % 251); }
-
-static float sum(size_t index) {
-    float total = 0;
-    for (int owner = 0; owner < ranks; owner++) total += input(owner, index);
-    return total;
-}
-
-static float expected(const Cell *cell, size_t index, int root) {
-    size_t own_part = (size_t)rank * cell->count;
-    int owner = (int)(index / cell->count);
-    switch (cell->collective) {
-    case ALL_REDUCE:
-    case STREAM_ALL_REDUCE: return sum(index);
-    case SEND_RECV: return input(previous, index);
-    case ALL_GATHER: return input(owner, index % cell->count);
-    case REDUCE_SCATTER: return sum(own_part + index);
-    case ALL_TO_ALL: return input(owner, own_part + index % cell->count);
-    default: return input(root, index);
+static inline void write_input(const Cell *cell) {
+    for (size_t nth = 0; nth < cell->call.length; nth++) {
+        volatile char *input = cell->call.send + nth * cell->call.stride;
+        for (size_t at = 0; at < cell->send_bytes; at += LINE) input[at] = input[at];
     }
 }
 
-static inline void call(const Cell *cell, int root) {
-    switch (cell->collective) {
-    case ALL_REDUCE: library_all_reduce(cell->send, cell->recv, cell->count); break;
-    case ALL_GATHER: library_all_gather(cell->send, cell->recv, cell->count); break;
-    case REDUCE_SCATTER: library_reduce_scatter(cell->send, cell->recv, cell->count); break;
-    case ALL_TO_ALL: library_all_to_all(cell->send, cell->recv, cell->count); break;
-    case SEND_RECV: library_send_recv(cell->send, next, cell->recv, previous, cell->count); break;
-    case STREAM_ALL_REDUCE: library_stream_all_reduce(cell->send, cell->recv, cell->count); break;
-    default: library_broadcast(cell->recv, cell->count, root);
-    }
+static inline void make(Cell *cell) {
+    if (SHAPES[cell->call.kind].is_uneven) count_parts(cell);
+    if (cell->is_fresh && has_input(&cell->call)) write_input(cell);
+    library_call(&cell->call);
 }
 
-static void check(const Cell *cell, int root) {
-    int holds_input = cell->collective == BROADCAST && rank == root;
-    for (size_t i = 0; i < cell->recv_count; i++) cell->recv[i] = holds_input ? input(rank, i) : POISON;
-    call(cell, root);
-    for (size_t i = 0; i < cell->recv_count; i++)
-        if (cell->recv[i] != expected(cell, i, root)) fail("wrong result", NAMES[cell->collective]);
+static void barrier(void) { library_call(&(Call){.kind = BARRIER, .length = 1}); }
+
+static void check(Cell *cell, int root) {
+    cell->call.root = root;
+    prepare(cell);
+    /* A put does not wait for its target. */
+    barrier();
+    make(cell);
+    verify(cell);
 }
 
 /* The mean over the ranks, which all of them get, so that all choose the same number of calls. */
-static double time_of(const Cell *cell, long calls) {
-    library_barrier();
+static double time_of(Cell *cell, long calls) {
+    barrier();
     double start = microseconds();
-    /* A broadcast's root rotates, so that no rank can run ahead. */
-    int root = 0;
     for (long i = 0; i < calls; i++) {
-        call(cell, root);
-        if (++root == ranks) root = 0;
+        /* The root rotates, so that no rank can run ahead. */
+        if (++cell->call.root == ranks) cell->call.root = 0;
+        make(cell);
     }
     float own = (float)(microseconds() - start), total;
-    library_all_reduce(&own, &total, 1);
+    library_call(&(Call){.kind = ALL_REDUCE, .count = 1, .send = (char *)&own, .recv = (char *)&total, .length = 1});
     return (double)total / ranks;
 }
 
-static float *allocate(size_t count) {
+/* It is kept for the next cell, since faulting pages in would take longer than timing them. */
+typedef struct {
     void *memory;
-    if (posix_memalign(&memory, PAGE, count * sizeof(float)) != 0) fail("out of memory", "loop");
-    return memory;
+    size_t bytes;
+} Buffer;
+
+static char *reserve(Buffer *buffer, size_t offset, size_t bytes) {
+    if (buffer->bytes <= offset + bytes) {
+        free(buffer->memory);
+        buffer->bytes = offset + bytes + PAGE;
+        if (posix_memalign(&buffer->memory, PAGE, buffer->bytes) != 0) fail("out of memory", "loop");
+    }
+    return (char *)buffer->memory + offset;
 }
 
-static void measure(Collective collective, size_t bytes, Line *lines) {
-    size_t whole = bytes / sizeof(float);
-    int has_parts = collective == ALL_GATHER || collective == REDUCE_SCATTER || collective == ALL_TO_ALL;
-    Cell cell = {.collective = collective, .count = has_parts ? whole / (size_t)ranks : whole};
-    if (cell.count == 0) cell.count = 1;
-    if (has_parts || whole == 0) whole = cell.count * (has_parts ? (size_t)ranks : 1);
-    cell.send_count = collective == ALL_GATHER ? cell.count : whole;
-    cell.recv_count = collective == REDUCE_SCATTER ? cell.count : whole;
-    cell.send = allocate(cell.send_count);
-    cell.recv = allocate(cell.recv_count);
-    for (size_t i = 0; i < cell.send_count; i++) cell.send[i] = input(rank, i);
+static void lay_out(Cell *cell, size_t bytes) {
+    static Buffer inputs, results;
+    Call *call = &cell->call;
+    int scatters = SHAPES[call->kind].scatters, gathers = SHAPES[call->kind].source == EACH;
+    size_t width = WIDTHS[call->type], parts = scatters || gathers ? (size_t)ranks : 1;
+    call->count = cell->count = bytes < width * parts ? 1 : bytes / width / parts;
+    call->stride = cell->count * width * parts;
+    cell->send_bytes = scatters ? call->stride : cell->count * width;
+    size_t all = call->length * call->stride;
+    call->recv = call->kind == PUT_SIGNAL ? library_open_window(all) : reserve(&results, cell->recv_offset, all);
+    if (!call->in_place) call->send = reserve(&inputs, cell->send_offset, all);
+    else call->send = call->recv + (gathers && !scatters ? (size_t)rank * cell->send_bytes : 0);
+}
+
+static void measure(const char *name, size_t bytes, Line *lines) {
+    size_t arrays[4][ranks];
+    Cell cell = parse(name);
+    Kind kind = cell.call.kind;
+    if (!library_has(&cell.call)) return;
+    cell.call.sent = (Parts){arrays[0], arrays[1]};
+    cell.call.received = (Parts){arrays[2], arrays[3]};
+    lay_out(&cell, bytes);
 
     check(&cell, 0);
-    long calls = collective == BROADCAST ? ranks : 1;
-    double first;
-    while ((first = time_of(&cell, calls)) < BATCH_MICROSECONDS) calls *= 2;
-    double before = time_exchange(lines, rank), times[BATCHES];
-    /* A library that only spins takes seconds for a call when ranks outnumber cores. */
-    int batches = first / (double)calls > HOPELESS_MICROSECONDS ? 1 : BATCHES;
-    for (int batch = 0; batch < BATCHES; batch++)
-        times[batch] = batch < batches ? time_of(&cell, calls) / (double)calls : times[0];
+    long calls = SHAPES[kind].source == ROOT || SHAPES[kind].to_root ? ranks : 1;
+    double first, spent = 0, times[BATCHES];
+    while ((first = time_of(&cell, calls)) < batch_microseconds) calls *= 2;
+    double before = time_exchange(lines, rank), time;
+    int batches = 0;
+    if (cell.wants_mean) {
+        for (; spent < MEAN_MICROSECONDS; batches++) spent += time_of(&cell, calls);
+        time = spent / batches;
+    } else {
+        /* A library that only spins takes seconds for a call when ranks outnumber cores. */
+        int fewest = first / (double)calls > HOPELESS_MICROSECONDS ? 1 : FEWEST_BATCHES;
+        while (batches < fewest || (batches < BATCHES && spent < BATCHES * batch_microseconds))
+            spent += times[batches++] = time_of(&cell, calls);
+        time = median(times, batches);
+    }
     double after = time_exchange(lines, rank);
     check(&cell, ranks - 1);
 
-    free(cell.send);
-    free(cell.recv);
-    if (rank == 0) printf("%s %zu %.4f %.4f %.4f\n", NAMES[collective], bytes, median(times), before, after);
+    if (kind == PUT_SIGNAL) library_close_window();
+    if (rank == 0) printf("%s %zu %.4f %.4f %.4f\n", name, bytes, time / (double)calls, before, after);
 }
 
 int main(int argc, char **argv) {
+    const char *batch = getenv("RACE_BATCH");
+    if (batch) batch_microseconds = atof(batch);
     library_start(&rank, &ranks);
-    next = (rank + 1) % ranks;
-    previous = (rank + ranks - 1) % ranks;
     Line *lines = map_lines(argc > 1 ? argv[1] : "-");
-    for (int arg = 2; arg + 1 < argc; arg += 2) {
-        Collective collective = 0;
-        while (collective < COLLECTIVES && strcmp(argv[arg], NAMES[collective]) != 0) collective++;
-        if (collective == COLLECTIVES) fail("unknown collective", argv[arg]);
-        measure(collective, strtoull(argv[arg + 1], NULL, 10), lines);
-    }
+    for (int arg = 2; arg + 1 < argc; arg += 2) measure(argv[arg], strtoull(argv[arg + 1], NULL, 10), lines);
     library_stop();
     return 0;
 }

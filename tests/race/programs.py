@@ -130,6 +130,7 @@ def open_mpi(ranks: int, transport: str = "shm") -> Command:
     # Its data and its launcher stay off the network.
     carriers = {"shm": "self,sm", "tcp": "self,tcp"}[transport]
     flags = ["--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", carriers]
+    flags += ["--mca", "osc", "sm"]
     flags += ["--mca", "btl_tcp_if_include", "lo", "--prtemca", "if_include", "lo"]
     # It counts physical cores, and refuses more ranks than that unless it is told otherwise.
     if ranks > len(os.sched_getaffinity(0)):

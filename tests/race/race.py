@@ -31,7 +31,7 @@ SIZES = [16, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 # Round sizes, and just past them, where one more slice or another algorithm starts.
 ROUND_SIZES = [*(1 << power for power in range(4, 25)), 3 << 20, 6 << 20, 12 << 20]
 FINE_SIZES = [size + extra for size in ROUND_SIZES for extra in (0, 8)]
-CALLS = ["send_recv", "stream_all_reduce"]
+CALLS = ["send_recv", "all_reduce,stream"]
 SUM = ["all_reduce"]
 PAGE = ROOT / "docs" / "reference" / "performance.md"
 

@@ -138,9 +138,9 @@ static void race(const char *name, size_t bytes, Loop *const loops[], int loop_c
         }
     double after = time_exchange(lines, rank);
     for (int nth = 1; nth < loop_count; nth++)
-        if (median(times[nth]) < floor) floor = median(times[nth]);
+        if (median(times[nth], BATCHES) < floor) floor = median(times[nth], BATCHES);
     if (rank != 0) return;
-    printf("anyccl %s %zu %.4f %.4f %.4f\n", name, bytes, median(times[0]), before, after);
+    printf("anyccl %s %zu %.4f %.4f %.4f\n", name, bytes, median(times[0], BATCHES), before, after);
     printf("floor %s %zu %.4f %.4f %.4f\n", name, bytes, floor, before, after);
 }
 

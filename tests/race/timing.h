@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { BATCHES = 9, BATCH_MICROSECONDS = 10000, EXCHANGES = 5000, PAGE = 4096 };
+enum { BATCHES = 9, BATCH_MICROSECONDS = 10000, EXCHANGES = 500, PAGE = 4096 };
 
 static double microseconds(void) {
     struct timespec now;
@@ -20,9 +20,9 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double median(double times[BATCHES]) {
-    qsort(times, BATCHES, sizeof *times, ascending);
-    return times[BATCHES / 2];
+static double median(double *times, int count) {
+    qsort(times, (size_t)count, sizeof *times, ascending);
+    return (times[(count - 1) / 2] + times[count / 2]) / 2;
 }
 
 typedef struct {
@@ -51,5 +51,5 @@ static double time_exchange(Line *lines, int rank) {
         }
         times[batch] = (microseconds() - start) / EXCHANGES;
     }
-    return median(times);
+    return median(times, BATCHES);
 }
