@@ -1,5 +1,6 @@
 //! How a thread waits for memory that something else will write: spin, then yield, then sleep.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Yielding answers within microseconds but keeps a core busy, so it ends after this long.
@@ -7,6 +8,35 @@ const YIELD_FOR: Duration = Duration::from_micros(500);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 /// A sleep lasts this fraction of the wait so far, which bounds what oversleeping adds to it.
 const SLEEP_FRACTION: u32 = 8;
+
+/// A yield that lasts this long has given a whole time slice to a thread that does not yield back.
+const TIME_SLICE: Duration = Duration::from_micros(700);
+/// How long a thread then goes without yielding. It doubles for as long as its core stays busy.
+const SHORTEST_REST: Duration = Duration::from_millis(4);
+const LONGEST_REST: Duration = Duration::from_millis(512);
+
+thread_local! {
+    static REST: Cell<Option<Rest>> = const { Cell::new(None) };
+}
+
+/// A time in which a thread does not yield.
+#[derive(Clone, Copy, Debug)]
+struct Rest {
+    end: Instant,
+    length: Duration,
+}
+
+impl Rest {
+    /// The thread's rest after a yield from `start` to `end`.
+    fn after_yield(last: Option<Self>, start: Instant, end: Instant) -> Option<Self> {
+        if end - start < TIME_SLICE {
+            return last;
+        }
+        let recent = last.filter(|last| start - last.end < last.length);
+        let length = recent.map_or(SHORTEST_REST, |it| LONGEST_REST.min(2 * it.length));
+        Some(Self { end: end + length, length })
+    }
+}
 
 /// What a waiter should do before it looks again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,10 +90,30 @@ impl Backoff {
     fn yield_or_sleep(&mut self) -> Pause {
         let now = Instant::now();
         let waited = now - *self.since.get_or_insert(now);
-        if waited < YIELD_FOR {
+        let rest = REST.get();
+        if waited < YIELD_FOR && rest.is_none_or(|rest| rest.end <= now) {
             std::thread::yield_now();
+            REST.set(Rest::after_yield(rest, now, Instant::now()));
             return Pause::Done;
         }
         Pause::Sleep((waited / SLEEP_FRACTION).max(SHORTEST_SLEEP))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_yields_ever_more_seldom_while_that_costs_it_a_time_slice() {
+        let (slice, mut now, mut rest) = (Duration::from_millis(3), Instant::now(), None);
+        assert!(Rest::after_yield(rest, now, now + TIME_SLICE / 2).is_none());
+        let mut milliseconds = Vec::new();
+        for idle in [0, 0, 0, 0, 0, 0, 0, 0, 0, 600, 0].map(Duration::from_millis) {
+            rest = Rest::after_yield(rest, now + idle, now + idle + slice);
+            now = rest.unwrap().end;
+            milliseconds.push(rest.unwrap().length.as_millis());
+        }
+        assert_eq!(milliseconds, [4, 8, 16, 32, 64, 128, 256, 512, 512, 4, 8]);
     }
 }

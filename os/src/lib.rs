@@ -9,6 +9,7 @@ mod fork;
 mod mutex;
 mod pages;
 mod pci;
+mod prefetch;
 mod random;
 mod readable;
 mod signals;
@@ -20,8 +21,9 @@ pub use fork::{
     ForkStage, GlobalGuard, Local, Origin, identity_of, lock_global, on_fork, withhold,
 };
 pub use mutex::lock;
-pub use pages::{Pages, prefetch_for_writing};
+pub use pages::Pages;
 pub use pci::PciDevices;
+pub use prefetch::{prefetch_for_reading, prefetch_for_writing};
 pub use random::random;
 pub use readable::cpu_can_read;
 pub use signals::{keeping_signal_handlers, with_signals_blocked, without_sigpipe};

@@ -11,18 +11,20 @@ const REMEMBERED_PAGES: usize = 4096;
 static SEEN: [AtomicUsize; REMEMBERED_PAGES] = [const { AtomicUsize::new(0) }; REMEMBERED_PAGES];
 
 /// Whether the CPU can read `ptr`. A no is certain. A yes may be from before the page was unmapped.
-#[inline]
+#[inline(always)]
 pub fn cpu_can_read(ptr: *const u8) -> bool {
     let (seen, last) =
         (&SEEN[ptr.addr() / PAGE_BYTES % REMEMBERED_PAGES], ptr.addr() | (PAGE_BYTES - 1));
-    seen.load(Ordering::Relaxed) == last || {
-        let can_read = ask_the_kernel(ptr);
-        seen.store(if can_read { last } else { 0 }, Ordering::Relaxed);
-        can_read
-    }
+    seen.load(Ordering::Relaxed) == last || ask_and_remember(ptr, seen, last)
 }
 
 #[cold]
+fn ask_and_remember(ptr: *const u8, seen: &AtomicUsize, last: usize) -> bool {
+    let can_read = ask_the_kernel(ptr);
+    seen.store(if can_read { last } else { 0 }, Ordering::Relaxed);
+    can_read
+}
+
 fn ask_the_kernel(ptr: *const u8) -> bool {
     let down_to = |unit: usize| ptr.map_addr(|address| address & !(unit - 1)).cast::<c_void>();
     // SAFETY: neither call changes anything. The first reads no bytes, so memory checkers accept it,

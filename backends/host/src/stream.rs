@@ -72,7 +72,6 @@ impl StreamCommand {
     ///
     /// As for [`Stream::submit`].
     unsafe fn run(&self, aborted: &AtomicBool) {
-        let mut backoff = Backoff::new(SPINS);
         // SAFETY: the command's addresses are valid.
         unsafe {
             match self {
@@ -85,13 +84,7 @@ impl StreamCommand {
                     kernels().reduce(reduction, sources, sinks, *count);
                 }
                 Self::WaitFor(point) => point.queue.wait_for(point.commands, Some(aborted)),
-                Self::Signal { .. } | Self::Wait { .. } => {
-                    while !self.try_at_once() && !aborted.load(Relaxed) {
-                        if let Pause::Sleep(time) = backoff.pause() {
-                            thread::park_timeout(time.min(LONGEST_SLEEP));
-                        }
-                    }
-                }
+                Self::Signal { .. } | Self::Wait { .. } => unreachable!("they are done at once"),
             }
         }
     }
@@ -130,6 +123,8 @@ struct Queue {
 #[derive(Default)]
 struct State {
     commands: VecDeque<StreamCommand>,
+    /// The worker has taken a command out, and has yet to pass it.
+    is_running: bool,
     /// Notifying is a system call, which is spared when nobody sleeps.
     sleepers: usize,
 }
@@ -145,49 +140,97 @@ impl Queue {
 
     /// Waits until so many commands have passed, or until `give_up` is set.
     fn wait_for(&self, commands: u64, give_up: Option<&AtomicBool>) {
-        let is_over =
-            || self.has_passed(commands) || give_up.is_some_and(|flag| flag.load(Relaxed));
+        let has_given_up = || give_up.is_some_and(|flag| flag.load(Relaxed));
         let mut backoff = Backoff::new(SPINS);
-        while backoff.pause() == Pause::Done {
-            if is_over() {
+        loop {
+            if self.help_pass(commands) || has_given_up() {
                 return;
+            }
+            if backoff.pause() != Pause::Done {
+                break;
             }
         }
         // Nothing notifies this queue of `give_up`.
         let patience = if give_up.is_some() { LONGEST_SLEEP } else { Duration::MAX };
         let mut state = lock(&self.state);
         state.sleepers += 1;
-        while !is_over() {
+        while !(self.has_passed(commands) || has_given_up()) {
             let woken = self.progress.wait_timeout(state, patience);
             (state, _) = woken.unwrap_or_else(PoisonError::into_inner);
         }
         state.sleepers -= 1;
     }
 
+    /// As [`has_passed`](Self::has_passed), for a thread that waits. It does what takes no time itself, since
+    /// the worker may be asleep, or waiting for this very core.
+    fn help_pass(&self, commands: u64) -> bool {
+        if !self.has_passed(commands)
+            && let Ok(mut state) = self.state.try_lock()
+        {
+            self.pass_at_once(&mut state);
+        }
+        self.has_passed(commands)
+    }
+
+    fn pass_at_once(&self, state: &mut State) {
+        // After an abort even signals are skipped: they would announce data that is not there.
+        // SAFETY: `Stream::submit` was promised that the command's addresses are valid.
+        let is_done =
+            |it: &StreamCommand| self.aborted.load(Relaxed) || unsafe { it.try_at_once() };
+        while !state.is_running && state.commands.front().is_some_and(is_done) {
+            state.commands.pop_front();
+            self.pass(state);
+        }
+    }
+
+    fn pass(&self, state: &State) {
+        self.passed.fetch_add(1, Release);
+        if state.sleepers > 0 {
+            self.progress.notify_all();
+        }
+    }
+
     /// The worker's life: it ends when the stream is closed and empty.
     fn serve(&self) {
-        while let Some(command) = self.next_command() {
-            // After an abort even signals are skipped: they would announce data that is not there.
-            if !self.aborted.load(Relaxed) {
-                // SAFETY: `Stream::submit` was promised that the command's addresses are valid.
-                unsafe { command.run(&self.aborted) };
+        let (mut backoff, mut passed) = (Backoff::new(SPINS), 0);
+        loop {
+            let is_closed = self.closed.load(Acquire);
+            let is_idle = self.is_idle();
+            if is_idle && is_closed {
+                return;
             }
-            let state = lock(&self.state);
-            self.passed.fetch_add(1, Release);
-            if state.sleepers > 0 {
-                self.progress.notify_all();
+            if !is_idle {
+                self.run_next();
+            }
+            let before = std::mem::replace(&mut passed, self.passed.load(Relaxed));
+            if passed != before {
+                backoff.reset();
+            } else if let Pause::Sleep(time) = backoff.pause() {
+                if is_idle {
+                    thread::park();
+                    backoff.reset();
+                } else {
+                    thread::park_timeout(time.min(LONGEST_SLEEP));
+                }
             }
         }
     }
 
-    fn next_command(&self) -> Option<StreamCommand> {
-        let mut backoff = Backoff::new(SPINS);
-        while self.is_idle() && !self.closed.load(Acquire) {
-            if let Pause::Sleep(_) = backoff.pause() {
-                thread::park();
-            }
+    /// A wait for a counter stays in the queue, for whichever thread sees it end.
+    fn run_next(&self) {
+        let mut state = lock(&self.state);
+        self.pass_at_once(&mut state);
+        if matches!(state.commands.front(), Some(StreamCommand::Wait { .. })) {
+            return;
         }
-        lock(&self.state).commands.pop_front()
+        let Some(command) = state.commands.pop_front() else { return };
+        state.is_running = true;
+        drop(state);
+        // SAFETY: `Stream::submit` was promised that the command's addresses are valid.
+        unsafe { command.run(&self.aborted) };
+        let mut state = lock(&self.state);
+        state.is_running = false;
+        self.pass(&state);
     }
 }
 
@@ -230,7 +273,7 @@ impl Stream {
     }
 
     pub fn query(&self) -> Result<bool> {
-        let is_idle = self.queue.is_idle();
+        let is_idle = self.queue.help_pass(self.queue.submitted.load(Acquire));
         self.status().map(|()| is_idle)
     }
 

@@ -39,6 +39,7 @@ mod check;
 mod communicator;
 mod config;
 mod device;
+mod dispatch;
 mod join;
 mod local_reduce;
 mod matching;

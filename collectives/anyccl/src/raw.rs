@@ -13,21 +13,21 @@
 //! # Ok::<(), anyccl::Error>(())
 //! ```
 
-use std::sync::mpsc;
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use anyccl_exec::call::Call;
 use anyccl_exec::stream::Observer;
-use anyccl_exec::{OnEnd, Request, Waiter, host, submit};
+use anyccl_exec::{OnEnd, Request, host};
 
-#[doc(hidden)]
-pub use crate::check::KnownMemory;
-use crate::check::{check, check_in_group};
+use crate::check::{KnownMemory, admit, check, check_in_group};
+use crate::dispatch::Checked;
 use crate::matching::Receive;
 use crate::selector::estimate;
-use crate::vendor::{self, VendorRuntime};
+use crate::vendor::VendorRuntime;
 pub use crate::window::Access;
-use crate::{Communicator, Error, Result, Stream};
+use crate::{Communicator, Error, ReduceOp, Result, Stream};
 
 impl Communicator {
     /// Gives the error with which [`submit`](Self::submit) would refuse a call, without making it.
@@ -35,15 +35,20 @@ impl Communicator {
         check(&self.context, call).map(drop)
     }
 
-    /// As [`check`](Self::check), for a call that is to join [a group](Group::knowing) later.
-    #[doc(hidden)]
-    pub fn check_in_group(
-        &self,
-        call: &Call<'_>,
-        stream: Option<&Stream>,
+    /// Checks a call as one of a group. It also gives the vendor's library, if the call goes there.
+    #[inline(always)]
+    fn request<'a>(
+        &'a self,
+        call: Call<'a>,
+        stream: Option<&'a Stream>,
         known: &mut KnownMemory,
-    ) -> Result<()> {
-        check_in_group(&self.context, call, stream.map(|it| &it.ordered), known).map(drop)
+    ) -> Result<(Request<'a>, Option<&'a VendorRuntime>)> {
+        let (context, progress, ordered) =
+            (&self.context, &*self.progress, stream.map(|it| &it.ordered));
+        let extents = check_in_group(context, &call, ordered, known)?;
+        stream.map_or(Ok(()), |stream| Error::check_not_forked(stream.origin))?;
+        let vendor = self.vendor.as_deref().filter(|vendor| vendor.takes(&call, extents));
+        Ok((Request { context, progress, call, extents, stream: ordered }, vendor))
     }
 
     /// How long a call would take by the cost model, whose speeds are assumed and not measured.
@@ -64,15 +69,26 @@ impl Communicator {
     #[inline]
     pub unsafe fn submit(&self, call: &Call<'_>, stream: Option<&Stream>) -> Result<()> {
         if stream.is_some() || !self.context.is_cpu || self.vendor.is_some() {
-            let mut group = Group::new();
-            group.add(self, call.clone(), stream)?;
             // SAFETY: the caller's promise.
-            return unsafe { group.submit() };
+            return unsafe { self.submit_as_group(call, stream) };
         }
         let extents = check(&self.context, call)?;
         // SAFETY: the caller's promise.
-        unsafe { host::run(&self.context, call, extents, || ()) }
+        unsafe { host::run(&self.context, call, extents) }
             .inspect_err(|_| self.context.acknowledge_if_failed())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    #[inline(never)]
+    unsafe fn submit_as_group(&self, call: &Call<'_>, stream: Option<&Stream>) -> Result<()> {
+        let (request, vendor) =
+            self.request(call.borrowed(), stream, &mut KnownMemory::default())?;
+        let group =
+            Checked { requests: std::slice::from_ref(&request), vendors: vendor.as_slice() };
+        // SAFETY: the caller's promise.
+        unsafe { group.submit(&mut || true) }
     }
 
     /// Posts a receive of the first message with the call's tag: from its peer, or else
@@ -124,27 +140,17 @@ impl<'a> Group<'a> {
         Self::default()
     }
 
-    /// An empty group, for calls that have been [checked](Communicator::check_in_group) once.
-    #[doc(hidden)]
-    pub fn knowing(known: KnownMemory) -> Self {
-        Self { known, ..Self::default() }
-    }
-
     /// Checks a call and lists it. A call that is refused leaves the group as it was.
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         comm: &'a Communicator,
         call: Call<'a>,
         stream: Option<&'a Stream>,
     ) -> Result<()> {
-        let (context, progress) = (&comm.context, &*comm.progress);
-        let extents =
-            check_in_group(context, &call, stream.map(|it| &it.ordered), &mut self.known)?;
-        stream.map_or(Ok(()), |stream| Error::check_not_forked(stream.origin))?;
-        let stream = stream.map(|stream| &stream.ordered);
-        self.vendors.extend(comm.vendor.as_deref().filter(|vendor| vendor.takes(&call, extents)));
-        self.requests.push(Request { context, progress, call, extents, stream });
+        let (request, vendor) = comm.request(call, stream, &mut self.known)?;
+        vendor.inspect(|vendor| self.vendors.push(vendor));
+        self.requests.push(request);
         Ok(())
     }
 
@@ -179,7 +185,7 @@ impl<'a> Group<'a> {
     ) -> Result<Observer> {
         // SAFETY: the caller's promise.
         let held = unsafe { self.launch(OnEnd::anywhere(on_end)) }?;
-        self.reported(held).map(|()| self.observer())
+        self.checked().reported(held).map(|()| self.observer())
     }
 
     pub(crate) fn observer(&self) -> Observer {
@@ -190,41 +196,13 @@ impl<'a> Group<'a> {
     ///
     /// As for [`start`](Self::start).
     pub(crate) unsafe fn launch(&self, on_end: OnEnd) -> Result<Result<()>> {
-        if self.requests.is_empty() {
-            on_end.run(Ok(()));
-            return Ok(Ok(()));
-        }
-        self.await_default_streams()?;
         // SAFETY: the caller's promise.
-        self.reported(unsafe { self.dispatch(Waiter::Others(Some(on_end))) })
+        unsafe { self.checked().launch(on_end) }
     }
 
-    /// # Safety
-    ///
-    /// As for [`submit`](Self::submit).
-    #[inline]
-    unsafe fn dispatch(&self, waiter: Waiter<'_>) -> Result<Result<()>> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.vendors.is_empty() {
-                true => submit(&self.requests, waiter),
-                false => vendor::submit(&self.requests, &self.vendors, waiter),
-            }
-        }
-    }
-
-    /// An outcome that is on its way to the program.
-    fn reported<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome
-            .inspect_err(|_| self.requests.iter().for_each(|it| it.context.acknowledge_if_failed()))
-    }
-
-    /// Does for each call with no stream what must come before one, and counts them.
-    fn await_default_streams(&self) -> Result<usize> {
-        let mut streamless = self.requests.iter().filter(|request| request.stream.is_none());
-        streamless.try_fold(0, |count, request| {
-            Observer::before_streamless_call(request.context).map(|()| count + 1)
-        })
+    #[inline(always)]
+    fn checked(&self) -> Checked<'_> {
+        Checked { requests: &self.requests, vendors: &self.vendors }
     }
 
     /// Makes the calls. Those of one device start when all their streams have reached them, and hold
@@ -247,20 +225,54 @@ impl<'a> Group<'a> {
     /// As for [`submit`](Self::submit).
     #[inline]
     pub unsafe fn submit_while(self, mut keep_waiting: impl FnMut() -> bool) -> Result<()> {
-        let requests = &self.requests[..];
-        let Some(first) = requests.first() else { return Ok(()) };
-        // SAFETY: the caller's promise. A call with no stream has ended when this returns.
-        let submit = |waiter| unsafe { self.dispatch(waiter) };
-        self.reported(match self.await_default_streams()? {
-            0 => submit(Waiter::Others(None)).flatten(),
-            all if all == requests.len() => submit(Waiter::Caller(&mut keep_waiting)).flatten(),
-            // This thread may block while it queues the streams' work, so another must poll.
-            _ => self.observer().wait(|| {
-                let (ended, end) = mpsc::channel();
-                let on_end = OnEnd::anywhere(move |outcome| drop(ended.send(outcome)));
-                let held = submit(Waiter::Others(Some(on_end)))?;
-                end.recv().unwrap_or_else(|_| first.context.status_for_program()).and(held)
-            }),
-        })
+        // SAFETY: the caller's promise.
+        unsafe { self.checked().submit(&mut keep_waiting) }
+    }
+}
+
+/// For a binding that keeps one group open across its own calls, and then uses it again.
+#[doc(hidden)]
+impl Group<'_> {
+    /// How many calls it lists.
+    pub fn calls(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// Gives a call the factor that was not known when it was listed.
+    ///
+    /// # Safety
+    ///
+    /// The operator differs from the call's only in that value.
+    pub unsafe fn set_factor(&mut self, call: usize, op: ReduceOp) {
+        self.requests[call].call.op = op;
+    }
+
+    /// How long the slowest rank's calls would take, one after another.
+    pub fn estimate(&self) -> Result<Duration> {
+        let mut by_rank = HashMap::<_, Duration>::new();
+        for Request { context, call, extents, .. } in &self.requests {
+            *by_rank.entry(Arc::as_ptr(context)).or_default() += estimate(context, call, *extents)?;
+        }
+        Ok(by_rank.into_values().max().unwrap_or_default())
+    }
+
+    /// As [`submit`](Self::submit), but it makes no call if any communicator has failed since.
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    #[inline]
+    pub unsafe fn submit_late(&self) -> Result<()> {
+        self.requests.iter().try_for_each(|it| admit(it.context, &it.call))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.checked().submit(&mut || true) }
+    }
+
+    /// Empties it, and keeps its memory.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.requests.clear();
+        self.vendors.clear();
+        self.known.clear();
     }
 }

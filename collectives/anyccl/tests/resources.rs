@@ -10,7 +10,8 @@ use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use anyccl::{
-    Algorithm, Call, Collective, Communicator, Config, Group, Keyword, ReduceOp, Stream, Transport,
+    Algorithm, Call, Collective, Communicator, Config, DataType, Group, Keyword, ReduceOp, Stream,
+    Transport, raw,
 };
 use common::transports;
 
@@ -177,6 +178,26 @@ fn blocking_calls_allocate_nothing_once_warm() {
             assert_eq!(ALLOCATIONS.get() - before, 0);
         });
     }
+}
+
+#[test]
+fn a_call_that_ends_at_once_on_an_idle_stream_allocates_nothing() {
+    let _alone = alone();
+    let comm = connect(Transport::Shm, 1).remove(0);
+    let stream = Stream::new(comm.device()).unwrap();
+    let mut allocations = Vec::with_capacity(3);
+    for round in 0..3 {
+        let (input, mut output) = ([round; 100], [-1; 100]);
+        let mut call = raw::Call::new(Collective::AllReduce, DataType::I32, input.len());
+        (call.send, call.recv) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
+        let before = ALLOCATIONS.get();
+        // SAFETY: the buffers outlive the wait.
+        unsafe { comm.submit(&call, Some(&stream)) }.unwrap();
+        stream.synchronize().unwrap();
+        allocations.push(ALLOCATIONS.get() - before);
+        assert_eq!(output, input);
+    }
+    assert_eq!(allocations[1..], [0, 0]);
 }
 
 #[test]

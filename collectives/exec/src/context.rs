@@ -75,6 +75,8 @@ pub struct RankContext {
     pub device: Arc<dyn Device>,
     /// Whether that is the CPU.
     pub is_cpu: bool,
+    /// Whether every rank's is.
+    pub(crate) are_all_cpus: bool,
     /// The rank's number.
     pub rank: usize,
     /// The number of ranks.
@@ -122,6 +124,7 @@ impl RankContext {
         let kernels = unsafe { &*Arc::as_ptr(&device) }.host_kernels();
         Self {
             is_cpu: kernels.is_some(),
+            are_all_cpus: !(0..ranks).any(|rank| endpoint.has_device(rank)),
             rank: endpoint.rank() as usize,
             size: ranks as usize,
             origin: Origin::here(),

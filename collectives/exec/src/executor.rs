@@ -46,11 +46,13 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    #[inline]
     pub(crate) fn queue(&self) -> &'a OpQueue {
         self.context.queue(self.call.collective, self.call.root)
     }
 
     /// Whether neither its rank nor its stream is on a GPU.
+    #[inline]
     pub(crate) fn is_on_cpu(&self) -> bool {
         self.context.is_cpu && self.stream.is_none_or(|stream| stream.id().is_none())
     }
@@ -75,10 +77,52 @@ pub type Requests<'a> = SmallVec<[&'a Request<'a>; 4]>;
 
 type Deferred<'a> = Box<dyn FnOnce(&mut [Claim<'a>]) + 'a>;
 
+/// Streams and queues must all see two groups in one order, or each waits for the other. So a group locks
+/// all of its own while it is made. It locks no others, since a driver may block it.
+#[derive(Default)]
+pub(crate) struct Locks<'a> {
+    claims: SmallVec<[Claim<'a>; 1]>,
+    queues: SmallVec<[MutexGuard<'a, ()>; 2]>,
+}
+
+impl<'a> Locks<'a> {
+    /// A CPU's calls that block take their tickets with no lock.
+    #[inline(always)]
+    pub(crate) fn new(all: &'a [Request<'a>], blocks: bool) -> Self {
+        let mut locks = Self::default();
+        let needs_queue = |request: &&Request<'_>| !(blocks && request.context.is_cpu);
+        let mut add_stream = |stream: &'a OrderedStream| locks.claims.push(stream.claim());
+        let mut add_queue = |queue: &'a OpQueue| locks.queues.push(lock(&queue.submitting));
+        if let [only] = all {
+            only.stream.map(add_stream);
+            Some(only).filter(needs_queue).map(Request::queue).map(add_queue);
+            return locks;
+        }
+        let mut streams = SmallVec::<[&OrderedStream; 1]>::new();
+        for stream in all.iter().filter_map(|request| request.stream) {
+            // Two gates on one stream would wait for each other.
+            if !streams.iter().any(|known| known.is_same_as(stream)) {
+                streams.push(stream);
+            }
+        }
+        streams.sort_unstable_by_key(|&stream| std::ptr::from_ref(stream));
+        let mut queues: SmallVec<[_; 4]> =
+            all.iter().filter(needs_queue).map(Request::queue).collect();
+        queues.sort_unstable_by_key(|queue| queue.address());
+        queues.dedup_by_key(|queue| queue.address());
+        streams.into_iter().for_each(&mut add_stream);
+        queues.into_iter().for_each(&mut add_queue);
+        locks
+    }
+
+    /// Whether the streams have run all their work, so that the group may start now.
+    #[inline]
+    pub(crate) fn are_streams_idle(&self) -> bool {
+        self.claims.iter().all(|claim| claim.stream.is_idle() == Ok(true))
+    }
+}
+
 /// A group while it is made.
-///
-/// Streams and queues must all see two groups in one order, or each waits for the other. So it locks
-/// all of its own. It locks no others, since a driver may block it.
 pub struct Submission<'a> {
     all: &'a [Request<'a>],
     remaining: Requests<'a>,
@@ -95,25 +139,12 @@ pub struct Submission<'a> {
 }
 
 impl<'a> Submission<'a> {
-    /// A CPU's calls that block take their tickets with no lock.
-    pub(crate) fn lock(all: &'a [Request<'a>], blocks: bool, on_end: Option<OnEnd>) -> Self {
-        let mut streams = SmallVec::<[&OrderedStream; 1]>::new();
-        for stream in all.iter().filter_map(|request| request.stream) {
-            // Two gates on one stream would wait for each other.
-            if !streams.iter().any(|known| known.is_same_as(stream)) {
-                streams.push(stream);
-            }
-        }
-        streams.sort_unstable_by_key(|&stream| std::ptr::from_ref(stream));
-        let to_lock = all.iter().filter(|request| !(blocks && request.context.is_cpu));
-        let mut queues: SmallVec<[_; 2]> = to_lock.map(Request::queue).collect();
-        queues.sort_unstable_by_key(|queue| queue.address());
-        queues.dedup_by_key(|queue| queue.address());
+    pub(crate) fn new(all: &'a [Request<'a>], locks: Locks<'a>, on_end: Option<OnEnd>) -> Self {
         Self {
             all,
             remaining: all.iter().collect(),
-            claims: streams.into_iter().map(OrderedStream::claim).collect(),
-            _queues: queues.into_iter().map(|queue| lock(&queue.submitting)).collect(),
+            claims: locks.claims,
+            _queues: locks.queues,
             is_ordered: false,
             batch: Batch::default(),
             deferred: Vec::new(),

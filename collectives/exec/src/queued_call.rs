@@ -30,6 +30,11 @@ impl QueuedCall {
         context.queue(self.id.collective, self.peer)
     }
 
+    /// Moves the call out, and leaves one that has ended.
+    pub fn take(&mut self) -> Self {
+        Self { ticket: self.ticket.take(), recording: self.recording.take(), ..*self }
+    }
+
     #[inline(always)]
     pub fn has_ended(&self) -> bool {
         self.ticket.is_none()

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_control::Endpoint;
+use anyccl_control::{Endpoint, FailureKind};
 use anyccl_transport::{Fingerprint, Watch};
 
 use crate::commands::CommandExecutor;
-use crate::executor::{Executor, Submission};
+use crate::executor::{Executor, Locks, Submission};
 use crate::host::HostExecutor;
 use crate::kernel::{KernelExecutor, blocking};
-use crate::stream::{Observer, StreamlessCall};
+use crate::stream::{Observer, Predecessor, StreamlessCall};
 use crate::{
-    Batch, Fault, OnEnd, Options, RankContext, Request, Resources, Result, Selector, Spin,
-    device_queue, host, refusals,
+    Batch, Engine, Fault, OnEnd, Options, RankContext, Request, Resources, Result, Selector, Spin,
+    Task, device_queue, host, refusals,
 };
 
 /// Each is offered the calls that those before it have left.
@@ -21,7 +21,7 @@ const EXECUTORS: &[&dyn Executor] = &[&KernelExecutor, &CommandExecutor, &HostEx
 
 /// A CPU's calls of up to this size may take less than waking another thread. So their caller polls
 /// them first, for this long.
-const EAGER_BYTES: usize = 256 << 10;
+const EAGER_BYTES: usize = 1 << 20;
 const EAGER_FOR: Duration = Duration::from_micros(100);
 
 /// Who waits for a group's calls.
@@ -55,6 +55,7 @@ pub fn open(
 ///
 /// Each call has passed its rank's checks. Its buffers are valid and free of other access from when
 /// it may start until it has ended, and in a graph, at every replay.
+#[inline]
 pub unsafe fn submit(requests: &[Request<'_>], waiter: Waiter<'_>) -> Result<Result<()>> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -63,6 +64,9 @@ pub unsafe fn submit(requests: &[Request<'_>], waiter: Waiter<'_>) -> Result<Res
             Waiter::Others(on_end) => {
                 refusals::check_group(requests)?;
                 let streams = requests.iter().filter_map(|request| request.stream?.id());
+                if streams.clone().next().is_none() {
+                    return start(requests, on_end);
+                }
                 let observer = Observer::of_queueing(streams);
                 let listening = observer.listen();
                 await_streamless_calls(requests);
@@ -89,7 +93,7 @@ fn await_streamless_calls(requests: &[Request<'_>]) {
 ///
 /// As for [`submit`].
 pub unsafe fn prepare(requests: &[Request<'_>]) -> Result<Batch> {
-    let mut submission = Submission::lock(requests, true, None);
+    let mut submission = Submission::new(requests, Locks::new(requests, true), None);
     // SAFETY: the caller's promise.
     unsafe { submission.offer(EXECUTORS) }?;
     Ok(submission.batch)
@@ -132,28 +136,59 @@ unsafe fn run(
 unsafe fn start(requests: &[Request<'_>], on_end: Option<OnEnd>) -> Result<Result<()>> {
     // A thread that cannot start is better found out before any call is made.
     let engine = requests[0].progress.engine()?;
-    let mut submission = Submission::lock(requests, false, on_end);
+    let locks = Locks::new(requests, false);
+    let bytes = requests.iter().map(|it| it.extents.send_bytes.max(it.extents.recv_bytes));
+    let is_eager = requests.iter().all(Request::is_on_cpu)
+        && bytes.fold(0, usize::saturating_add) <= EAGER_BYTES
+        && on_end.as_ref().is_none_or(|it| !it.needs_library_thread)
+        && locks.are_streams_idle();
+    let mut begun = Vec::new();
+    if is_eager {
+        for &Request { context, stream, .. } in requests {
+            stream.map_or(Ok(()), |it| Predecessor::follow(context, &it.predecessors, 0))?;
+        }
+        let may_spin =
+            !engine.has_calls() && requests.iter().all(|it| it.context.spin != Spin::Never);
+        // SAFETY: the caller's promise, and nothing is ahead of the calls on their streams.
+        begun =
+            unsafe { host::run_for(requests, if may_spin { EAGER_FOR } else { Duration::ZERO }) };
+        if begun.is_empty() {
+            drop(locks);
+            on_end.into_iter().for_each(|on_end| on_end.run(Ok(())));
+            return Ok(Ok(()));
+        }
+    }
     // SAFETY: the caller's promise.
-    unsafe { submission.offer(EXECUTORS) }?;
+    unsafe { hand_over(Submission::new(requests, locks, on_end), begun, engine) }
+}
+
+/// Leaves a group to its executors and the engine. If any of its calls has `begun`, the others have ended.
+///
+/// # Safety
+///
+/// As for [`submit`].
+#[inline(never)]
+unsafe fn hand_over(
+    mut submission: Submission<'_>,
+    begun: Vec<impl Task + 'static>,
+    engine: &Arc<Engine>,
+) -> Result<Result<()>> {
+    let requests = submission.all();
+    if begun.is_empty() {
+        // SAFETY: the caller's promise.
+        unsafe { submission.offer(EXECUTORS) }?;
+    } else if let Err(error) = submission.order_on_streams() {
+        let failure =
+            FailureKind::System.because(format!("cannot hold a stream for a call: {error}"));
+        requests.iter().for_each(|request| drop(request.context.fail(failure.clone())));
+        return Err(error);
+    }
+    begun.into_iter().for_each(|task| submission.add(task));
     // The kernel executor's calls have no task, and are under way already.
     if submission.batch.is_empty() {
         return Ok(Ok(()));
     }
     let on_end = submission.on_end.take();
-
-    let bytes = requests.iter().map(|it| it.extents.send_bytes.max(it.extents.recv_bytes));
-    let is_eager = requests.iter().all(Request::is_on_cpu)
-        && bytes.fold(0, usize::saturating_add) <= EAGER_BYTES
-        && on_end.as_ref().is_none_or(|it| !it.needs_library_thread);
-    let may_spin = !engine.has_calls() && requests.iter().all(|it| it.context.spin != Spin::Never);
-    if is_eager && submission.batch.finish_within(if may_spin { EAGER_FOR } else { Duration::ZERO })
-    {
-        let outcome = submission.batch.release();
-        drop(submission);
-        on_end.into_iter().zip([outcome]).for_each(|(on_end, outcome)| on_end.run(outcome));
-        return Ok(Ok(()));
-    }
-
     engine.start(std::mem::take(&mut submission.batch), on_end, submission.urgency);
     submission.deferred.drain(..).for_each(|work| work(&mut submission.claims));
     let mut held = Ok(());

@@ -111,6 +111,15 @@ impl Geometry {
             if self.longest <= self.slice { 1 } else { self.longest.div_ceil(self.slice) };
     }
 
+    /// Makes the slices about equal, so that the last is not short. All ranks must do so, and have the same
+    /// longest chunk.
+    #[inline]
+    pub fn even_out(&mut self) {
+        if self.passes > 1 {
+            self.slice = self.slice.min(self.longest.div_ceil(self.passes).next_multiple_of(LINE));
+        }
+    }
+
     /// How many times the Program runs: at least once.
     #[inline]
     pub fn passes(&self) -> usize {

@@ -52,6 +52,12 @@ impl Watch {
         Self { armed: false, blind: false, progress: 0, patience, sockets: Default::default() }
     }
 
+    /// Changes that.
+    #[inline]
+    pub fn set_patience(&mut self, patience: u32) {
+        self.patience = patience;
+    }
+
     /// Makes the next round an armed one.
     pub fn arm(&mut self) {
         self.armed = true;

@@ -43,7 +43,7 @@ fn check_uneven(
         return Err(format!("rank {rank} sends itself {sent} elements, but receives {received}"));
     }
     if send == Side::Uneven || recv == Side::Uneven {
-        overlap::check_uneven(call, (send, recv), rank)?;
+        overlap::check_uneven(call, extents, (send, recv), rank)?;
     }
     Ok(extents)
 }
@@ -54,13 +54,6 @@ fn measure(
     sent: usize,
     received: usize,
 ) -> std::result::Result<Extents, &'static str> {
-    let bytes = |start: *const u8, elements: usize, [null, overflow]: [&'static str; 2]| {
-        let bytes = elements.saturating_mul(call.data_type.size());
-        if bytes > isize::MAX as usize || start.addr().checked_add(bytes).is_none() {
-            return Err(overflow);
-        }
-        if start.is_null() && bytes > 0 { Err(null) } else { Ok(bytes) }
-    };
     let send =
         ["the send buffer is null", "the size of the send buffer overflows the address space"];
     let recv = [
@@ -68,10 +61,24 @@ fn measure(
         "the size of the receive buffer overflows the address space",
     ];
     Ok(Extents {
-        send_bytes: bytes(call.send, sent, send)?,
-        recv_bytes: bytes(call.recv, received, recv)?,
+        send_bytes: bytes_of(call, call.send, sent, send)?,
+        recv_bytes: bytes_of(call, call.recv, received, recv)?,
         are_on_device: [false; 2],
     })
+}
+
+#[inline(always)]
+fn bytes_of(
+    call: &Call<'_>,
+    start: *const u8,
+    elements: usize,
+    [null, overflow]: [&'static str; 2],
+) -> std::result::Result<usize, &'static str> {
+    let bytes = elements.saturating_mul(call.data_type.size());
+    if bytes > isize::MAX as usize || start.addr().checked_add(bytes).is_none() {
+        return Err(overflow);
+    }
+    if start.is_null() && bytes > 0 { Err(null) } else { Ok(bytes) }
 }
 
 #[cold]

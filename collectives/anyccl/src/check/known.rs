@@ -6,7 +6,6 @@ use anyccl_hal::Device;
 use smallvec::SmallVec;
 
 /// It is good for one group, whose buffers stay valid until its calls have ended.
-#[doc(hidden)]
 #[derive(Debug, Default)]
 pub struct KnownMemory {
     /// Sorted: the device with the start of a range, and then its end.
@@ -18,6 +17,11 @@ fn key(device: &dyn Device, start: usize) -> (usize, usize) {
 }
 
 impl KnownMemory {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.ranges.clear();
+    }
+
     fn place(&self, key: (usize, usize)) -> usize {
         self.ranges.partition_point(|&(known, _)| known <= key)
     }

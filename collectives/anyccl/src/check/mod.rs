@@ -13,7 +13,13 @@ pub use known::KnownMemory;
 
 use crate::Result;
 
-/// Refuses a call that is wrong, or that comes after a failure.
+/// Refuses a call that comes after a failure.
+#[inline(always)]
+pub fn admit(context: &RankContext, call: &Call<'_>) -> Result<()> {
+    context.admit(|peer| call.sends_to(context.rank, peer), call.collective)
+}
+
+/// Refuses that, and a call that is wrong.
 #[inline(always)]
 pub fn check(context: &RankContext, call: &Call<'_>) -> Result<Extents> {
     check_in_group(context, call, None, &mut KnownMemory::default())
@@ -27,7 +33,7 @@ pub fn check_in_group(
     stream: Option<&OrderedStream>,
     known: &mut KnownMemory,
 ) -> Result<Extents> {
-    context.admit(|peer| call.sends_to(context.rank, peer), call.collective)?;
+    admit(context, call)?;
     let mut extents = check_arguments(call, context.rank, context.size)?;
     if !(context.is_cpu && reach::is_on_host(call, extents)) {
         extents.are_on_device = reach::check(call, extents, &*context.device, stream, known)?;

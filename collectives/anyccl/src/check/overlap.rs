@@ -9,6 +9,19 @@ use crate::Parts;
 const COLLISION: &str = "the send and receive buffers overlap, but not as an in-place call's do";
 
 #[inline(always)]
+fn are_apart(call: &Call<'_>, Extents { send_bytes, recv_bytes, .. }: Extents) -> bool {
+    let (send, recv) = (call.send.addr(), call.recv.addr());
+    send + send_bytes <= recv || recv + recv_bytes <= send || send_bytes == 0 || recv_bytes == 0
+}
+
+/// Whether each part ends before the next rank's begins.
+fn are_in_order(parts: &Parts<'_>) -> bool {
+    let next =
+        |end: usize, (start, count)| (count == 0 || end <= start).then(|| end.max(start + count));
+    parts.displacements.is_none() || parts.iter().try_fold(0usize, next).is_some()
+}
+
+#[inline(always)]
 pub fn check_even(
     call: &Call<'_>,
     extents: Extents,
@@ -17,8 +30,7 @@ pub fn check_even(
 ) -> Result<(), &'static str> {
     let (send, recv) = (call.send.addr(), call.recv.addr());
     let Extents { send_bytes, recv_bytes, .. } = extents;
-    let apart = send + send_bytes <= recv || recv + recv_bytes <= send;
-    if apart || send_bytes == 0 || recv_bytes == 0 {
+    if are_apart(call, extents) {
         return Ok(());
     }
     let in_place = match sides {
@@ -46,9 +58,13 @@ thread_local! {
 
 pub fn check_uneven(
     call: &Call<'_>,
+    extents: Extents,
     (send, recv): (Side, Side),
     rank: usize,
 ) -> Result<(), String> {
+    if are_apart(call, extents) && (recv != Side::Uneven || are_in_order(&call.recv_parts)) {
+        return Ok(());
+    }
     let mut spans = SPANS.try_with(Cell::take).unwrap_or_default();
     spans.clear();
     let mut add_side = |side, base: usize, parts: &Parts<'_>, written| {

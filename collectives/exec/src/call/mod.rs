@@ -110,6 +110,27 @@ impl Call<'_> {
         }
     }
 
+    /// A copy that borrows nothing, and has only the parts that its operation uses.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn detached(&self) -> Call<'static> {
+        if self.collective.is_uneven() {
+            return self.clone().into_owned();
+        }
+        Call { send_parts: Parts::default(), recv_parts: Parts::default(), ..*self }
+    }
+
+    /// A copy that borrows this one's parts.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn borrowed(&self) -> Call<'_> {
+        Call {
+            send_parts: self.send_parts.borrowed(),
+            recv_parts: self.recv_parts.borrowed(),
+            ..*self
+        }
+    }
+
     /// The same call, with its own copy of the parts.
     #[inline]
     pub fn into_owned(self) -> Call<'static> {

@@ -22,6 +22,12 @@ impl<'a> Parts<'a> {
         Self { counts: counts.into(), displacements: Some(displacements.into()) }
     }
 
+    #[inline(always)]
+    pub(super) fn borrowed(&self) -> Parts<'_> {
+        let displacements = self.displacements.as_deref().map(Cow::Borrowed);
+        Parts { counts: Cow::Borrowed(&self.counts), displacements }
+    }
+
     #[inline]
     pub(super) fn into_owned(self) -> Parts<'static> {
         Parts {
@@ -32,6 +38,7 @@ impl<'a> Parts<'a> {
 
     /// Each part's displacement and count. An empty part's displacement is ignored, and given as 0.
     #[doc(hidden)]
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (usize, usize)> {
         let mut packed_end = 0usize;
         self.counts.iter().enumerate().map(move |(rank, &count)| {

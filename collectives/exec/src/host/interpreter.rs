@@ -75,9 +75,14 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    /// Gets ready to run `loaded`, in messages of at most `message_bytes`.
-    pub fn start(&mut self, loaded: &mut HostProgram, message_bytes: usize) {
+    /// Gets ready to run `loaded`, in messages of at most `message_bytes`, which may be
+    /// [evened out](Geometry::even_out).
+    #[inline]
+    pub fn start(&mut self, loaded: &mut HostProgram, message_bytes: usize, evens_out: bool) {
         loaded.geometry.slice_for(&loaded.program, message_bytes);
+        if evens_out {
+            loaded.geometry.even_out();
+        }
         let lines = loaded.geometry.scratch_bytes(&loaded.program).div_ceil(size_of::<CacheLine>());
         if self.scratch.len() < lines {
             self.scratch = vec![CacheLine([0; 64]); lines];
@@ -128,7 +133,7 @@ impl Interpreter {
     /// `arguments` is the same on every poll, and its reduction is valid if the Program folds. Its
     /// buffers hold the geometry's layouts, are in place or apart, and are the interpreter's alone until
     /// it is done, or its senders have revoked their zero-copy payloads.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn poll(
         &mut self,
         loaded: &mut HostProgram,

@@ -130,7 +130,9 @@ impl HostOp {
 
     fn measure(&mut self, op: Op<'_>) {
         self.len = op.message_bytes();
-        op.pieces().take(1).for_each(|piece| self.locate(op, piece));
+        if let Some(piece) = op.pieces().next() {
+            self.locate(op, piece);
+        }
         self.measured = Some(op.pass);
     }
 
@@ -184,7 +186,7 @@ impl HostOp {
             let arrived = if_open(links.receiver(link), watch, |end, watch| match destination {
                 // SAFETY: it is this op's turn to write there, and a copy waits for nothing more.
                 Some(place) => unsafe { end.peek_into(place, len, fingerprint, watch) },
-                None => end.peek(watch),
+                None => end.peek_expecting(len, watch),
             });
             let peer = links.peer(link);
             let Some(message) = arrived.map_err(|error| Fault::Link(peer, error))? else {
@@ -262,12 +264,15 @@ impl HostOp {
         sinks
     }
 
+    #[inline(always)]
     fn locate(&mut self, op: Op<'_>, piece: Piece) {
-        for operand in self.reads.iter_mut().chain(&mut self.writes) {
+        let locate = |operand: &mut InBuffer| {
             let (Place::Buffer(_, offset) | Place::Message(_, offset)) =
                 op.place(Operand::Chunk(operand.chunk), piece);
             operand.offset = offset;
-        }
+        };
+        self.reads.iter_mut().for_each(locate);
+        self.writes.iter_mut().for_each(locate);
     }
 
     /// An address may lie outside its buffer for a chunk that has ended, where nothing is accessed.

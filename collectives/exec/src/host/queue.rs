@@ -62,7 +62,12 @@ impl HostQueue {
         let &Call { count, root, tag, collective, data_type, op, algorithm, stands_for, .. } = call;
         let form = Form { count, root, tag, collective, data_type, op, algorithm, stands_for };
         let form = (!collective.is_uneven()).then_some(form);
-        if form.is_some() && self.programs.select_any(|prepared| prepared.form == form) {
+        if form.is_some()
+            && self.programs.select_any(
+                #[inline(always)]
+                |prepared| prepared.form == form,
+            )
+        {
             self.programs.current().loaded.rewind();
         } else {
             self.set_up(context, call, extents, form);
@@ -102,7 +107,9 @@ impl HostQueue {
         let loaded = &mut prepared.loaded;
         let split = loaded.program().split;
         setup::lay_out(&mut loaded.geometry, context, call, extents, (key.algorithm, split));
-        self.interpreter.start(loaded, context.endpoint.slot_size().bytes());
+        // A rank that writes more of a pool buffer than it has read must first fetch the rest.
+        let evens_out = context.are_all_cpus && !arguments.private_sizes && !prepared.is_plan;
+        self.interpreter.start(loaded, context.endpoint.slot_size().bytes(), evens_out);
     }
 
     #[inline(never)]

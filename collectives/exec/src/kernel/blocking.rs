@@ -11,7 +11,7 @@ use anyccl_transport::Fingerprint;
 use super::launches::KernelLaunches;
 use crate::context::USUAL_HARDWARE_QUEUES;
 use crate::device_queue::{DeviceQueue, Monitor};
-use crate::executor::{Executor, Submission};
+use crate::executor::{Executor, Locks, Submission};
 use crate::stream::OrderedStream;
 use crate::{RankContext, Request, Result};
 
@@ -31,7 +31,7 @@ pub unsafe fn run(
     let Some((launches, stream)) = own_stream(request)? else { return Ok(None) };
     let requests = [Request { call: request.call.clone(), stream: Some(stream), ..*request }];
     let mut caller = Caller::new(request.context, launches);
-    let mut submission = Submission::lock(&requests, false, None);
+    let mut submission = Submission::new(&requests, Locks::new(&requests, false), None);
     // SAFETY: the caller's promise.
     let started = unsafe { submission.offer(&[kernel]) };
     if !submission.remaining().is_empty() {

@@ -4,7 +4,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
 
 use anyccl_control::FailureKind;
 use anyccl_transport::Watch;
@@ -87,34 +86,8 @@ impl Batch {
         });
     }
 
-    /// Polls it on this thread if its streams have reached it, at least once and for at most `limit`.
-    /// Says whether it is ready.
-    pub(crate) fn finish_within(&mut self, limit: Duration) -> bool {
-        if !self.gates.iter().all(Gate::is_reached) {
-            return false;
-        }
-        let (mut start, mut watch) = (None, Watch::with_patience(64));
-        while self
-            .poll_with(&mut watch, |task, watch| task.poll_eagerly(watch).map(Ok))
-            .is_pending()
-        {
-            if limit.is_zero() || start.get_or_insert_with(Instant::now).elapsed() >= limit {
-                return false;
-            }
-        }
-        true
-    }
-
     /// Ready once its streams have reached it and its calls have ended, and no failure holds them.
     pub fn poll(&mut self, watch: &mut Watch) -> Poll<()> {
-        self.poll_with(watch, |task, watch| task.poll(watch))
-    }
-
-    fn poll_with(
-        &mut self,
-        watch: &mut Watch,
-        poll: impl Fn(&mut dyn Task, &mut Watch) -> Poll<Result<()>>,
-    ) -> Poll<()> {
         let has_begun = self.failed.is_some() || self.gates.iter().all(Gate::is_reached);
         if !has_begun && !self.is_past_waiting(watch) {
             watch.poll_on_timer();
@@ -123,7 +96,7 @@ impl Batch {
         let step = |entry: &mut Option<Box<dyn Task>>| {
             let Some(task) = entry else { return };
             // A backend's kernel or a log subscriber may panic. The other calls must still end.
-            let polled = catch_unwind(AssertUnwindSafe(|| poll(&mut **task, watch)))
+            let polled = catch_unwind(AssertUnwindSafe(|| task.poll(watch)))
                 .unwrap_or_else(|_| Poll::Ready(Err(task.context().cut_short(task.name()))));
             let Poll::Ready(outcome) = polled else { return };
             watch.note_progress();

@@ -21,11 +21,6 @@ pub trait Task: Send {
     /// Does what it can. It is not polled again once it is ready.
     fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>>;
 
-    /// The same, for a thread that must not wait at all. A failure is left for [`poll`](Self::poll).
-    fn poll_eagerly(&mut self, _watch: &mut Watch) -> Poll<()> {
-        Poll::Pending
-    }
-
     /// Gives the call up after an error, and says whether its caller may have the buffers back. It is
     /// asked again until it says so.
     fn abort(&mut self, _watch: &Watch) -> bool {

@@ -9,8 +9,8 @@ const FEW: usize = 4;
 pub struct Lines<T> {
     /// Each with the position of the next in its queue. Those that have ended leave a gap.
     calls: SmallVec<[(Option<T>, Option<usize>); FEW]>,
-    /// The positions of those that are polled, from the first poll on.
-    fronts: Option<SmallVec<[usize; FEW]>>,
+    /// If there are more than a few, the positions of those that are polled, from the first poll on.
+    fronts: Option<Vec<usize>>,
 }
 
 impl<T> Default for Lines<T> {
@@ -37,6 +37,12 @@ impl<T> Lines<T> {
         self.calls.iter().filter_map(|(call, _)| call.as_ref())
     }
 
+    /// Takes those out.
+    pub fn drain(&mut self) -> impl Iterator<Item = T> {
+        self.fronts = None;
+        self.calls.drain(..).filter_map(|(call, _)| call)
+    }
+
     /// Gives `poll` the first call of each queue, and the next whenever it takes one out. Says whether any
     /// is left. `queue_of` is equal for calls that can only run in order.
     #[inline(always)]
@@ -46,11 +52,16 @@ impl<T> Lines<T> {
         mut poll: impl FnMut(&mut Option<T>),
     ) -> bool {
         let Self { calls, fronts } = self;
-        let fronts = fronts.get_or_insert_with(|| match calls.len() {
-            ..=FEW => (0..calls.len()).collect(),
-            _ => link(calls, queue_of),
-        });
-        fronts.retain(|front| {
+        if calls.len() <= FEW {
+            let mut is_any_left = false;
+            for (call, _) in calls.iter_mut().filter(|(call, _)| call.is_some()) {
+                poll(call);
+                is_any_left |= call.is_some();
+            }
+            return is_any_left;
+        }
+        let fronts = fronts.get_or_insert_with(|| link(calls, queue_of));
+        fronts.retain_mut(|front| {
             loop {
                 let (call, next) = &mut calls[*front];
                 if call.is_some() {
@@ -71,11 +82,11 @@ impl<T> Lines<T> {
 fn link<T>(
     calls: &mut [(Option<T>, Option<usize>)],
     queue_of: impl Fn(&T) -> Option<usize>,
-) -> SmallVec<[usize; FEW]> {
+) -> Vec<usize> {
     let queues = calls.iter().map(|(call, _)| call.as_ref().and_then(&queue_of));
     let mut places: SmallVec<[_; 32]> = queues.zip(0..).collect();
     places.sort_unstable();
-    let mut fronts = SmallVec::<[_; FEW]>::new();
+    let mut fronts = Vec::new();
     for line in places.chunk_by(|one, other| one.0.is_some() && one.0 == other.0) {
         fronts.push(line[0].1);
         line.windows(2).for_each(|pair| calls[pair[0].1].1 = Some(pair[1].1));

@@ -84,6 +84,7 @@ impl OrderedStream {
     }
 
     /// Locks its order, for a group of calls to be made on it.
+    #[inline]
     pub fn claim(&self) -> Claim<'_> {
         Claim { stream: self, order: lock(&self.order), is_held: false }
     }
@@ -92,10 +93,14 @@ impl OrderedStream {
     /// for it.
     pub fn help(&self) {
         let Some(engine) = std::mem::take(&mut *lock(&self.engine)).upgrade() else { return };
-        // SAFETY: the stream is alive.
-        let is_idle = || unsafe { self.device().query_stream(self.handle) } != Ok(false);
         // The stream's own thread may need this core.
-        engine.help_until(Spin::Never, is_idle);
+        engine.help_until(Spin::Never, || self.is_idle() != Ok(false));
+    }
+
+    #[inline]
+    pub(crate) fn is_idle(&self) -> hal::Result<bool> {
+        // SAFETY: the stream is alive.
+        unsafe { self.device().query_stream(self.handle) }
     }
 
     /// The side streams that have been made for it, which its owner destroys too.

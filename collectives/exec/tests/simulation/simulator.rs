@@ -92,7 +92,8 @@ pub unsafe fn simulate(
                     HostProgram::new(call.program.clone(), |_| numbers.next().unwrap_or(0));
                 state.loaded.geometry.input.clone_from(&call.input);
                 state.loaded.geometry.output.clone_from(&call.output);
-                state.interpreter.start(&mut state.loaded, message_bytes);
+                let evens_out = seed.is_multiple_of(2) && !call.arguments.private_sizes;
+                state.interpreter.start(&mut state.loaded, message_bytes, evens_out);
             }
             let late = |_: &LinkId| !punctual && rng.u8(..4) == 0;
             let late = call.program.links.iter().map(late).collect();

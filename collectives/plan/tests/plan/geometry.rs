@@ -25,6 +25,9 @@ fn covered(input: Layout, chunks: u32, spare_bytes: usize) -> Vec<Region> {
     let mut geometry = Geometry::default();
     geometry.input = input;
     geometry.slice_for(&program, message_bytes);
+    if spare_bytes % 2 == 1 {
+        geometry.even_out();
+    }
 
     let start = |nth| Region { offset: geometry.offset(first(Buffer::Input), nth, 0), len: 0 };
     let mut regions: Vec<_> = (0..chunks).map(start).collect();
@@ -59,6 +62,19 @@ fn laid_out(set: impl FnOnce(&mut Layout)) -> Layout {
     let mut layout = Layout::default();
     set(&mut layout);
     layout
+}
+
+#[test]
+fn slices_that_are_evened_out_differ_by_less_than_a_line_for_each() {
+    let mut geometry = Geometry::default();
+    for (bytes, slice) in
+        [(100, 128 << 10), (150_000, 75_008), (400_000, 100_032), (1 << 20, 128 << 10)]
+    {
+        geometry.input.set_split(bytes, 1);
+        geometry.slice_for(&Program::default(), 128 << 10);
+        geometry.even_out();
+        assert_eq!(geometry.offset(first(Buffer::Input), 0, 1), slice);
+    }
 }
 
 proptest! {

@@ -4,6 +4,7 @@
 //! Between hosts each end has its own, and the transport carries one to the other.
 
 mod receiver;
+mod reply;
 mod sender;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -48,11 +49,10 @@ impl Link {
         let (outbound, inbound) = transport.connect(path, wiring.clone())?;
         let Wiring { outgoing, incoming, connection } = wiring;
         let files = (!is_private).then(|| connection.clone());
-        Ok(Self {
-            sender: Sender::new(outgoing, outbound, is_private),
-            receiver: Receiver::new(incoming, inbound, is_private, files),
-            connection,
-        })
+        let sender = Sender::new(outgoing, outbound, is_private);
+        let mut receiver = Receiver::new(incoming, inbound, is_private, files);
+        receiver.reply = sender.next_header.clone();
+        Ok(Self { sender, receiver, connection })
     }
 
     /// The peer is a CPU, which finds a payload's address only when it has the message. So if the rings

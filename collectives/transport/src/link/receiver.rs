@@ -1,16 +1,24 @@
 //! Reading messages from a link.
 
 use std::cell::OnceCell;
+use std::hint::spin_loop;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use anyccl_os::prefetch_for_reading;
+
+use super::reply::NextHeader;
 use crate::payload::cma::Process;
 use crate::payload::reference::{MappedFiles, Reference};
-use crate::payload::{CMA_BYTES, NodePool, PoolAccess, PoolBuffer};
+use crate::payload::{CMA_BYTES, NodePool, PoolAccess, PoolBuffer, SLOT_BYTES};
 use crate::ring::{BY_REFERENCE, FORM, IN_POOL, INLINE_BYTES};
 use crate::{
     COUNTER_START, Connection, Consumer, Destination, Fingerprint, Inbound, LinkError, Ring, Watch,
 };
+
+const LINE_BYTES: usize = 64;
+/// About how many reads of an empty ring take as long as a pause.
+const READS_PER_PAUSE: u32 = 32;
 
 /// A message that has arrived, which is valid until it is [released](Receiver::release).
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +47,7 @@ pub struct Receiver {
     buffer: Option<PoolBuffer>,
     /// Whether the next message's payload is read from its sender's own buffer.
     is_zero_copy: bool,
+    pub(super) reply: NextHeader,
 }
 
 impl Receiver {
@@ -59,6 +68,7 @@ impl Receiver {
             pool: None,
             buffer: None,
             is_zero_copy: false,
+            reply: NextHeader::default(),
         }
     }
 
@@ -91,15 +101,25 @@ impl Receiver {
     /// The call of the next message, if that has arrived. Its payload is left where it is.
     pub fn probe(&mut self, watch: &mut Watch) -> Result<Option<Fingerprint>, LinkError> {
         // SAFETY: there is no destination, and the slot is published and not yet released.
-        unsafe { Ok(self.next_slot(None, watch)?.map(|slot| self.ring.read_header(slot).1)) }
+        unsafe { Ok(self.next_slot(0, None, watch)?.map(|slot| self.ring.read_header(slot).1)) }
     }
 
     /// The next message, if it has arrived. It gives the same one until that is released.
     #[inline(always)]
     pub fn peek(&mut self, watch: &mut Watch) -> Result<Option<Message>, LinkError> {
+        self.peek_expecting(0, watch)
+    }
+
+    /// The same, and sooner if it has `len` bytes.
+    #[inline(always)]
+    pub fn peek_expecting(
+        &mut self,
+        len: usize,
+        watch: &mut Watch,
+    ) -> Result<Option<Message>, LinkError> {
         // SAFETY: there is no destination.
         unsafe {
-            let Some(slot) = self.next_slot(None, watch)? else { return Ok(None) };
+            let Some(slot) = self.next_slot(len, None, watch)? else { return Ok(None) };
             self.message_in(slot, None, watch)
         }
     }
@@ -122,7 +142,7 @@ impl Receiver {
         // SAFETY: the caller's promise.
         let message = unsafe {
             let offered = Some(&mut destination).filter(|_| len > INLINE_BYTES);
-            let Some(slot) = self.next_slot(offered, watch)? else { return Ok(None) };
+            let Some(slot) = self.next_slot(len, offered, watch)? else { return Ok(None) };
             self.message_in(slot, Some(&destination), watch)?
         };
         let payload = destination.is_filled.then_some(place.cast_const());
@@ -135,6 +155,7 @@ impl Receiver {
     #[inline(always)]
     unsafe fn next_slot(
         &mut self,
+        len: usize,
         destination: Option<&mut Destination<'_>>,
         watch: &mut Watch,
     ) -> Result<Option<usize>, LinkError> {
@@ -142,7 +163,27 @@ impl Receiver {
             // SAFETY: the caller's promise.
             return unsafe { self.fetch(destination, |it| it.consumer.peek(&it.ring), watch) };
         }
-        Ok((0..watch.patience + 1).find_map(|_| self.consumer.peek(&self.ring)))
+        if !(INLINE_BYTES + 1..=SLOT_BYTES).contains(&len) {
+            return Ok((0..watch.patience + 1).find_map(|_| self.look()));
+        }
+        let payload = self.ring.payload(self.consumer.slot::<Ring>(), len);
+        for nth in 0..watch.patience / READS_PER_PAUSE + 1 {
+            // Or else the core runs so far ahead of a stamp that misses that it prefetches nothing meanwhile.
+            (nth > 0).then(spin_loop);
+            for line in 0..len.div_ceil(LINE_BYTES) {
+                prefetch_for_reading(payload.wrapping_add(line * LINE_BYTES));
+            }
+            if let Some(slot) = self.look() {
+                return Ok(Some(slot));
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn look(&self) -> Option<usize> {
+        self.ring.prefetch_consumed();
+        self.consumer.peek(&self.ring)
     }
 
     /// Has the transport try for another message, unless `look` finds what it wants.
@@ -181,6 +222,7 @@ impl Receiver {
         destination: Option<&Destination<'_>>,
         watch: &mut Watch,
     ) -> Result<Option<Message>, LinkError> {
+        self.reply.note_received();
         // SAFETY: the slot is published and not yet released.
         let (len, fingerprint) = unsafe { self.ring.read_header(slot) };
         if len <= self.ring.slot_bytes() {

@@ -6,12 +6,13 @@ use std::sync::atomic::{Ordering, fence};
 
 use anyccl_hal::counter_reached;
 
+use super::reply::NextHeader;
 use crate::payload::cma::Cookie;
 use crate::payload::reference::{Reference, SentFiles};
 use crate::payload::{
     Backing, Capabilities, NodePool, Origin, PoolAccess, PoolBuffer, Protocol, choose_protocol,
 };
-use crate::ring::{BY_REFERENCE, FORM, IN_POOL, IN_SLOT};
+use crate::ring::{BY_REFERENCE, FORM, IN_POOL, IN_SLOT, INLINE_BYTES};
 use crate::{
     COUNTER_START, Connection, Fingerprint, LinkError, Outbound, Producer, RING_DEPTH, Ring, Watch,
 };
@@ -28,6 +29,7 @@ pub struct Sender {
     indirect: Option<Box<Indirect>>,
     has_zero_copy_pending: bool,
     next: Payload,
+    pub(super) next_header: NextHeader,
 }
 
 /// What it takes to send payloads that lie outside the ring.
@@ -66,6 +68,7 @@ impl Sender {
             indirect: None,
             has_zero_copy_pending: false,
             next: Payload::InSlot,
+            next_header: NextHeader::default(),
         }
     }
 
@@ -209,7 +212,10 @@ impl Sender {
         }
         self.producer.publish(&self.ring);
         self.wake_reader();
-        self.ring.prefetch_header(self.producer.slot::<Ring>());
+        let header = self.ring.first_line(self.producer.slot::<Ring>());
+        self.next_header.note_sent(header, len <= INLINE_BYTES);
+        // Fetching the consumed counter now overlaps with the wait for a reply.
+        self.producer.has_slot(&self.ring, 0);
         self.progress(watch).map(drop)
     }
 

@@ -8,5 +8,6 @@ pub(crate) mod reference;
 pub(crate) use pool::PoolAccess;
 pub use pool::{NodePool, PoolBuffer};
 pub use protocol::{
-    Backing, CMA_BYTES, Capabilities, Origin, Protocol, ZERO_COPY_BYTES, choose_protocol,
+    Backing, CMA_BYTES, Capabilities, Origin, Protocol, SLOT_BYTES, ZERO_COPY_BYTES,
+    choose_protocol,
 };

@@ -4,6 +4,8 @@ use anyccl_hal::SharedFile;
 
 use crate::ring::INLINE_BYTES;
 
+/// Up to this length a payload goes in its slot, where a waiting receiver fetches it along with the header.
+pub const SLOT_BYTES: usize = 1 << 10;
 /// A shorter message costs less to copy than to wait for.
 pub const ZERO_COPY_BYTES: usize = 4 << 10;
 /// A shorter message does not repay the system call of a cross-memory attach.
@@ -67,7 +69,7 @@ pub fn choose_protocol(len: usize, link: Capabilities, origin: Option<Origin<'_>
             Protocol::CrossMemory
         }
         Some(_) if link.gather => Protocol::Gather,
-        _ if link.pool => Protocol::Pool,
+        _ if link.pool && len > SLOT_BYTES => Protocol::Pool,
         _ => Protocol::Slot,
     }
 }
@@ -93,7 +95,9 @@ mod tests {
             (33, tcp, [Slot, Gather, Gather, Gather]),
             (33, to_gpu, [Slot; 4]),
             (1 << 20, to_gpu, [Slot; 4]),
-            (33, with_cma, [Pool; 4]),
+            (33, with_cma, [Slot; 4]),
+            (1024, with_cma, [Slot; 4]),
+            (1025, with_cma, [Pool; 4]),
             (4095, with_cma, [Pool; 4]),
             (4096, with_cma, [Pool, Pool, Mapped, Pool]),
             (32767, with_cma, [Pool, Pool, Mapped, Pool]),

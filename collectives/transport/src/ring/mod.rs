@@ -239,11 +239,16 @@ impl Ring {
         self.start.as_ptr().wrapping_add(slot_offset(slot % RING_DEPTH, self.slots)).cast()
     }
 
-    /// Starts to take a slot's first line from the reader's cache, so that the next message's
-    /// stores need not wait for that.
     #[inline]
-    pub(crate) fn prefetch_header(&self, slot: usize) {
-        prefetch_for_writing(self.header(slot).cast());
+    pub(crate) fn first_line(&self, slot: usize) -> *mut u8 {
+        self.header(slot).cast()
+    }
+
+    /// Starts to take back the consumed counter, which the writer reads now and then, so that the next
+    /// release need not wait for that.
+    #[inline]
+    pub(crate) fn prefetch_consumed(&self) {
+        prefetch_for_writing(self.preamble().consumed.0.as_ptr().cast());
     }
 
     /// Where a payload of `len` bytes lies.

@@ -1,13 +1,13 @@
 //! Running what a group has listed.
 
-use std::collections::HashMap;
 use std::panic::resume_unwind;
 use std::thread;
 use std::time::Duration;
 
-use anyccl::{Communicator, Config, raw};
+use anyccl::{Communicator, Config};
 use anyccl_os::with_signals_blocked;
 
+use super::calls::Calls;
 use super::joining;
 use super::joining::Join;
 use super::local::LocalReduction;
@@ -15,15 +15,12 @@ use crate::communicator::{anycclComm, anycclComm_t};
 use crate::failure::{Failure, Result};
 use crate::handle::Lease;
 use crate::pointers::Out;
-use crate::request::Request;
 
 #[derive(Default)]
 pub struct Batch {
     pub splits: Vec<Split>,
-    pub calls: Vec<Request<'static>>,
+    pub calls: Option<Box<Calls>>,
     pub local_reductions: Vec<LocalReduction>,
-    /// What checking the calls has found.
-    pub known: raw::KnownMemory,
     pub joins: Vec<Join>,
 }
 
@@ -65,13 +62,7 @@ impl Cut {
 
 impl Batch {
     pub fn estimate(&self) -> Result<Duration> {
-        let mut by_rank = HashMap::<_, Duration>::new();
-        for request in &self.calls {
-            let comm = request.communicator();
-            *by_rank.entry(std::ptr::from_ref(comm)).or_default() +=
-                comm.estimate(&request.call)?;
-        }
-        Ok(by_rank.into_values().max().unwrap_or_default())
+        self.calls.as_deref().map_or(Ok(Duration::ZERO), Calls::estimate)
     }
 
     /// Makes none of the calls, and tells the ranks that wait for a join why.
@@ -81,10 +72,16 @@ impl Batch {
     }
 
     /// Hands out the new communicators only if everything succeeds, except those of shrinks.
+    #[inline]
     pub fn run(&mut self) -> Result<()> {
         if self.splits.is_empty() && self.joins.is_empty() {
-            return self.run_calls();
+            self.run_calls()
+        } else {
+            self.run_all()
         }
+    }
+
+    fn run_all(&mut self) -> Result<()> {
         let splits = std::mem::take(&mut self.splits);
         let mut made = run_splits(&splits)
             .and_then(|made| self.run_calls().map(|()| made))
@@ -98,13 +95,7 @@ impl Batch {
     }
 
     fn run_calls(&mut self) -> Result<()> {
-        self.calls.iter_mut().try_for_each(Request::read_scalar)?;
-        let mut group = raw::Group::knowing(std::mem::take(&mut self.known));
-        for request in &self.calls {
-            group.add(request.communicator(), request.call.clone(), request.stream())?;
-        }
-        // SAFETY: each request was promised its buffers until its call has ended.
-        unsafe { group.submit() }?;
+        self.calls.as_deref_mut().map_or(Ok(()), Calls::run)?;
         self.local_reductions.iter().try_for_each(LocalReduction::queue)
     }
 }

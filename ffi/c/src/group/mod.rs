@@ -1,12 +1,12 @@
 //! Each thread's open group.
 
 mod batch;
+mod calls;
 mod joining;
 mod local;
 
 use std::cell::{Cell, RefCell};
 
-use anyccl::{Communicator, Stream, raw};
 pub use batch::{Batch, Cut, Split};
 pub use joining::Join;
 pub use local::LocalReduction;
@@ -14,6 +14,7 @@ pub use local::LocalReduction;
 use crate::enums::anycclResult_t::{self, anycclInvalidUsage};
 use crate::failure::{Failure, Result, guard, guard_with};
 use crate::pointers::Out;
+use crate::request::Request;
 
 #[derive(Default)]
 struct Group {
@@ -42,12 +43,13 @@ pub fn include(add: impl FnOnce(&mut Batch)) -> Result<()> {
     batch.run()
 }
 
-/// Checks a call that is to join the open group.
-pub fn check(comm: &Communicator, call: &raw::Call<'_>, stream: Option<&Stream>) -> Result<()> {
+/// Checks a call and lists it in the open group. The caller hears of a refusal now, not at the end.
+#[inline(never)]
+pub fn defer(request: &Request<'_>) -> Result<()> {
     // The check may block or log, so the group is not borrowed meanwhile.
-    let mut known = with_group(|group| std::mem::take(&mut group.batch.known))?;
-    comm.check_in_group(call, stream, &mut known)?;
-    with_group(|group| group.batch.known = known)
+    let mut calls = with_group(|group| group.batch.calls.take())?.unwrap_or_default();
+    let added = calls.add(request);
+    with_group(|group| group.batch.calls = Some(calls)).and(added)
 }
 
 /// As [`guard`], for an export that a group defers. Its failure is the group's too.
@@ -64,6 +66,7 @@ fn spoil(failure: &Failure) {
     }
 }
 
+#[inline(always)]
 fn with_group<T>(change: impl FnOnce(&mut Group) -> T) -> Result<T> {
     (GROUP.try_with(|group| change(&mut group.borrow_mut())))
         .map_err(|_| Failure::new(anycclInvalidUsage, "a thread that is exiting has no group"))
@@ -88,12 +91,10 @@ pub extern "C" fn anycclGroupEnd() -> anycclResult_t {
     guard("anycclGroupEnd", || match leave()? {
         Some(Group { mut batch, refusal: None }) => {
             let outcome = batch.run();
-            // The next group then allocates nothing.
-            batch.calls.clear();
-            let _ = with_group(|next| {
-                batch.calls.append(&mut next.batch.calls);
-                next.batch.calls = batch.calls;
-            });
+            if let Some(mut calls) = batch.calls {
+                calls.clear();
+                let _ = with_group(|next| _ = next.batch.calls.get_or_insert(calls));
+            }
             outcome
         }
         Some(Group { batch, refusal: Some(refusal) }) => batch.refuse(refusal),
@@ -127,6 +128,7 @@ pub unsafe extern "C" fn anycclGroupEstimateEnd(seconds: *mut f64) -> anycclResu
 }
 
 /// Closes one level, and gives the group if that was the outermost.
+#[inline(always)]
 fn leave() -> Result<Option<Group>> {
     let Some(depth) = DEPTH.get().checked_sub(1) else {
         return Err(Failure::new(anycclInvalidUsage, "this thread has no open group"));

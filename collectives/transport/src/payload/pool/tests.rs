@@ -6,12 +6,13 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::link::tests::{message, shared_pair, try_receive, try_send};
+use crate::payload::SLOT_BYTES;
 use crate::ring::{FORM, IN_POOL};
 use crate::{Fingerprint, Link, RING_DEPTH, Receiver, Sender, Watch};
 
 const RANKS: usize = 3;
 const BUFFERS: usize = RANKS * PER_RANK as usize;
-const LEN: usize = 100;
+const LEN: usize = SLOT_BYTES + 1;
 
 /// A rank of a ring, with its links from the one behind and to the one ahead.
 struct Rank {
