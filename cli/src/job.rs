@@ -5,14 +5,15 @@ use std::ffi::OsString;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl::{Communicator, Config, Error, Keyword, ReduceOp, Transport, World};
+use anyccl::{Communicator, Config, Error, Keyword, MAX_RANKS, ReduceOp, Transport, World};
 
 use crate::failure::{BAD_INPUT, Failure, Result};
-use crate::launch::threads::{self, Seat};
+use crate::launch::threads::{self, Process, Seat};
 use crate::launch::{self, Placement};
 
 /// Ranks that are threads on one card deadlock if their streams share a hardware queue. There are 8 by default.
 const QUEUES_FOR_THREADS: &str = "32";
+const TRACE: &str = "ANYCCL_TRACE";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks")]
@@ -31,6 +32,9 @@ pub struct Job {
     /// Marks one of the ranks that `-n` started.
     #[arg(long, hide = true)]
     as_rank: bool,
+    /// Each of the ranks above stands for this many threads.
+    #[arg(skip = 1usize)]
+    pub ranks_per_process: usize,
     #[arg(skip)]
     has_started: AtomicBool,
 }
@@ -38,12 +42,23 @@ pub struct Job {
 impl Job {
     /// The number of ranks in the whole job.
     pub fn size(&self) -> Result<usize> {
-        Ok(self.ranks.map_or_else(|| World::from_env().map(|world| world.size), Ok)?)
+        let processes = self.ranks.map_or_else(|| World::from_env().map(|world| world.size), Ok)?;
+        match processes * self.ranks_per_process {
+            size @ ..=MAX_RANKS => Ok(size),
+            size => Err(Failure::bad_input(format!(
+                "-t and -g make {size} ranks in all; expected at most {MAX_RANKS}"
+            ))),
+        }
+    }
+
+    /// Whether ranks share a process.
+    pub fn has_threads(&self) -> bool {
+        self.threads || self.ranks_per_process > 1
     }
 
     /// How many ranks are known to share this host.
     pub fn local_ranks(&self) -> usize {
-        self.ranks.unwrap_or(1)
+        self.ranks.unwrap_or(1) * self.ranks_per_process
     }
 
     /// Runs `rank_main` on each rank: with `-n` in new threads or in new copies of this process, or
@@ -57,7 +72,7 @@ impl Job {
         if let Some(transport) = self.transport {
             config = config.transport(transport);
         }
-        for backend in anyccl::backends().iter().filter(|_| self.threads) {
+        for backend in anyccl::backends().iter().filter(|_| self.has_threads()) {
             if let Some(name) =
                 backend.hardware_queues_variable().filter(|it| env::var_os(it).is_none())
             {
@@ -68,18 +83,33 @@ impl Job {
         let to_start = self.ranks.filter(|_| !self.as_rank);
         if to_start.is_some() {
             launch::check_not_launched()?;
+        }
+        let process = match to_start {
+            Some(ranks) if self.threads => Some(Process::alone(ranks * self.ranks_per_process)),
+            None if self.ranks_per_process > 1 => {
+                // The meeting of the processes must not be recorded as a job of its own.
+                if let Some(folder) = env::var_os(TRACE).filter(|it| !it.is_empty()) {
+                    config = config.trace(folder);
+                    // SAFETY: no other thread has started.
+                    unsafe { env::remove_var(TRACE) };
+                }
+                Some(Process::join(self.ranks_per_process)?)
+            }
+            _ => None,
+        };
+        if to_start.is_some() || process.as_ref().is_some_and(Process::is_alone) {
             self.placement.check(&config)?;
         }
         let run_rank = move |seat| {
             let member = Member { placement: &self.placement, seat };
             rank_main(&member, &member.connect(config.clone())?)
         };
-        match to_start {
-            Some(ranks) if self.threads => {
-                threads::launch(ranks, &self.placement, move |seat| run_rank(Some(seat)))
+        match (process, to_start) {
+            (Some(process), _) => {
+                threads::launch(process, &self.placement, move |seat| run_rank(Some(seat)))
             }
-            Some(ranks) => self.launch(ranks),
-            None => run_rank(None),
+            (None, Some(ranks)) => self.launch(ranks),
+            (None, None) => run_rank(None),
         }
     }
 

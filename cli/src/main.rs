@@ -17,7 +17,7 @@ mod workload;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Collective communication across hardware vendors.
 #[derive(Parser)]
@@ -65,9 +65,21 @@ impl Command {
     }
 }
 
+fn parse() -> Command {
+    let adapt = |bench| bench::nccl_tests::adapt(bench, std::env::args_os());
+    let cli =
+        Cli::command().mut_subcommands(|it| if it.get_name() == "bench" { adapt(it) } else { it });
+    let matches = cli.get_matches();
+    let mut command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    if let Command::Bench(args) = &mut command {
+        args.settle();
+    }
+    command
+}
+
 fn main() -> ExitCode {
     // Ranks that are threads borrow the flags, and may outlive this function.
-    let command = &Box::leak(Box::new(Cli::parse())).command;
+    let command = &*Box::leak(Box::new(parse()));
     let outcome = match command {
         Command::Info(args) => info::main(args),
         Command::Run(args) => run::main(args),

@@ -6,6 +6,8 @@ use crate::failure::{Failure, Result};
 
 const DEFAULT_MIN_BYTES: usize = 8;
 const DEFAULT_MAX_BYTES: usize = 64 << 20;
+/// Bounds the memory that the rows take.
+const MOST_SIZES: usize = 1 << 18;
 
 #[derive(clap::Args)]
 pub struct Sizes {
@@ -15,24 +17,52 @@ pub struct Sizes {
     /// The largest size [default: 64M]
     #[arg(short = 'e', long, alias = "maxbytes", value_name = "SIZE", value_parser = size)]
     max_bytes: Option<usize>,
-    /// The factor from one size to the next
-    #[arg(short = 'f', long, alias = "stepfactor", value_name = "N", default_value_t = 2)]
-    factor: usize,
+    /// The factor from one size to the next [default: 2, unless there is a step]
+    #[arg(short = 'f', long, alias = "stepfactor", value_name = "N")]
+    factor: Option<usize>,
+    /// The step from one size to the next, unless there is a factor above 1
+    #[arg(short = 'i', long, alias = "stepbytes", value_name = "SIZE", value_parser = size)]
+    step: Option<usize>,
 }
 
 impl Sizes {
+    /// Gives the bounds another default, which still gives way to the other bound.
+    pub fn default_to(&mut self, bytes: usize) {
+        let min = *self.min_bytes.get_or_insert(bytes.min(self.max_bytes.unwrap_or(bytes)));
+        self.max_bytes.get_or_insert(bytes.max(min));
+    }
+
     pub fn list(&self) -> Result<Vec<usize>> {
-        sizes(self.min_bytes, self.max_bytes, self.factor)
+        let Self { min_bytes: min, max_bytes: max, factor, step } = *self;
+        match step {
+            Some(step) if factor.is_none_or(|factor| factor <= 1) => stepped(min, max, step),
+            _ => sizes(min, max, factor.unwrap_or(2)),
+        }
     }
 }
 
-fn sizes(min: Option<usize>, max: Option<usize>, factor: usize) -> Result<Vec<usize>> {
+fn bounds(min: Option<usize>, max: Option<usize>) -> Result<(usize, usize)> {
     let min = min.unwrap_or(DEFAULT_MIN_BYTES.min(max.unwrap_or(usize::MAX)));
     let max = max.unwrap_or(DEFAULT_MAX_BYTES.max(min));
     if min > max {
         let problem = format!("the smallest size (-b {min}) is above the largest (-e {max})");
         return Err(Failure::bad_input(problem));
     }
+    Ok((min, max))
+}
+
+fn stepped(min: Option<usize>, max: Option<usize>, step: usize) -> Result<Vec<usize>> {
+    let (min, max) = bounds(min, max)?;
+    if min < max && (max - min).checked_div(step).is_none_or(|steps| steps >= MOST_SIZES) {
+        return Err(Failure::bad_input(format!(
+            "steps of {step} bytes make over {MOST_SIZES} sizes; raise -i, or use -f"
+        )));
+    }
+    Ok((min..=max).step_by(step.max(1)).collect())
+}
+
+fn sizes(min: Option<usize>, max: Option<usize>, factor: usize) -> Result<Vec<usize>> {
+    let (min, max) = bounds(min, max)?;
     if factor == 0 || (factor == 1 && min < max) {
         let problem = format!("sizes never grow with a factor of {factor}; -f must be 2 or more");
         return Err(Failure::bad_input(problem));

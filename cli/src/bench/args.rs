@@ -1,12 +1,12 @@
 //! The flags of `anyccl bench`.
 
 use anyccl::{DataType, Keyword};
-use serde::Serialize;
 
-use super::timing::Timing;
+use super::manner::Manner;
+use super::nccl_tests;
 use crate::job::Job;
+use crate::launch::parse_ranks;
 use crate::sizes::Sizes;
-use crate::workload::Memory;
 use crate::workload::operation::Operation;
 use crate::workload::values::Op;
 
@@ -27,9 +27,9 @@ pub struct Args {
     #[arg(short = 'o', long = "op", value_name = "OPS", default_value = "sum")]
     #[arg(value_delimiter = ',', value_parser = ops)]
     pub ops: Vec<Choice<Op>>,
-    /// The root of the operations that have one
-    #[arg(short = 'r', long, value_name = "RANK", default_value_t = 0)]
-    pub root: usize,
+    /// The root of the operations that have one, or all for each rank in turn
+    #[arg(short = 'r', long, value_name = "RANK", default_value = "0", value_parser = roots)]
+    pub root: Roots,
     #[command(flatten)]
     pub manner: Manner,
     /// An algorithm for every operation that it serves, a plan's name, or auto [default: ANYCCL_ALGO]
@@ -41,30 +41,33 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+    /// Read the flags as nccl-tests does: -n is --iters, and the defaults are that tool's
+    #[arg(long = nccl_tests::FLAG)]
+    nccl_tests: bool,
     #[command(flatten)]
     pub job: Job,
+    /// Each process has -t times -g ranks, as threads
+    #[arg(short = 't', long, value_name = "N", default_value_t = 1, value_parser = parse_ranks)]
+    nthreads: usize,
+    /// See -t
+    #[arg(short = 'g', long, value_name = "N", default_value_t = 1, value_parser = parse_ranks)]
+    ngpus: usize,
 }
 
-/// How calls are made and timed.
-#[derive(clap::Args)]
-pub struct Manner {
-    #[command(flatten)]
-    pub timing: Timing,
-    /// How calls are made
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Calls::Blocking)]
-    pub calls: Calls,
-    /// Where the buffers are [default: host if every rank is on the host backend, else device]
-    #[arg(long, value_enum, ignore_case = true)]
-    pub memory: Option<Memory>,
+impl Args {
+    /// Passes on the flags that bear on others.
+    pub fn settle(&mut self) {
+        self.job.ranks_per_process = self.nthreads * self.ngpus;
+        if self.nccl_tests {
+            self.sizes.default_to(nccl_tests::DEFAULT_BYTES);
+        }
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Calls {
-    /// Each returns when it is done
-    Blocking,
-    /// Queued on a stream
-    Stream,
+#[derive(Clone, Copy)]
+pub enum Roots {
+    One(usize),
+    All,
 }
 
 /// What one word stands for: one value, or all of them.
@@ -73,7 +76,15 @@ pub type Choice<T> = Box<[T]>;
 type Parsed<T> = Result<T, String>;
 
 pub fn operations(word: &str) -> Parsed<Choice<Operation>> {
-    choose(word, &Operation::all(), Operation::name, &[])
+    // nccl-tests has a program for each, such as `all_reduce_perf`.
+    choose(word.strip_suffix("_perf").unwrap_or(word), &Operation::all(), Operation::name, &[])
+}
+
+fn roots(word: &str) -> Parsed<Roots> {
+    if word.trim().eq_ignore_ascii_case("all") {
+        return Ok(Roots::All);
+    }
+    word.trim().parse().map(Roots::One).map_err(|_| "expected a rank, or all".into())
 }
 
 pub fn data_types(word: &str) -> Parsed<Choice<DataType>> {

@@ -1,12 +1,14 @@
 //! Timing and checking one case.
 
-use std::time::Instant;
+use std::iter;
+use std::time::{Duration, Instant};
 
 use anyccl::{Collective, Communicator, Parts, ReduceOp, Stream, raw};
 
-use super::args::{Calls, Manner};
+use super::graph::{Graph, Graphs};
+use super::manner::{Calls, Manner, Wait};
 use super::sweep::Case;
-use super::timing::{Measurement, Timing, repeat};
+use super::timing::{MOST_QUEUED, Measurement, repeat};
 use crate::failure::Result;
 use crate::job::Job;
 use crate::workload::Memory;
@@ -21,7 +23,9 @@ pub struct Bench<'a> {
     input: Buffer<'a>,
     /// It also holds the input of a call that is in place.
     output: Buffer<'a>,
-    timing: Timing,
+    manner: Manner,
+    /// `None` unless calls are captured.
+    graphs: Option<Graphs>,
 }
 
 impl<'a> Bench<'a> {
@@ -38,12 +42,15 @@ impl<'a> Bench<'a> {
         if memory.is_main(comm.device()) {
             check_main_memory(2 * job.local_ranks(), bytes, "-e")?;
         }
+        // SAFETY: the stream outlives the bench.
+        let graphs = || unsafe { Graphs::new(stream) };
         Ok(Self {
             comm,
-            stream: (manner.calls == Calls::Stream).then_some(stream),
+            stream: (manner.calls() == Calls::Stream).then_some(stream),
             input: Buffer::new(stream, memory, bytes)?,
             output: Buffer::new(stream, memory, bytes)?,
-            timing: manner.timing,
+            manner: *manner,
+            graphs: (manner.graph_launches > 0).then(graphs).transpose()?,
         })
     }
 
@@ -60,9 +67,16 @@ impl<'a> Bench<'a> {
         let trial = Trial::new(self, case, &layout, values, in_place);
 
         trial.reset()?;
-        trial.call(self.timing.warmup)?;
-        let (seconds, iters) = self.timing.measure(|calls| trial.time(calls))?;
-        Ok(Measurement { seconds, iters, wrong: trial.check()? })
+        let Manner { timing, group, graph_launches, checks, .. } = self.manner;
+        trial.iterate(timing.warmup)?;
+        let (seconds, iterations) = timing.measure(|iterations| trial.time(iterations))?;
+        let calls = group * u64::from(graph_launches.max(1));
+        let first_fault = (0..checks).map(|_| trial.check()).find(|wrong| *wrong != Ok(0));
+        Ok(Measurement {
+            seconds: seconds / calls as f64,
+            iters: iterations.saturating_mul(calls),
+            wrong: first_fault.unwrap_or(Ok(0))?,
+        })
     }
 }
 
@@ -127,7 +141,10 @@ impl<'a> Trial<'a> {
     /// Makes one call on fresh data, since repeated calls in place feed on their own results.
     fn check(&self) -> Result<u64> {
         self.reset()?;
-        self.call(1)?;
+        match &self.bench.graphs {
+            Some(graphs) => self.replay(&graphs.capture(|| self.submit(1))?, 1)?,
+            None => repeat(1, 1, self.bench.stream, || self.submit(1))?,
+        }
         let mut wrong = [0];
         for segment in &self.layout.recv {
             wrong[0] += self.bench.output.count_wrong(self.output_start, segment, &self.values)?;
@@ -136,33 +153,67 @@ impl<'a> Trial<'a> {
         Ok(wrong[0])
     }
 
-    /// Makes the call `times` times, and waits for the last.
-    fn call(&self, times: u64) -> Result<()> {
-        Ok(repeat(times, self.bench.stream, || self.submit())?)
+    /// Runs the iterations, and waits for the last. It gives the time that is not to count.
+    fn iterate(&self, iterations: u64) -> Result<Duration> {
+        let Bench { comm, stream, manner, .. } = *self.bench;
+        let run =
+            |times| repeat(times, MOST_QUEUED / manner.group, stream, || self.submit(manner.group));
+        let mut untimed = Duration::ZERO;
+        if manner.wait() == Wait::Never {
+            run(iterations)?;
+            return Ok(untimed);
+        }
+        for _ in 0..iterations {
+            run(1)?;
+            match manner.wait() {
+                Wait::Never | Wait::Alone => {}
+                Wait::WithBarrier => comm.barrier()?,
+                Wait::WithUntimedBarrier => {
+                    let start = Instant::now();
+                    comm.barrier()?;
+                    untimed += start.elapsed();
+                }
+            }
+        }
+        Ok(untimed)
     }
 
-    fn submit(&self) -> anyccl::Result<()> {
+    fn replay(&self, graph: &Graph<'_>, launches: u32) -> Result<()> {
+        // SAFETY: the buffers outlive the trial, and `repeat` waits before they are touched.
+        repeat(launches.into(), MOST_QUEUED, self.bench.stream, || unsafe { graph.launch() })?;
+        // A stream does not report the failure of a replay.
+        Ok(self.bench.comm.status()?)
+    }
+
+    /// Makes the call `times` times, in one group.
+    fn submit(&self, times: u64) -> anyccl::Result<()> {
         let (comm, stream) = (self.bench.comm, self.bench.stream);
-        let Some(receive) = &self.receive else {
-            // SAFETY: the buffers hold the largest case, and `call` waits before they are touched.
+        if times == 1 && self.receive.is_none() {
+            // SAFETY: the buffers hold the largest case, and `repeat` waits before they are touched.
             return unsafe { comm.submit(&self.call, stream) };
-        };
+        }
         let mut group = raw::Group::new();
-        group.add(comm, self.call.clone(), stream)?;
-        group.add(comm, receive.clone(), stream)?;
-        // SAFETY: as above, and the two halves use different buffers.
+        for call in (0..times).flat_map(|_| iter::once(&self.call).chain(&self.receive)) {
+            group.add(comm, call.clone(), stream)?;
+        }
+        // SAFETY: as above. The halves of an exchange use different buffers, and like calls run in turn.
         unsafe { group.submit() }
     }
 
-    /// The mean seconds for a call on the slowest rank. A rank that only sends may run ahead.
+    /// The mean seconds for an iteration and all its replays. A rank that only sends may run ahead.
     /// Ranks agree on every time, so they also agree on how many calls to make.
-    fn time(&self, calls: u64) -> Result<f64> {
-        self.bench.comm.barrier()?;
+    fn time(&self, iterations: u64) -> Result<f64> {
+        let Bench { comm, manner, graphs, .. } = self.bench;
+        let queue_all = || (0..iterations).try_for_each(|_| self.submit(manner.group));
+        let graph = graphs.as_ref().map(|graphs| graphs.capture(queue_all)).transpose()?;
+        comm.barrier()?;
         let start = Instant::now();
-        self.call(calls)?;
-        let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
-        self.bench.comm.all_reduce(&mut seconds, ReduceOp::Max)?;
-        Ok(seconds[0])
+        let untimed = match &graph {
+            Some(graph) => self.replay(graph, manner.graph_launches).map(|()| Duration::ZERO),
+            None => self.iterate(iterations),
+        }?;
+        let seconds = start.elapsed().saturating_sub(untimed).as_secs_f64();
+        Ok(manner.average.of(comm, seconds / iterations as f64)?)
     }
 }
 
@@ -186,8 +237,8 @@ mod tests {
             let stream = Stream::new(comm.device()).unwrap();
             let buffer = || Buffer::new(&stream, Memory::Host, case.bytes).unwrap();
             let (input, output) = (buffer(), buffer());
-            let timing = Timing { warmup: 0, iters: None };
-            let bench = Bench { comm: &comm, stream: None, input, output, timing };
+            let manner = Manner::of("");
+            let bench = Bench { comm: &comm, stream: None, input, output, manner, graphs: None };
             let layout = Layout::new(operation, case.count, 0, comm.rank(), 2);
             let values = Values { data_type, op, ranks: 2 };
             let mut trial = Trial::new(&bench, &case, &layout, values, false);

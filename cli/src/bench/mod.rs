@@ -1,15 +1,19 @@
 //! `anyccl bench`.
 
 mod args;
+mod graph;
 pub mod kernel;
+mod manner;
 mod measure;
+pub mod nccl_tests;
 mod report;
 mod sweep;
 mod timing;
 
 use anyccl::{Communicator, Config};
 
-pub use args::{Args, Choice, Manner, operations};
+pub use args::{Args, Choice, operations};
+pub use manner::Manner;
 pub use measure::Bench;
 use report::{Report, Row};
 pub use sweep::{Case, distinct};
@@ -17,9 +21,10 @@ pub use sweep::{Case, distinct};
 use crate::failure::Result;
 use crate::job::agree;
 use crate::output;
-use crate::workload::{Site, require_none_wrong};
+use crate::workload::Site;
 
 pub fn main(args: &'static Args) -> Result<()> {
+    args.manner.check()?;
     let cases = sweep::cases(args, args.job.size()?)?;
     let config = args.algo.iter().fold(Config::new(), Config::algorithm_named);
     let config = args.algo_path.iter().fold(config, Config::algorithm_path);
@@ -45,7 +50,7 @@ fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
         progress.suspend(|| {
             let printed = if reports && !args.json { output::print(&lines) } else { Ok(()) };
             // If the table stops here, what was wrong so far still decides the status.
-            agree(comm, printed.or_else(|stop| require_none_wrong(report.wrong).and(Err(stop))))
+            agree(comm, printed.or_else(|stop| report.verdict().and(Err(stop))))
         })?;
     }
     progress.finish_and_clear();
@@ -55,5 +60,5 @@ fn run_rank(args: &Args, cases: &[Case], comm: &Communicator) -> Result<()> {
         (true, false) => output::print(&report.footer()),
         (false, _) => Ok(()),
     };
-    agree(comm, require_none_wrong(report.wrong).and(printed))
+    agree(comm, report.verdict().and(printed))
 }

@@ -5,12 +5,14 @@ use std::fmt;
 use anyccl::{Communicator, Keyword};
 use serde::Serialize;
 
-use super::args::{Args, Calls};
+use super::args::Args;
+use super::manner::Calls;
 use super::sweep::Case;
 use super::timing::Measurement;
 use crate::devices::{self, DeviceLabel};
+use crate::failure::Result;
 use crate::output;
-use crate::workload::Memory;
+use crate::workload::{Memory, require_none_wrong};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -23,7 +25,8 @@ pub struct Report {
     transports: Vec<&'static str>,
     call_mode: Calls,
     memory: Memory,
-    pub wrong: u64,
+    /// `None` if nothing is checked.
+    wrong: Option<u64>,
     results: Vec<Row>,
 }
 
@@ -46,7 +49,7 @@ struct Figures {
     time_us: f64,
     algbw: f64,
     busbw: f64,
-    wrong: u64,
+    wrong: Option<u64>,
     iters: u64,
 }
 
@@ -63,7 +66,7 @@ impl Row {
             let Measurement { seconds, iters, wrong } = measured;
             let algbw = measured.bandwidth(case.bytes);
             let busbw = algbw * case.operation.bus_factor(comm.size());
-            Figures { time_us: seconds * 1e6, algbw, busbw, wrong, iters }
+            Figures { time_us: seconds * 1e6, algbw, busbw, wrong: Some(wrong), iters }
         };
         Self {
             collective: case.operation.name(),
@@ -93,19 +96,23 @@ impl Report {
         Self {
             version: anyccl::VERSION,
             ranks: comm.size(),
-            threads: args.job.threads,
+            threads: args.job.has_threads(),
             backends: devices.iter().map(|device| device.backend.clone()).collect(),
             devices,
             transports: transports.iter().map(|(transport, _)| transport.name()).collect(),
-            call_mode: args.manner.calls,
+            call_mode: args.manner.calls(),
             memory,
-            wrong: 0,
+            wrong: (args.manner.checks > 0).then_some(0),
             results: Vec::new(),
         }
     }
 
     /// Adds a row, and gives the lines that it adds to the table.
-    pub fn add(&mut self, row: Row) -> String {
+    pub fn add(&mut self, mut row: Row) -> String {
+        for half in [Some(&mut row.out_of_place), row.in_place.as_mut()].into_iter().flatten() {
+            half.wrong = self.wrong.and(half.wrong);
+            self.wrong = self.wrong.zip(half.wrong).map(|(so_far, more)| so_far + more);
+        }
         let mut lines = String::new();
         if self.results.is_empty() {
             lines += &self.title();
@@ -114,9 +121,12 @@ impl Report {
             lines += &headings(row.collective);
         }
         lines += &row.to_string();
-        self.wrong += row.out_of_place.wrong + row.in_place.as_ref().map_or(0, |half| half.wrong);
         self.results.push(row);
         lines
+    }
+
+    pub fn verdict(&self) -> Result<()> {
+        self.wrong.map_or(Ok(()), require_none_wrong)
     }
 
     fn title(&self) -> String {
@@ -143,7 +153,8 @@ impl Report {
             self.results.iter().flat_map(|row| [Some(&row.out_of_place), row.in_place.as_ref()]);
         let busbws: Vec<_> = halves.flatten().map(|half| half.busbw).collect();
         let mean = busbws.iter().sum::<f64>() / busbws.len() as f64;
-        format!("#\n# Avg bus bandwidth : {mean:.2} GB/s\n{}", result_line(self.wrong))
+        let result = self.wrong.map_or("# Wrong elements    : not checked\n".into(), result_line);
+        format!("#\n# Avg bus bandwidth : {mean:.2} GB/s\n{result}")
     }
 }
 
@@ -188,7 +199,7 @@ impl fmt::Display for Row {
                 format!("{time_us:.2}"),
                 format!("{algbw:.2}"),
                 format!("{busbw:.2}"),
-                wrong.to_string(),
+                wrong.map_or("N/A".into(), |wrong| wrong.to_string()),
             ],
             None => ["N/A"; 4].map(String::from),
         });

@@ -2,7 +2,7 @@
 
 use anyccl::{Algorithm, DataType, Keyword};
 
-use super::args::{Args, Choice};
+use super::args::{Args, Choice, Roots};
 use crate::failure::{Failure, Result};
 use crate::output::{self, counted};
 use crate::workload::operation::Operation;
@@ -48,18 +48,25 @@ impl Case {
 
 pub fn cases(args: &Args, ranks: usize) -> Result<Vec<Case>> {
     let sizes = args.sizes.list()?;
-    let (root, operations) = (args.root, distinct(&args.operations));
-    if root >= ranks {
-        let ranks = counted(ranks, "rank");
-        return Err(Failure::bad_input(format!("root {root} is out of range for {ranks}")));
-    }
+    let operations = distinct(&args.operations);
+    let roots = match args.root {
+        Roots::One(root) if root >= ranks => {
+            let ranks = counted(ranks, "rank");
+            return Err(Failure::bad_input(format!("root {root} is out of range for {ranks}")));
+        }
+        Roots::One(root) => root..root + 1,
+        Roots::All => 0..ranks,
+    };
     if let Some(Ok(algorithm)) = args.algo.as_deref().map(Algorithm::parse) {
         check_algorithm(algorithm, &operations)?;
     }
     let mut cases = Vec::new();
     for operation in operations {
         for (data_type, op) in arithmetic(args, operation)? {
-            cases.extend(Case::at_sizes(operation, data_type, op, root, ranks, &sizes));
+            let most = if operation.collective().has_root() { ranks } else { 1 };
+            for root in roots.clone().take(most) {
+                cases.extend(Case::at_sizes(operation, data_type, op, root, ranks, &sizes));
+            }
         }
     }
     // A barrier is the same for every type.

@@ -7,14 +7,14 @@ const BATCHES: usize = 5;
 /// Long enough to dwarf the clock and the skew between ranks, and shorter than most disturbances.
 const BATCH_SECONDS: f64 = 0.004;
 /// Bounds the memory that queued calls take.
-const MOST_QUEUED: u64 = 4096;
+pub const MOST_QUEUED: u64 = 4096;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Timing {
-    /// Untimed calls before each measurement
+    /// Untimed iterations before each measurement
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", default_value_t = 5)]
     pub warmup: u64,
-    /// Timed calls in each measurement [default: as many as suit the size]
+    /// Timed iterations in each measurement [default: as many as suit the size]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub iters: Option<u64>,
 }
@@ -61,18 +61,20 @@ impl Timing {
 }
 
 /// Calls `submit` `times` times, and waits for the stream that it queues its work on, if any.
-pub fn repeat(
+/// It also waits after every `most_queued`.
+pub fn repeat<E: From<anyccl::Error>>(
     times: u64,
+    most_queued: u64,
     stream: Option<&Stream>,
-    submit: impl Fn() -> anyccl::Result<()>,
-) -> anyccl::Result<()> {
+    submit: impl Fn() -> Result<(), E>,
+) -> Result<(), E> {
     let mut left = times;
     while left > 0 {
-        let now = left.min(MOST_QUEUED);
+        let now = left.min(most_queued.max(1));
         let submitted = (0..now).try_for_each(|_| submit());
         // Even after an error, nothing may stay queued on the buffers.
         let finished = stream.map_or(Ok(()), Stream::synchronize);
-        submitted.and(finished)?;
+        submitted.and(finished.map_err(E::from))?;
         left -= now;
     }
     Ok(())

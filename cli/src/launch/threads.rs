@@ -1,12 +1,14 @@
 //! Ranks as threads of this process.
 
 use std::cell::Cell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
-use anyccl::{Config, UniqueId};
+use anyccl::{Config, UniqueId, World};
 
 use super::{Placement, cores};
 use crate::failure::{BAD_INPUT, Failure, Result};
@@ -15,20 +17,73 @@ use crate::failure::{BAD_INPUT, Failure, Result};
 /// ended, so any that is left runs until the process exits.
 const SETTLE: Duration = Duration::from_secs(2);
 
+/// This process's share of a job.
+pub struct Process {
+    ranks: Range<usize>,
+    /// The ranks of the whole job.
+    size: usize,
+    /// How many ranks of this host come before these.
+    first_local_rank: usize,
+    /// One for each communicator so far, made by the first rank to get there.
+    ids: Mutex<Vec<UniqueId>>,
+}
+
+impl Process {
+    pub fn alone(ranks: usize) -> Self {
+        Self { ranks: 0..ranks, size: ranks, first_local_rank: 0, ids: Mutex::default() }
+    }
+
+    /// Meets the launcher's other processes, which have `ranks` ranks each too. Their ranks can join
+    /// one communicator.
+    pub fn join(ranks: usize) -> Result<Self> {
+        if World::from_env()?.size == 1 {
+            return Ok(Self::alone(ranks));
+        }
+        let config = Config::new().backend("host").device(0);
+        let processes = config.clone().algorithm(None).algorithm_path("").tuning("").connect()?;
+        let (own, count) = (processes.rank(), processes.size());
+
+        let mut hasher = DefaultHasher::new();
+        rustix::system::uname().nodename().hash(&mut hasher);
+        let (entry, mut entries) = ([hasher.finish(), ranks as u64], vec![0; 2 * count]);
+        processes.all_gather((&entry[..], &mut entries[..]))?;
+        let entries = entries.as_chunks::<2>().0;
+        if entries.iter().any(|&[_, theirs]| theirs != ranks as u64) {
+            return Err(Failure::bad_input("-t and -g must give every process as many ranks"));
+        }
+        let before = entries[..own].iter().filter(|&&other| other == entry).count();
+
+        let made = (own == 0).then(|| config.unique_id()).transpose()?;
+        let mut id = made.as_ref().map_or([0; UniqueId::BYTES], UniqueId::to_bytes);
+        processes.broadcast(&mut id, 0)?;
+        Ok(Self {
+            ranks: own * ranks..(own + 1) * ranks,
+            size: count * ranks,
+            first_local_rank: before * ranks,
+            ids: vec![made.map_or_else(|| UniqueId::from_bytes(&id), Ok)?].into(),
+        })
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.ranks.len() == self.size
+    }
+}
+
 /// What tells a thread which rank it is, and where the ranks meet.
 pub struct Seat {
     pub rank: usize,
-    ranks: usize,
-    /// One for each communicator so far, made by the first rank to get there.
-    ids: Arc<Mutex<Vec<UniqueId>>>,
+    process: Arc<Process>,
     joined: Cell<usize>,
 }
 
 impl Seat {
     /// Aims `config` at the next communicator. All ranks join the same ones in the same order.
     pub fn next_rendezvous(&self, config: Config) -> anyccl::Result<Config> {
-        let config = config.rank(self.rank, self.ranks).local_rank(self.rank).interfaces("lo");
-        let mut ids = self.ids.lock().unwrap_or_else(PoisonError::into_inner);
+        let Process { ranks, size, first_local_rank, ids } = &*self.process;
+        let local_rank = first_local_rank + self.rank - ranks.start;
+        let config = config.rank(self.rank, *size).local_rank(local_rank);
+        let config = if self.process.is_alone() { config.interfaces("lo") } else { config };
+        let mut ids = ids.lock().unwrap_or_else(PoisonError::into_inner);
         let nth = self.joined.get();
         if nth == ids.len() {
             ids.push(config.unique_id()?);
@@ -38,17 +93,18 @@ impl Seat {
     }
 }
 
-/// Runs `rank_main` on `ranks` threads, and ends as a launch of as many processes would.
+/// Runs `rank_main` on a thread for each rank, and ends as a launch of as many processes would.
 pub fn launch(
-    ranks: usize,
+    process: Process,
     placement: &Placement,
     rank_main: impl Fn(Seat) -> Result<()> + Send + Sync + 'static,
 ) -> Result<()> {
-    let (rank_main, ids, shares) = (Arc::new(rank_main), Arc::default(), placement.shares(ranks));
+    let (rank_main, process) = (Arc::new(rank_main), Arc::new(process));
+    let shares = placement.shares(process.ranks.len());
     let (report, statuses) = mpsc::channel();
-    for rank in 0..ranks {
-        let seat = Seat { rank, ranks, ids: Arc::clone(&ids), joined: Cell::new(0) };
-        let cpus = shares.as_ref().map(|shares| shares[rank]);
+    for (nth, rank) in process.ranks.clone().enumerate() {
+        let seat = Seat { rank, process: process.clone(), joined: Cell::new(0) };
+        let cpus = shares.as_ref().map(|shares| shares[nth]);
         let (rank_main, report) = (rank_main.clone(), report.clone());
         let run = move || {
             cpus.iter().for_each(cores::bind);
@@ -82,7 +138,7 @@ mod tests {
     /// Rank 1 ends as `ending` does, while rank 0 never ends.
     fn beside_a_stuck_rank(ending: fn() -> Result<()>) -> Result<()> {
         let placement = Placement { bind: Bind::None, backends: vec![], device: None };
-        launch(2, &placement, move |seat| match seat.rank {
+        launch(Process::alone(2), &placement, move |seat| match seat.rank {
             1 => ending(),
             _ => loop {
                 thread::park();

@@ -62,6 +62,7 @@ struct Row {
 }
 
 pub fn main(args: &'static Args) -> Result<()> {
+    args.manner.check()?;
     let cases = cases(args)?;
     // The defaults are what the others have to beat.
     let config = Config::new().algorithm(None).algorithm_path("").tuning("");

@@ -6,6 +6,7 @@ mod conformance;
 mod hardware;
 mod harness;
 mod info;
+mod nccl_tests;
 mod outside_launcher;
 mod own_plans;
 mod plan;

@@ -111,6 +111,33 @@ fn unequal_islands_check_out_as_threads_and_as_processes() {
 }
 
 #[test]
+fn the_ranks_of_several_processes_take_the_devices_in_turn() {
+    let words = "bench -n 2 -g 2 --backends cuda -b 1K -e 1K -w 0 --iters 1 --json";
+    let report = emulated(words).env("EMULATED_DEVICES", 4).finish().json();
+    assert_eq!(each(&report["devices"], "index"), json!([0, 1, 2, 3]));
+}
+
+#[test]
+fn iterations_are_captured_and_replayed() {
+    let bench = |name: &str, ranks: &str| {
+        let flags = "-b 1K -e 1K -w 0 --iters 2 -m 2 -G 3 --json";
+        emulated(&format!("bench all_reduce sendrecv {ranks} --backends {name} {flags}"))
+    };
+    for name in ["cuda", "rocm"] {
+        for ranks in ["-n 2", "-g 2"] {
+            let report = bench(name, ranks).finish().json();
+            let iters = &report["results"][0]["in_place"]["iters"];
+            assert_eq!((&report["wrong"], iters), (&json!(0), &json!(2 * 2 * 3)), "{name} {ranks}");
+        }
+    }
+    // Three measurements each have three launches that are timed, and one that is checked.
+    let failing =
+        |nth| bench("cuda", "-n 2").env("EMULATED_FAIL", format!("cuGraphLaunch:{nth}:1")).finish();
+    assert!(failing(12).exits(1).stderr.contains("cannot launch a graph"));
+    assert_eq!(failing(13).json()["wrong"], 0);
+}
+
+#[test]
 fn a_device_out_of_memory_is_one_clear_error() {
     for name in GPUS {
         for words in ["bench -n 2 -b 1G", "bench -n 2 -b 1G --threads", "bench-kernel -s 1G"] {

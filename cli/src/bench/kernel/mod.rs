@@ -8,7 +8,7 @@ use anyccl::{Config, DataType, Device, Error, Stream};
 
 use super::args::{Choice, data_types, ops};
 use super::sweep::{distinct, pairs};
-use super::timing::{Measurement, Timing, repeat};
+use super::timing::{MOST_QUEUED, Measurement, Timing, repeat};
 use crate::failure::{Failure, Result};
 use crate::output;
 use crate::sizes::size;
@@ -151,10 +151,10 @@ impl<'a> Bench<'a> {
 
     /// Each batch is timed until the stream has run it.
     fn time(&self, submit: impl Fn() -> anyccl::Result<()>) -> anyccl::Result<(f64, u64)> {
-        repeat(self.timing.warmup, Some(self.stream), &submit)?;
+        repeat(self.timing.warmup, MOST_QUEUED, Some(self.stream), &submit)?;
         self.timing.measure(|calls| {
             let start = Instant::now();
-            repeat(calls, Some(self.stream), &submit)?;
+            repeat(calls, MOST_QUEUED, Some(self.stream), &submit)?;
             Ok(start.elapsed().as_secs_f64() / calls as f64)
         })
     }
