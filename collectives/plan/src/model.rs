@@ -18,6 +18,10 @@ const DEVICE_CHUNK: Picos = 200_000;
 /// The executor kernel's time for one exchange, with any number of peers.
 const KERNEL_EXCHANGE: Duration = Duration::from_micros(3);
 const KERNEL_PACKET_BYTES: usize = 64 << 10;
+/// A call's share of opening a link and of holding its rings. Opening one takes each end about 200 us.
+const LINK_SHARE: Picos = 4_000_000;
+/// So many links for each rank are soon open, and take little memory.
+const FREE_LINKS: u32 = 32;
 
 /// The speed of one class of links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +100,12 @@ impl Model {
         let each =
             if on_device { picos(self.device.overhead).max(DEVICE_CHUNK) } else { CPU_CHUNK };
         Picos::from(count) * each
+    }
+
+    /// What a call is charged for needing this many links on every rank. Devices keep to a budget of
+    /// memory instead.
+    pub(crate) fn links(&self, on_device: bool, count: u32) -> Picos {
+        if on_device { 0 } else { Picos::from(count.saturating_sub(FREE_LINKS)) * LINK_SHARE }
     }
 
     /// How long a message takes up the network link of the host at each end.

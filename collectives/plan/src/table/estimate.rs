@@ -86,8 +86,22 @@ impl<'a> Estimator<'a> {
         }
     }
 
-    /// The time of a call whose larger buffer has `bytes`.
-    pub fn time(&self, bytes: usize) -> Picos {
+    /// The time of a call whose larger buffer has `bytes`, and its share of what its links cost.
+    pub fn cost(&self, bytes: usize) -> Picos {
+        self.time(bytes) + self.model.links(self.on_device, self.links())
+    }
+
+    /// The links that a typical rank has, besides a logarithmic few.
+    fn links(&self) -> u32 {
+        match (self.collective, self.algorithm) {
+            (Collective::AllToAll, Algorithm::Bruck) => 0,
+            (Collective::AllToAll, _) => self.ranks - 1,
+            // Each strand's agent has one to every rank of its host.
+            _ => self.strands.min(self.members - 1),
+        }
+    }
+
+    fn time(&self, bytes: usize) -> Picos {
         use {Algorithm::*, Collective::*};
         let Self { ranks, groups, strands, larger_half, .. } = *self;
         let cut = |chunks: u32| bytes.div_ceil(chunks as usize);

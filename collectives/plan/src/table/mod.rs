@@ -239,7 +239,7 @@ fn fastest(collective: Collective, topology: &Topology, model: &Model) -> Rule {
         return Rule::always(algorithms[0]);
     }
     let estimators = algorithms.map(|it| Estimator::new(it, collective, topology, model));
-    let mut rule = by_time(algorithms, |nth, bytes| estimators[nth].time(bytes));
+    let mut rule = by_time(algorithms, |nth, bytes| estimators[nth].cost(bytes));
     if matches!(collective, Gather | Scatter | AllToAll) && topology.hosts.len() > 1 {
         rule.up_to[0] = rule.up_to[0].min(RELAYED_PART_BYTES * topology.order.len());
     }

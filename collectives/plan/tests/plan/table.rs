@@ -72,6 +72,30 @@ fn many_ranks_open_few_links_where_the_collective_allows() {
 }
 
 #[test]
+fn a_small_call_opens_few_links_on_any_cluster() {
+    for sizes in [&[64][..], &[128], &[1024], &[128; 2], &[96; 4], &[32; 4], &[8; 16]] {
+        let topology = in_blocks(sizes);
+        let (table, ranks) = (default_table(&topology), topology.ranks());
+        for &collective in Collective::ALL.iter().filter(|it| it.is_tunable()) {
+            let part = if sizes.len() == 1 { 1024 } else { 16 };
+            let most = if collective == AllToAll { part * ranks as usize } else { 8 << 10 };
+            let mut choices: Vec<_> =
+                (1..=64).map(|nth| table.choose(collective, most * nth / 64, None)).collect();
+            choices.dedup();
+            for algorithm in choices {
+                let links = |rank| {
+                    let plan = algorithm.plan_on(&topology, shape(collective, ranks), rank);
+                    lower(&plan.unwrap(), Inputs::Plain).links.len()
+                };
+                // A host's first rank may have one to each of the others.
+                let most = [1, ranks / 2 - 1, ranks - 1].map(links).into_iter().max().unwrap();
+                assert!(most <= 36, "{collective} by {algorithm} on {sizes:?}: {most} links");
+            }
+        }
+    }
+}
+
+#[test]
 fn tcp_goes_from_logarithmic_plans_to_the_ring() {
     let table = default_table(&in_blocks(&[1; 16]));
     let choices = [16, 128 << 10, 64 << 20].map(|bytes| table.choose(AllReduce, bytes, None));
