@@ -90,7 +90,7 @@ pub unsafe fn fold_body<P: Loops, E: Element, R: Fold<E>, const LINE: usize>(
 ///
 /// The CPU has `P`, and the bytes that it is given lie within every buffer.
 #[inline(always)]
-unsafe fn fold_lines<P: Loops, E: Element, R: Fold<E>, const LINE: usize>(
+pub unsafe fn fold_lines<P: Loops, E: Element, R: Fold<E>, const LINE: usize>(
     sources: &[*const u8],
     sinks: &[Sink],
     range: Range<usize>,

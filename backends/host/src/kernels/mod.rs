@@ -6,6 +6,10 @@ mod average;
 mod compile;
 mod copy;
 mod element;
+#[cfg(target_arch = "x86_64")]
+mod float8;
+#[cfg(target_arch = "x86_64")]
+mod float8_pair;
 mod float_mode;
 mod fold;
 mod lanes;
@@ -21,6 +25,8 @@ mod strings;
 #[cfg(target_arch = "x86_64")]
 mod stripes;
 mod table;
+#[cfg(target_arch = "x86_64")]
+mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

@@ -11,6 +11,14 @@ pub trait Path: Sized + Send + Sync + 'static {
     /// Whether a fused multiply-add is one instruction.
     const HAS_FMA: bool;
 
+    /// Whether it is AVX-512, to which a CPU may add more.
+    #[cfg(target_arch = "x86_64")]
+    const IS_AVX512: bool = size_of::<Self::Vector>() == LINE_BYTES;
+
+    /// Its widest vector.
+    #[cfg(target_arch = "x86_64")]
+    type Vector: super::vector::Vector;
+
     /// Writes a whole cache line, at its aligned address, without keeping it in the cache.
     unsafe fn stream(destination: *mut Line, line: Line);
 

@@ -8,6 +8,11 @@ use super::element::{Bf16, Element, F8E4M3, F8E5M2, F16, F32, F64};
 use super::fold::{Kernel, Lanewise};
 use super::loops::Loops;
 use super::rule::{And, DividedSum, Max, Min, MultipliedSum, Or, Prod, Sum, Xor};
+#[cfg(target_arch = "x86_64")]
+use super::{float8::Finite, float8_pair};
+
+#[cfg(not(target_arch = "x86_64"))]
+type Finite<R> = Lanewise<R>;
 
 /// The kernel, and the operand to call it with.
 #[inline(always)]
@@ -23,9 +28,12 @@ pub fn look_up<P: Loops>(reduction: &Reduction, sources: usize) -> (&'static Ker
     }
     macro_rules! by_float {
         ($rule:ty) => {
+            by_float!($rule, 8 bits: $rule)
+        };
+        ($rule:ty, 8 bits: $narrow:ty) => {
             match reduction.data_type {
-                DataType::F8E4M3 => kernel!(F8E4M3, $rule),
-                DataType::F8E5M2 => kernel!(F8E5M2, $rule),
+                DataType::F8E4M3 => kernel!(F8E4M3, $narrow),
+                DataType::F8E5M2 => kernel!(F8E5M2, $narrow),
                 DataType::F16 => kernel!(F16, $rule),
                 DataType::Bf16 => kernel!(Bf16, $rule),
                 DataType::F32 => kernel!(F32, $rule),
@@ -51,17 +59,36 @@ pub fn look_up<P: Loops>(reduction: &Reduction, sources: usize) -> (&'static Ker
         ($rule:ty, floats: $floats:expr) => {
             by_type!($rule, signed as i8, i16, i32, i64; $floats)
         };
-        ($rule:ty) => {
-            by_type!($rule, floats: by_float!($rule))
+        ($rule:ty $(, 8 bits: $narrow:ty)?) => {
+            by_type!($rule, floats: by_float!($rule $(, 8 bits: $narrow)?))
         };
         // Wrapping addition and multiplication give the same bits with or without a sign.
-        ($rule:ty, signless) => {
-            by_type!($rule, signed as u8, u16, u32, u64; by_float!($rule))
+        ($rule:ty, signless $(, 8 bits: $narrow:ty)?) => {
+            by_type!($rule, signed as u8, u16, u32, u64; by_float!($rule $(, 8 bits: $narrow)?))
         };
     }
 
     match (reduction.operator, reduction.finish) {
-        (Operator::Sum, Finish::Keep) => (by_type!(Lanewise<Sum>, signless), 0),
+        #[cfg(target_arch = "x86_64")]
+        (Operator::Sum, Finish::Keep)
+            if matches!(reduction.data_type, DataType::F8E4M3 | DataType::F8E5M2)
+                && P::IS_AVX512
+                && sources == 2
+                && float8_pair::detected() =>
+        {
+            macro_rules! pair {
+                ($element:ty) => {
+                    &Kernel {
+                        body: float8_pair::body::<$element>,
+                        edge: P::fold_edge::<$element, Finite<Sum>, 16>,
+                    }
+                };
+            }
+            (if reduction.data_type == DataType::F8E4M3 { pair!(F8E4M3) } else { pair!(F8E5M2) }, 0)
+        }
+        (Operator::Sum, Finish::Keep) => {
+            (by_type!(Lanewise<Sum>, signless, 8 bits: Finite<Sum>), 0)
+        }
         (Operator::Sum, Finish::Divide(divisor)) => {
             (by_type!(Lanewise<DividedSum>), divisor.get().into())
         }
@@ -81,8 +108,8 @@ pub fn look_up<P: Loops>(reduction: &Reduction, sources: usize) -> (&'static Ker
             (kernel, average.to_bits())
         }
         (Operator::Prod, _) => (by_type!(Lanewise<Prod>, signless), 0),
-        (Operator::Max, _) => (by_type!(Lanewise<Max>), 0),
-        (Operator::Min, _) => (by_type!(Lanewise<Min>), 0),
+        (Operator::Max, _) => (by_type!(Lanewise<Max>, 8 bits: Finite<Max>), 0),
+        (Operator::Min, _) => (by_type!(Lanewise<Min>, 8 bits: Finite<Min>), 0),
         (Operator::And, _) => (kernel!(u8, Lanewise<And>), 0),
         (Operator::Or, _) => (kernel!(u8, Lanewise<Or>), 0),
         (Operator::Xor, _) => (kernel!(u8, Lanewise<Xor>), 0),

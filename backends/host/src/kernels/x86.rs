@@ -19,6 +19,7 @@ compile_loops!(Portable);
 
 impl Path for Portable {
     const HAS_FMA: bool = false;
+    type Vector = __m128i;
 
     #[inline(always)]
     unsafe fn stream(destination: *mut Line, line: Line) {
@@ -59,6 +60,7 @@ compile_loops!(
 
 impl Path for Avx2 {
     const HAS_FMA: bool = true;
+    type Vector = __m256i;
 
     #[inline(always)]
     unsafe fn stream(destination: *mut Line, line: Line) {
@@ -178,6 +180,7 @@ compile_loops!(
 
 impl Path for Avx512 {
     const HAS_FMA: bool = true;
+    type Vector = __m512i;
 
     #[inline(always)]
     unsafe fn stream(destination: *mut Line, line: Line) {

@@ -22,6 +22,7 @@ fn main() -> ExitCode {
     let tests = named![
         values::known_answers,
         values::every_pair_of_8_bit_values,
+        values::finite_8_bit_floats,
         values::every_8_bit_factor,
         values::every_16_bit_value,
         values::random_values,

@@ -54,6 +54,29 @@ pub fn every_pair_of_8_bit_values(kernels: &dyn HostKernels) {
     }
 }
 
+/// A line with a NaN or an infinity takes another way than the rest.
+pub fn finite_8_bit_floats(kernels: &dyn HostKernels) {
+    let mut rng = Rng::with_seed(7);
+    for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
+        let largest = encode(data_type, f64::MAX);
+        let finite: Vec<_> = (0..=largest).flat_map(|bits| [bits, bits | 0x80]).collect();
+        let n = finite.len();
+        let pairs = [1, n].map(|step| (0..n * n + 64).map(|at| finite[at / step % n]).collect());
+        let mut cases = vec![pairs.to_vec()];
+        for (sources, values) in [(1, n), (3, n), (3, 32), (8, n), (70, n)] {
+            let source = |_| (0..8192).map(|_| finite[rng.usize(..values)]).collect();
+            cases.push((0..sources).map(source).collect());
+        }
+        // The largest sum of the most sources that take this way, and one of more.
+        cases.extend([1 << 15, 1 << 17].map(|sources| vec![vec![largest; 64]; sources]));
+        for operator in [Operator::Sum, Operator::Max, Operator::Min] {
+            let reduction = Reduction { data_type, operator, finish: Finish::Keep };
+            let few = |sources: &&Vec<_>| operator == Operator::Sum || sources.len() < 100;
+            cases.iter().filter(few).for_each(|sources| check(kernels, &reduction, sources));
+        }
+    }
+}
+
 pub fn every_8_bit_factor(kernels: &dyn HostKernels) {
     let values = [(0..256).collect()];
     for data_type in types_of_size(1) {
