@@ -8,7 +8,7 @@ use super::Endpoint;
 use super::pending::PendingEndpoint;
 use crate::membership::shrink_task::tell_shrink_task;
 use crate::peers::PeerInfo;
-use crate::protocol::shrink::Outcome;
+use crate::protocol::shrink::{EncodedInfo, Outcome};
 use crate::state::CommState;
 use crate::state::application::ApplicationComm;
 use crate::state::marker::Marker;
@@ -26,7 +26,8 @@ impl Endpoint {
         calls: u64,
         allows_minority: bool,
     ) -> Result<(Self, Vec<u32>), Failure> {
-        let (info, timeout) = (pending.info().clone(), pending.profile.timeout);
+        let info = EncodedInfo(pending.info().to_bytes().into());
+        let timeout = pending.profile.timeout;
         let comm = &self.comm;
         comm.app.set_shrinking(Arc::downgrade(comm));
         let outcome = self.enter(Some(info), exclude, calls, allows_minority, timeout).recv();
@@ -40,7 +41,7 @@ impl Endpoint {
     fn go_on(
         &self,
         pending: PendingEndpoint,
-        Outcome { members, absent, unheard, .. }: Outcome<PeerInfo>,
+        Outcome { members, absent, unheard, .. }: Outcome<EncodedInfo>,
     ) -> Result<(Self, Vec<u32>), Failure> {
         if !absent.is_empty() {
             let timeout = pending.profile.timeout;
@@ -59,12 +60,18 @@ impl Endpoint {
             );
             return Err(FailureKind::Remote.because(problem).blaming(unheard));
         }
+        let decode = |(rank, EncodedInfo(bytes)): (&u32, &EncodedInfo)| {
+            let problem =
+                || format!("rank {rank} has joined the shrink with an unreadable address");
+            PeerInfo::from_bytes(bytes).ok_or_else(|| FailureKind::Remote.because(problem()))
+        };
+        let infos = members.iter().map(decode).collect::<Result<_, _>>()?;
         if members.len() < self.size() as usize {
             let CommState { shrinks, peers, rank, .. } = &*self.comm;
             let listener = &peers.infos[*rank as usize].address;
             shrinks.own_marker.get_or_init(|| Marker::new(listener).map(Arc::new));
         }
-        let (ranks, infos) = members.into_iter().unzip();
+        let ranks = members.into_keys().collect();
         // A probe would depend on rank 0, and a shrink must outlast any rank.
         Ok((self.join_child(pending, infos, false)?, ranks))
     }
@@ -76,12 +83,12 @@ impl Endpoint {
 
     fn enter(
         &self,
-        info: Option<PeerInfo>,
+        info: Option<EncodedInfo>,
         mut exclude: Vec<u32>,
         calls: u64,
         allows_minority: bool,
         timeout: Duration,
-    ) -> Receiver<Outcome<PeerInfo>> {
+    ) -> Receiver<Outcome<EncodedInfo>> {
         exclude.retain(|&rank| rank < self.size());
         // Ranks may have got unequally far before a failure, and get no further after it.
         let has_failed = self.has_failed() || !self.comm.departures.announced().is_empty();

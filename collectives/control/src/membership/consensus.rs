@@ -44,6 +44,8 @@ pub struct Consensus<C> {
     out: BTreeMap<u32, Reason>,
     own: Promise<C>,
     promises: BTreeMap<u32, Promise<C>>,
+    /// The ranks that wait for this one, though they are out and so their promises are ignored.
+    unheeded: BTreeSet<u32>,
     /// Ticks until the timeout, once this rank has called.
     ticks_left: Option<u64>,
     /// The same, when it called.
@@ -67,6 +69,7 @@ impl<C: Clone> Consensus<C> {
             out: BTreeMap::new(),
             own: Promise { entry: None, accepted: None, abstains: false, was_left_out: false },
             promises: BTreeMap::new(),
+            unheeded: BTreeSet::new(),
             ticks_left: None,
             timeout: 0,
             overdue: false,
@@ -125,9 +128,17 @@ impl<C: Clone> Consensus<C> {
         self.has_news |= !std::mem::replace(&mut self.own.was_left_out, true);
     }
 
-    /// The ranks that only their own hosts could show to be gone.
-    pub fn unreachable(&self) -> impl Iterator<Item = u32> {
-        self.out.iter().filter(|(_, reason)| **reason == Reason::Unreachable).map(|(&rank, _)| rank)
+    /// The ranks that their own hosts should try to show to be gone: those that refuse connections, and
+    /// those of which this rank would otherwise have to tell everyone.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = u32> {
+        let refusing = self.out.iter().filter(|(_, reason)| **reason == Reason::Unreachable);
+        refusing.map(|(&rank, _)| rank).chain(self.passed_over())
+    }
+
+    /// The ranks below this one's leader that may still be listening, and so have followers.
+    fn passed_over(&self) -> impl Iterator<Item = u32> {
+        let below_leader = (0..).zip(&self.out).take_while(|&(nth, (&rank, _))| nth == rank);
+        below_leader.filter(|(_, (_, reason))| **reason < Reason::Unreachable).map(|(rank, _)| rank)
     }
 
     /// Has these ranks called, and so [lost](Self::lose) if they are gone.
@@ -155,18 +166,22 @@ impl<C: Clone> Consensus<C> {
             let grace = LEADERS_GRACE + QUORUM_GRACE * u64::from(is_heard);
             if self.overdue && self.waited >= grace.max(self.timeout * u64::from(is_heard)) {
                 self.learn([(leader, Reason::Absent)]);
-            } else if self.waited.is_multiple_of(GRACE) && !is_heard && !self.out.is_empty() {
-                // The leader may be stopped, and excluded by a list that has not got this far. The
-                // lists come together at the lowest rank that runs, so ever more are tried.
-                let tried = 1 << (self.waited / GRACE).min(u32::BITS.into());
-                let lowest = self.others().into_iter().take(2 * tried);
-                self.send_to(
-                    lowest.skip(if self.waited == GRACE { 0 } else { tried }),
-                    &Body::News,
-                );
+            } else if self.waited.is_multiple_of(GRACE) && !is_heard && self.must_ask_around() {
+                // The leader may be stopped, so ever more are tried.
+                let tried: u64 = 1 << (self.waited / GRACE).min(u32::BITS.into());
+                let next = if self.waited == GRACE { 0 } else { tried }..2 * tried;
+                self.sound_out(|rank| next.contains(&rank.into()));
             }
         }
         self.advance();
+    }
+
+    /// Whether a silent leader is a reason to call other ranks. If it always were, a slow leader would
+    /// have every pair connect, and so get slower still.
+    fn must_ask_around(&self) -> bool {
+        let may_have_missed_the_decision = self.asked_by.is_some() || !self.is_in(self.rank);
+        // A rank that still follows a lower leader may have this one on its list.
+        may_have_missed_the_decision || self.passed_over().next().is_some()
     }
 
     pub fn receive(&mut self, from: u32, Message { out, overdue, body }: Message<C>) {
@@ -190,7 +205,8 @@ impl<C: Clone> Consensus<C> {
         }
         match body {
             Body::Promise(promise) if is_heeded => drop(self.promises.insert(from, promise)),
-            Body::News | Body::Promise(_) => {}
+            Body::Promise(_) => _ = self.unheeded.insert(from),
+            Body::News => {}
             Body::Ask | Body::Propose(_) if !self.is_in(from) => {
                 self.send_to([from], &Body::Promise(self.own.clone()));
             }
@@ -393,7 +409,8 @@ impl<C: Clone> Consensus<C> {
         } else {
             // Ranks that have sent their promises to this one wait for it, though it never got to
             // lead.
-            let mut waiting: BTreeSet<_> = self.promises.keys().copied().collect();
+            let mut waiting = std::mem::take(&mut self.unheeded);
+            waiting.extend(self.promises.keys());
             // A leader may stop halfway, and the rest may be no quorum once those who heard have
             // gone on.
             let members = || outcome.members.keys().copied();

@@ -15,7 +15,7 @@ use crate::net::clock::within;
 use crate::net::handshake::HandshakeError;
 use crate::net::socket::Socket;
 use crate::peers::PeerInfo;
-use crate::protocol::shrink::{Entry, Message, Outcome, Reason, ShrinkRequest};
+use crate::protocol::shrink::{EncodedInfo, Entry, Message, Outcome, Reason, ShrinkRequest};
 use crate::protocol::{HeartbeatNote, Request};
 use crate::state::CommState;
 use crate::state::marker::is_proven_gone;
@@ -60,9 +60,9 @@ pub fn tell_shrink_task(comm: &Arc<CommState>, event: ShrinkEvent, spawn: impl F
 
 /// One shrink of the parent. They are numbered in the order of the calls.
 struct Round {
-    consensus: Consensus<PeerInfo>,
+    consensus: Consensus<EncodedInfo>,
     /// A queue for each peer that has been sent something.
-    queues: HashMap<u32, UnboundedSender<Arc<Message<PeerInfo>>>>,
+    queues: HashMap<u32, UnboundedSender<Arc<Message<EncodedInfo>>>>,
     call: Option<Box<ShrinkCall>>,
 }
 
@@ -217,7 +217,7 @@ impl ShrinkTask {
     }
 
     /// Tells a round's consensus something, and does what follows from it.
-    fn step(&mut self, number: u64, tell: impl FnOnce(&mut Consensus<PeerInfo>)) {
+    fn step(&mut self, number: u64, tell: impl FnOnce(&mut Consensus<EncodedInfo>)) {
         tell(&mut self.round(number).consensus);
         let Some(round) = self.rounds.get_mut(&number) else { return };
         let Self { comm, events, senders, .. } = self;
@@ -231,7 +231,7 @@ impl ShrinkTask {
         }
         let (rank, is_open) = (comm.rank, round.consensus.outcome().is_none());
         let is_near = |&peer: &u32| peer != rank && comm.peers.are_near(rank, peer);
-        for peer in round.consensus.unreachable().filter(|peer| is_open && is_near(peer)) {
+        for peer in round.consensus.unconfirmed().filter(|peer| is_open && is_near(peer)) {
             round.queues.entry(peer).or_insert_with(|| open_queue(peer));
         }
         let Some(outcome) = round.consensus.outcome() else { return };
@@ -260,10 +260,10 @@ impl ShrinkTask {
     /// meant.
     fn rival_of(
         &self,
-        outcome: &Outcome<PeerInfo>,
+        outcome: &Outcome<EncodedInfo>,
         call: &ShrinkCall,
-    ) -> Option<Outcome<PeerInfo>> {
-        let is_rival = |&(&number, earlier): &(&u64, &Outcome<PeerInfo>)| {
+    ) -> Option<Outcome<EncodedInfo>> {
+        let is_rival = |&(&number, earlier): &(&u64, &Outcome<EncodedInfo>)| {
             let members = || earlier.members.keys();
             // A note does not say who they were.
             let has_members = members().len() > 0 || number < self.noted;
@@ -285,7 +285,7 @@ async fn run_sender(
     comm: Arc<CommState>,
     round: u64,
     peer: u32,
-    queue: UnboundedReceiver<Arc<Message<PeerInfo>>>,
+    queue: UnboundedReceiver<Arc<Message<EncodedInfo>>>,
     events: UnboundedSender<ShrinkEvent>,
 ) {
     if !send_all(&comm, round, peer, queue).await.is_err_and(|error| error.means_gone()) {
@@ -311,7 +311,7 @@ async fn send_all(
     comm: &CommState,
     round: u64,
     peer: u32,
-    mut queue: UnboundedReceiver<Arc<Message<PeerInfo>>>,
+    mut queue: UnboundedReceiver<Arc<Message<EncodedInfo>>>,
 ) -> Result<(), HandshakeError> {
     let mut socket = loop {
         match connect_to(comm, peer).await {
@@ -342,7 +342,7 @@ async fn receive_all(
     events: UnboundedSender<ShrinkEvent>,
 ) {
     let limit = (size as usize + 1) * BYTES_PER_RANK;
-    while let Ok(message) = socket.receive::<Box<Message<PeerInfo>>>(limit).await
+    while let Ok(message) = socket.receive::<Box<Message<EncodedInfo>>>(limit).await
         && message.fits(size)
     {
         let _ = events.send(ShrinkEvent::Received(request, message));

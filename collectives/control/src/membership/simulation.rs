@@ -63,6 +63,10 @@ impl Simulation {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let size = rng.u32(2..=8);
+        Self::of_size(size, rng)
+    }
+
+    fn of_size(size: u32, mut rng: Rng) -> Self {
         let rank = |rank| Rank {
             consensus: Consensus::new(rank, size),
             state: State::Running,
@@ -400,5 +404,29 @@ fn a_decision_that_reaches_one_member_reaches_all_though_the_leader_stops() {
         sim.run(seed);
         sim.assert_all_succeed_but(&[0], seed);
         assert_eq!(sim.ticks, 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_slow_leader_costs_a_few_connections_for_each_rank() {
+    const SIZE: u32 = 64;
+    for (victim, leader) in [(5, 0), (0, 1)] {
+        let mut sim = Simulation::of_size(SIZE, Rng::with_seed(0));
+        sim.ranks.iter_mut().for_each(|rank| rank.leaves = false);
+        sim.end(victim);
+        let followers = || (0..SIZE).filter(|rank| ![victim, leader].contains(rank));
+        for rank in followers() {
+            let caller = &mut sim.ranks[rank as usize];
+            (caller.list, caller.has_called) = (None, true);
+            let entry = Entry { info: rank, calls: 0, allows_minority: false };
+            sim.tell(rank, |it| it.enter(Some(entry), &[victim], TIME_LIMIT));
+            let unconfirmed: Vec<_> = sim.ranks[rank as usize].consensus.unconfirmed().collect();
+            unconfirmed.iter().for_each(|&peer| sim.tell(rank, |it| it.lose(peer, Reason::Gone)));
+        }
+        (0..TIME_LIMIT - GRACE).for_each(|_| followers().for_each(|rank| sim.tick(rank)));
+        sim.run(0);
+        sim.assert_all_succeed_but(&[victim], 0);
+        // To the leader and back, and the decision to both neighbours.
+        assert!(sim.queues.len() <= 4 * SIZE as usize, "{} connections", sim.queues.len());
     }
 }

@@ -2,8 +2,26 @@
 //! communicator.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// A peer info that is still encoded. Every rank gets and copies all members' several times, and needs
+/// to read them only once.
+#[derive(Clone)]
+pub struct EncodedInfo(pub Arc<[u8]>);
+
+impl Serialize for EncodedInfo {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for EncodedInfo {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(|bytes| Self(bytes.into()))
+    }
+}
 
 /// Opens a connection on which one rank sends its messages about one shrink.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -10,8 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::marker::Marker;
 use crate::diagnosis::Departure;
 use crate::net::socket::Socket;
-use crate::peers::PeerInfo;
-use crate::protocol::shrink::{Message, Outcome, Reason, ShrinkRequest};
+use crate::protocol::shrink::{EncodedInfo, Message, Outcome, Reason, ShrinkRequest};
 
 #[derive(Default)]
 pub struct Shrinks {
@@ -42,7 +41,7 @@ impl Shrinks {
 /// This rank's own call.
 pub struct ShrinkCall {
     /// `None` if it takes no part in the new communicator, and so wants no reply.
-    pub info: Option<PeerInfo>,
+    pub info: Option<EncodedInfo>,
     /// As in its [`Entry`](crate::protocol::shrink::Entry).
     pub calls: u64,
     /// The same, unless the parent has failed only by this rank's own abort. That is no sign that
@@ -51,13 +50,13 @@ pub struct ShrinkCall {
     pub exclude: Vec<u32>,
     pub allows_minority: bool,
     pub timeout: Duration,
-    pub reply: SyncSender<Outcome<PeerInfo>>,
+    pub reply: SyncSender<Outcome<EncodedInfo>>,
 }
 
 pub enum ShrinkEvent {
     Called(Box<ShrinkCall>),
     Connected(ShrinkRequest, Socket),
-    Received(ShrinkRequest, Box<Message<PeerInfo>>),
+    Received(ShrinkRequest, Box<Message<EncodedInfo>>),
     Lost { round: u64, peer: u32, reason: Reason },
     Departed(Departure),
     LeftOut { round: u64 },
