@@ -81,6 +81,11 @@ impl Pages {
         self.start
     }
 
+    /// Whether this is a forked child, in which they are not mapped.
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
     /// How many there are.
     #[inline]
     pub fn bytes(&self) -> usize {

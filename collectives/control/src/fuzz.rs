@@ -23,6 +23,8 @@ use crate::bootstrap::registry::Registry;
 use crate::bootstrap::store::IdStore;
 use crate::net::address::Address;
 use crate::net::handshake::{Key, as_acceptor, dial};
+use crate::net::manager::Opening;
+use crate::net::multiplexer::Frame;
 use crate::net::socket::{Socket, encode};
 use crate::peers::{PeerInfo, PeerTable, Profile};
 use crate::protocol::{Answer, MESSAGE_LIMIT, Request};
@@ -79,6 +81,8 @@ pub fn handshake(bytes: &[u8]) {
 pub fn control(bytes: &[u8]) {
     receive::<Request>(bytes, MESSAGE_LIMIT);
     receive::<Answer>(bytes, MESSAGE_LIMIT);
+    receive::<Opening>(bytes, MESSAGE_LIMIT);
+    receive::<Frame>(bytes, MESSAGE_LIMIT);
 }
 
 /// Peer infos, and all that is concluded from them.

@@ -17,7 +17,7 @@
 //! | `protocol` | The messages between the ranks of a communicator, and their version. |
 //! | `diagnosis` | Call logs, and pure functions from the ranks' reports to a root cause. |
 //! | `peers` | Who shares a host, a process or a device, and which transport joins two ranks. |
-//! | `net` | The control thread, sockets, dialing, listening and the handshake. |
+//! | `net` | The control thread, sockets, dialing, listening, the handshake, and the connections that splits share. |
 //!
 //! The files beside this one hold the small types and helpers that several parts share.
 //!

@@ -1,35 +1,33 @@
-//! The socket behind a link.
+//! A link's use of its socket.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use anyccl_os::descriptor::{self, SEND_FLAGS};
-use anyccl_os::lock;
+use anyccl_os::descriptor::SEND_FLAGS;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 
-use crate::{LinkError, Ring};
+use crate::{LinkError, LinkSocket, Ring};
 
 /// Over TCP the socket carries the messages, and beside libfabric a greeting. Over shared memory it
 /// wakes a sleeping peer, and passes the files that messages refer to. In each case the kernel closes it
 /// when the peer dies, which is how the link finds out.
 #[derive(Debug)]
 pub struct Connection {
-    socket: OwnedFd,
-    /// The rings that the peer shares, if it does.
+    socket: Arc<LinkSocket>,
+    /// Tells this link from the others on the socket.
+    tag: u64,
+    /// The outgoing and the incoming ring, if the peer shares them.
     shared: Option<[Ring; 2]>,
-    hung_up: AtomicBool,
-    /// Descriptors that came among the wake-ups, in order. `None` for one that was lost.
-    passed: Mutex<VecDeque<Option<OwnedFd>>>,
 }
 
 impl Connection {
-    pub(crate) fn new(socket: OwnedFd, shared: Option<[Ring; 2]>) -> Self {
-        Self { socket, shared, hung_up: AtomicBool::new(false), passed: Mutex::default() }
+    pub(crate) fn new(socket: Arc<LinkSocket>, tag: u64, shared: Option<[Ring; 2]>) -> Self {
+        socket.add_link(tag);
+        Self { socket, tag, shared }
     }
 
     /// Raises the abort word and wakes the peer. What has been sent can still be received.
@@ -37,62 +35,75 @@ impl Connection {
         for ring in self.shared.iter().flatten() {
             ring.flags().aborted.store(1, Ordering::Release);
         }
-        let _ = net::shutdown(&self.socket, Shutdown::Write);
+        self.announce_end();
+    }
+
+    /// Wakes the peer, once the rings say that the link has ended.
+    fn announce_end(&self) {
+        let Some([outgoing, incoming]) = self.shared.as_ref().filter(|_| self.socket.is_shared)
+        else {
+            // A child that was made without `fork` may have a copy, and closing would then tell nothing.
+            let _ = net::shutdown(self, Shutdown::Write);
+            return;
+        };
+        // The peer has a fence between saying that it sleeps and looking at the rings.
+        fence(Ordering::SeqCst);
+        let sleepers = [&outgoing.flags().reader_asleep, &incoming.flags().writer_asleep];
+        if sleepers.iter().any(|asleep| asleep.load(Ordering::Relaxed) != 0) {
+            self.wake_peer();
+        }
     }
 
     /// Why nothing more will come. Whatever the peer did before that is visible once this says so.
     pub fn ended(&self) -> Option<LinkError> {
-        let hung_up = self.hung_up.load(Ordering::Acquire);
-        let aborted = |ring: &Ring| ring.flags().aborted.load(Ordering::Acquire) != 0;
-        if self.shared.iter().flatten().any(aborted) {
+        let is_set = |word: &AtomicU32| word.load(Ordering::Acquire) != 0;
+        let rings = || self.shared.iter().flatten();
+        let is_closed = self.socket.has_hung_up() || rings().any(|it| is_set(&it.flags().closed));
+        if rings().any(|it| is_set(&it.flags().aborted)) {
             return Some(LinkError::Aborted);
         }
-        hung_up.then_some(LinkError::Closed)
+        is_closed.then_some(LinkError::Closed)
     }
 
     #[cold]
     pub(crate) fn wake_peer(&self) {
-        // A full socket will wake the peer anyway, and a closed one has nobody to wake.
-        let _ = net::send(&self.socket, &[0], SEND_FLAGS);
+        self.socket.wake_peer();
     }
 
     /// Takes in what `poll` said of the socket.
     pub(crate) fn notice(&self, events: PollFlags) {
         if events.intersects(PollFlags::RDHUP | PollFlags::HUP | PollFlags::ERR) {
-            self.hung_up.store(true, Ordering::Release);
+            self.socket.note_hang_up();
         }
         if self.shared.is_some() && events.contains(PollFlags::IN) {
-            self.drain(&mut lock(&self.passed));
+            self.socket.drain();
         }
     }
 
     /// Tells the peer that it may start to send over libfabric, and says whether that went.
     pub(crate) fn greet(&self) -> Result<bool, LinkError> {
-        Ok(bytes_moved(net::send(&self.socket, &[0], SEND_FLAGS))? > 0)
+        Ok(bytes_moved(net::send(self, &[0], SEND_FLAGS))? > 0)
     }
 
     /// Reads the peer's greeting, and says whether it was there.
     pub(crate) fn take_greeting(&self) -> Result<bool, LinkError> {
-        let received = net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
+        let received = net::recv(self, &mut [0], RecvFlags::DONTWAIT);
         Ok(bytes_moved(received.map(|(bytes, _)| bytes))? > 0)
     }
 
     /// Sends a descriptor, and says whether it went.
     pub(crate) fn pass(&self, descriptor: BorrowedFd<'_>) -> bool {
-        descriptor::send(&self.socket, &[0], Some(descriptor)).is_ok()
+        self.socket.pass(self.tag, descriptor)
     }
 
     /// The next descriptor that the peer has passed.
     pub(crate) fn take_passed(&self) -> io::Result<OwnedFd> {
-        let mut passed = lock(&self.passed);
-        while passed.is_empty() && self.drain(&mut passed) {}
-        passed.pop_front().flatten().ok_or_else(|| io::Error::other("too many open files?"))
+        self.socket.take_passed(self.tag)
     }
 
-    /// Reads wake-ups as far as the next descriptor, and says whether there were any.
-    fn drain(&self, passed: &mut VecDeque<Option<OwnedFd>>) -> bool {
-        descriptor::receive(&self.socket, &mut [0; 256], |it| passed.push_back(it))
-            .is_ok_and(|bytes| bytes > 0)
+    /// The peer's process, if it has a number here.
+    pub(crate) fn peer_process(&self) -> Option<libc::pid_t> {
+        self.socket.peer_process()
     }
 }
 
@@ -108,8 +119,13 @@ pub(crate) fn bytes_moved(outcome: Result<usize, Errno>) -> Result<usize, LinkEr
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // A child that was made without `fork` may have a copy, and closing would then tell nothing.
-        let _ = net::shutdown(&self.socket, Shutdown::Write);
+        if self.socket.is_shared {
+            self.socket.remove_link(self.tag);
+            for ring in self.shared.iter().flatten() {
+                ring.flags().closed.store(1, Ordering::Release);
+            }
+        }
+        self.announce_end();
     }
 }
 

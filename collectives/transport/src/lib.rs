@@ -6,21 +6,25 @@
 //!
 //! This crate is internal to anyccl, and may change in any release.
 
+mod arena;
 mod connection;
 mod error;
 mod link;
 pub mod payload;
 mod ring;
+mod socket;
 mod transport;
 pub mod transports;
 mod watch;
 
+pub use arena::{Arena, ArenaPlace, ArenaRings};
 pub use connection::Connection;
 pub use error::LinkError;
 pub use link::{Link, Message, Receiver, Sender, local_link};
 pub use ring::{
     COUNTER_START, Consumer, Fingerprint, Producer, RING_DEPTH, Ring, RingMemory, Segment, SlotSize,
 };
+pub use socket::LinkSocket;
 pub use transport::{
     Destination, Directions, Inbound, Outbound, Path, Transport, TransportKind, Wakeup, Wiring,
 };

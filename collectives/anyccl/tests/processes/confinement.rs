@@ -34,7 +34,7 @@ fn filter(call: c_long, argument: Option<i32>, action: u32) {
     }
 }
 
-fn limit(resource: libc::__rlimit_resource_t, most: u64) {
+pub fn limit(resource: libc::__rlimit_resource_t, most: u64) {
     let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
     // SAFETY: the limit is valid.
     assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);

@@ -7,6 +7,7 @@ mod forking;
 mod leaks;
 mod process;
 mod signals;
+mod splits;
 mod start_up;
 
 use std::time::Duration;

@@ -54,6 +54,11 @@ impl Process {
         said.expect("the process ended without a word")
     }
 
+    /// Ends its [`linger`].
+    pub fn release(&mut self) {
+        self.child.stdin = None;
+    }
+
     pub fn signal(&self, signal: libc::c_int) {
         // SAFETY: the child has not been waited for, so the id is still its own.
         unsafe {
@@ -74,7 +79,7 @@ impl Drop for Process {
     }
 }
 
-/// Waits until the test ends.
+/// Waits until the test releases this process, or ends.
 pub fn linger() {
     let _ = std::io::stdin().read_line(&mut String::new());
 }

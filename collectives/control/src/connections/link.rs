@@ -5,15 +5,17 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_transport::{Link, LinkError, Path, Segment, Transport, local_link};
+use anyccl_transport::{ArenaPlace, Link, LinkError, Path, Segment, Transport, local_link};
 use tokio::time::sleep;
 
-use super::request::{fail_for_lack, listener_key, refusal, request_for_link};
+use super::request::{answer_for_link, fail_for_lack, listener_key, open_stream, refusal};
 use crate::FailureKind;
 use crate::link_key::LinkKey;
 use crate::net::handshake::HandshakeError;
+use crate::net::multiplexer::Substream;
 use crate::net::socket::Socket;
-use crate::protocol::{Answer, Request};
+use crate::net::stream::ControlStream;
+use crate::protocol::{Answer, MESSAGE_LIMIT, Request};
 use crate::state::links::Halves;
 use crate::state::{Action, CommState};
 
@@ -32,7 +34,7 @@ pub fn open_link(comm: &CommState, link: LinkKey) {
         !comm.peers.has_peer_access(comm.rank, link),
     ) {
         Ok((sender, receiver)) => {
-            let (sender, receiver) = (Some(sender), Some(receiver));
+            let (sender, receiver) = (Some(sender.into()), Some(receiver.into()));
             comm.links.settle(link, Ok(Halves { sender, receiver, connection: None }));
         }
         Err(error) => fail_for_lack(comm, link, &error),
@@ -55,17 +57,14 @@ pub async fn dial_link(comm: Arc<CommState>, link: LinkKey) {
 
 /// Dials once. Says whether the peer is dialing too, and its call is the one that counts.
 async fn dial_is_crossed(comm: &CommState, link: LinkKey) -> bool {
-    let memory = transport_of(comm, link).1.memory();
-    let (segment, file) = match Segment::create(memory, comm.peers.slot_size_of(comm.rank, link)) {
-        Ok(memory) => memory,
-        Err(error) => {
-            fail_for_lack(comm, link, &error);
-            return false;
+    let ask = async {
+        match open_stream(comm, link.peer).await? {
+            ControlStream::Own(socket) => offer_on_socket(comm, link, socket).await,
+            ControlStream::Shared(substream) => offer_on_substream(comm, link, substream).await,
         }
     };
-    let request = Request::Link(LinkKey { peer: comm.rank, ..link });
-    match request_for_link(comm, link, &request, file.as_ref().map(AsFd::as_fd)).await {
-        Ok((Answer::Accepted, socket)) => install_link(comm, link, socket, &segment, true),
+    match answer_for_link(comm, link, ask.await) {
+        Ok((Answer::Accepted, Some(opened))) => install_link(comm, link, opened, true),
         Ok((Answer::Crossed, _)) => return true,
         Ok(_) => comm.links.settle(link, Err(LinkError::Garbled)),
         Err(error) => comm.links.settle(link, Err(error)),
@@ -73,28 +72,76 @@ async fn dial_is_crossed(comm: &CommState, link: LinkKey) -> bool {
     false
 }
 
+/// The peer's answer, and this rank's end of the link if that is yes.
+type Offered = Result<(Answer, Option<Result<Link, String>>), HandshakeError>;
+
+async fn offer_on_socket(comm: &CommState, link: LinkKey, mut socket: Socket) -> Offered {
+    let (path, transport) = transport_of(comm, link);
+    let created = Segment::create(transport.memory(), comm.peers.slot_size_of(comm.rank, link));
+    let (segment, file) = created.inspect_err(|error| fail_for_lack(comm, link, error))?;
+    let request = Request::Link(LinkKey { peer: comm.rank, ..link }, None);
+    socket.send(&request, file.as_ref().map(AsFd::as_fd)).await?;
+    let answer = socket.receive(MESSAGE_LIMIT).await?;
+    let open = || Link::open(transport, &path, socket.into_fd(), &segment, true);
+    let opened = matches!(answer, Answer::Accepted).then(open);
+    Ok((answer, opened))
+}
+
+/// The link opens before the peer can use it. It thus gets every descriptor that is passed, and if it
+/// is dropped meanwhile the peer finds it closed.
+async fn offer_on_substream(comm: &CommState, link: LinkKey, mut substream: Substream) -> Offered {
+    let (path, transport) = transport_of(comm, link);
+    let allocated = substream.arena().allocate(comm.peers.slot_size_of(comm.rank, link));
+    let rings = allocated.inspect_err(|error| fail_for_lack(comm, link, error))?;
+    let opened = Link::open_on(transport, &path, substream.link_socket(), &rings.segment, true);
+    let request = Request::Link(LinkKey { peer: comm.rank, ..link }, Some(rings.place));
+    substream.send(&request, Some(rings.file.as_fd()), false)?;
+    let answer = substream.receive(MESSAGE_LIMIT).await?;
+    if let Answer::Crossed = answer {
+        drop(opened);
+        substream.arena().give_back(rings);
+        return Ok((answer, None));
+    }
+    Ok((answer, Some(opened)))
+}
+
 /// Takes or refuses a link that a peer has dialed. It never gives way to another task, so the
 /// answer and the table always agree, and the answer is on the socket before any message can be.
 pub fn accept_link(
     comm: &CommState,
     link: LinkKey,
-    mut socket: Socket,
+    place: Option<ArenaPlace>,
+    mut stream: ControlStream,
 ) -> Result<(), HandshakeError> {
-    let (memory, file) = (transport_of(comm, link).1.memory(), socket.take_descriptor());
-    let segment = Segment::attach(
-        memory,
-        comm.peers.slot_size_of(comm.rank, link),
-        file.as_ref().map(AsFd::as_fd),
-    );
-    let segment = segment.inspect_err(|error| fail_for_lack(comm, link, error));
     if let Some(refusal) = refusal(comm) {
-        return Ok(socket.send_now(&refusal)?);
+        return Ok(stream.answer_now(&refusal)?);
     }
     if !comm.links.claim_for_peer(link, comm.rank) {
-        return Ok(socket.send_now(&Answer::Crossed)?);
+        return Ok(stream.answer_now(&Answer::Crossed)?);
     }
-    match socket.send_now(&Answer::Accepted) {
-        Ok(()) => install_link(comm, link, socket, &segment?, false),
+    let (path, transport) = transport_of(comm, link);
+    let (size, file) = (comm.peers.slot_size_of(comm.rank, link), stream.take_descriptor());
+    let file = file.as_ref().map(AsFd::as_fd);
+    let attached = match (&stream, place) {
+        (ControlStream::Shared(substream), Some(place)) => {
+            substream.arena().attach(size, place, file)
+        }
+        _ => Segment::attach(transport.memory(), size, file),
+    };
+    let Ok(segment) = attached.inspect_err(|error| fail_for_lack(comm, link, error)) else {
+        return Ok(stream.answer_now(&refusal(comm).unwrap_or(Answer::Aborted))?);
+    };
+    let opened = match stream {
+        ControlStream::Own(socket) => socket
+            .send_now(&Answer::Accepted)
+            .map(|()| Link::open(transport, &path, socket.into_fd(), &segment, false)),
+        ControlStream::Shared(mut substream) => {
+            let opened = Link::open_on(transport, &path, substream.link_socket(), &segment, false);
+            substream.send(&Answer::Accepted, None, true).map(|()| opened)
+        }
+    };
+    match opened {
+        Ok(opened) => install_link(comm, link, opened, false),
         Err(_) => comm.links.settle(link, Err(LinkError::Closed)),
     }
     Ok(())
@@ -116,15 +163,8 @@ fn transport_of(comm: &CommState, link: LinkKey) -> (Path<'_>, &dyn Transport) {
     (path, &**transport.expect("the last transport reaches every peer"))
 }
 
-fn install_link(
-    comm: &CommState,
-    link: LinkKey,
-    socket: Socket,
-    segment: &Arc<Segment>,
-    dialed: bool,
-) {
-    let (path, transport) = transport_of(comm, link);
-    let mut opened = match Link::open(transport, &path, socket.into_fd(), segment, dialed) {
+fn install_link(comm: &CommState, link: LinkKey, opened: Result<Link, String>, dialed: bool) {
+    let mut opened = match opened {
         Ok(opened) => opened,
         Err(problem) => return fail_for_lack(comm, link, &io::Error::other(problem)),
     };

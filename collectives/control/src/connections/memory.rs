@@ -16,7 +16,7 @@ use crate::state::CommState;
 
 pub async fn import_memory(comm: Arc<CommState>, link: LinkKey) {
     let request = Request::Import(LinkKey { peer: comm.rank, ..link });
-    let answer = match request_for_link(&comm, link, &request, None).await {
+    let answer = match request_for_link(&comm, link, &request).await {
         Ok((Answer::Exported(bytes), socket)) => Ok(Import::arrived(bytes, socket)),
         Ok(_) => Err(LinkError::Garbled),
         Err(error) => Err(error),

@@ -126,7 +126,9 @@ pub async fn answer_probe(
             let pattern = Pattern::new(comm.id(), peer, comm.rank);
             socket.send(&on_device(comm, move |it| it.check(&pattern)).await, None).await?;
         }
-        ProbeStep::Report(faults) => drop(comm.peer_probe.reports.send((peer, faults, socket))),
+        ProbeStep::Report(faults) => {
+            drop(comm.peer_probe.reports.sender.send((peer, faults, socket)))
+        }
     }
     Ok(())
 }
@@ -150,7 +152,7 @@ async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFaul
     let mut faults: Faults = own.into_iter().map(|(owner, fault)| ([0, owner], fault)).collect();
     let (mut silent, mut sockets) = (comm.ranks().skip(1).collect::<BTreeSet<_>>(), Vec::new());
     let collect = async {
-        let Some(mut inbox) = lock(&comm.peer_probe.inbox).take() else { return };
+        let Some(mut inbox) = lock(&comm.peer_probe.reports.inbox).take() else { return };
         let mut gone = BTreeSet::new();
         while let Some(&awaited) = silent.difference(&gone).next() {
             match timeout(LOOK_EVERY, inbox.recv()).await {

@@ -1,7 +1,6 @@
 //! Connecting to a peer's listener, and making a request of it.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
 use anyccl_transport::{LinkError, TransportKind};
 use serde::de::DeserializeOwned;
@@ -11,6 +10,7 @@ use crate::link_key::LinkKey;
 use crate::net::dial::Dialer;
 use crate::net::handshake::{HandshakeError, Key};
 use crate::net::socket::{Socket, is_local_shortage};
+use crate::net::stream::ControlStream;
 use crate::peers::PeerInfo;
 use crate::protocol::{Answer, MESSAGE_LIMIT, Request};
 use crate::state::CommState;
@@ -23,9 +23,13 @@ pub fn listener_key(comm: &CommState, rank: u32) -> Key {
     comm.key.derive(&comm.peers.infos[rank as usize].address.name)
 }
 
+/// Opens a connection that serves nothing else.
 pub async fn connect_to(comm: &CommState, peer: u32) -> Result<Socket, HandshakeError> {
     let [ours, PeerInfo { address, host, .. }] =
         [comm.rank, peer].map(|rank| &comm.peers.infos[rank as usize]);
+    if let Some((manager, peer)) = comm.manager_for(peer) {
+        return manager.connect(peer, address.name).await;
+    }
     let dialer = Dialer::new(listener_key(comm, peer), comm.timeout());
     match comm.peers.transport_between(comm.rank, peer) == TransportKind::Shm {
         true => dialer.over_unix(address).await,
@@ -37,30 +41,48 @@ pub async fn connect_to(comm: &CommState, peer: u32) -> Result<Socket, Handshake
     }
 }
 
-/// Makes a request on a connection of its own.
+/// The same, unless the communicator shares its connections.
+pub async fn open_stream(comm: &CommState, peer: u32) -> Result<ControlStream, HandshakeError> {
+    let endpoint = comm.peers.infos[peer as usize].address.name;
+    match comm.manager_for(peer) {
+        Some((manager, peer)) => Ok(manager.open(peer, endpoint).await?),
+        // Dialing has a large state, which the tasks that last need not keep space for.
+        None => Box::pin(connect_to(comm, peer)).await.map(ControlStream::Own),
+    }
+}
+
+/// Makes a request, and waits for its answer.
 pub async fn send_request<T: DeserializeOwned>(
     comm: &CommState,
     peer: u32,
     request: &Request,
 ) -> Result<T, HandshakeError> {
-    let mut socket = connect_to(comm, peer).await?;
-    socket.send(request, None).await?;
-    Ok(socket.receive(MESSAGE_LIMIT).await?)
+    let mut stream = open_stream(comm, peer).await?;
+    stream.send(request, None).await?;
+    Ok(stream.receive(MESSAGE_LIMIT).await?)
 }
 
-/// Makes a request about a link. An error that fails the communicator has done so.
+/// Makes a request about a link, on a connection of its own.
 pub async fn request_for_link(
     comm: &CommState,
     link: LinkKey,
     request: &Request,
-    descriptor: Option<BorrowedFd<'_>>,
 ) -> Result<(Answer, Socket), LinkError> {
     let ask = async {
         let mut socket = connect_to(comm, link.peer).await?;
-        socket.send(request, descriptor).await?;
+        socket.send(request, None).await?;
         Ok((socket.receive(MESSAGE_LIMIT).await?, socket))
     };
-    match ask.await {
+    answer_for_link(comm, link, ask.await)
+}
+
+/// What such a request's outcome means for the link. An error that fails the communicator has done so.
+pub fn answer_for_link<T>(
+    comm: &CommState,
+    link: LinkKey,
+    outcome: Result<(Answer, T), HandshakeError>,
+) -> Result<(Answer, T), LinkError> {
+    match outcome {
         Ok((Answer::Aborted, _)) => Err(LinkError::Aborted),
         Ok((Answer::Failed(failure), _)) => {
             comm.hear(failure);

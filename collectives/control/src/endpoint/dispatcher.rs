@@ -20,7 +20,8 @@ use crate::membership::shrink_task::answer_shrink;
 use crate::net::acceptor::Acceptor;
 use crate::net::handshake::HandshakeError;
 use crate::net::listener::Listener;
-use crate::net::socket::Socket;
+use crate::net::manager::Route;
+use crate::net::stream::ControlStream;
 use crate::protocol::{MESSAGE_LIMIT, Request};
 use crate::state::{Action, CommState};
 use crate::watchdog::heartbeat::{admit_watcher, run_heartbeat};
@@ -29,16 +30,28 @@ use crate::watchdog::stalls::run_watchdog;
 use crate::watchdog::survey::own_report;
 use crate::watchdog::wait_graph::take_probe;
 
+/// Where peers reach an endpoint.
+pub enum Listening {
+    Own(Listener),
+    /// Its requests come as actions.
+    Shared(Route),
+}
+
 pub async fn serve(
     comm: Arc<CommState>,
-    listener: Listener,
+    listening: Listening,
     mut actions: UnboundedReceiver<Action>,
 ) {
     let cannot_accept = |error| {
         comm.fail(FailureKind::System.because(format!("cannot accept a connection: {error}")));
     };
-    let mut acceptor =
-        Acceptor::new(listener, listener_key(&comm, comm.rank)).map_err(cannot_accept).ok();
+    let (mut acceptor, _route) = match listening {
+        Listening::Own(listener) => {
+            let acceptor = Acceptor::new(listener, listener_key(&comm, comm.rank));
+            (acceptor.map(Box::new).map_err(cannot_accept).ok(), None)
+        }
+        Listening::Shared(route) => (None, Some(route)),
+    };
     let mut tasks = JoinSet::new();
     tasks.spawn(run_heartbeat(comm.clone()));
     loop {
@@ -49,7 +62,9 @@ pub async fn serve(
                 }
             }
             Some(accepted) = async { Some(acceptor.as_mut()?.admit().await) } => match accepted {
-                Ok(socket) => drop(tasks.spawn(answer_in_time(comm.clone(), socket))),
+                Ok(socket) => {
+                    tasks.spawn(answer_in_time(comm.clone(), ControlStream::Own(socket)));
+                }
                 Err(error) => {
                     cannot_accept(error);
                     acceptor = None;
@@ -62,61 +77,69 @@ pub async fn serve(
 
 fn start(comm: Arc<CommState>, action: Action, tasks: &mut JoinSet<()>) -> ControlFlow<()> {
     match action {
+        Action::Answer(stream) => drop(tasks.spawn(answer_in_time(comm, *stream))),
         Action::Dial(link) => drop(tasks.spawn(dial_link(comm, link))),
         Action::Import(link) => drop(tasks.spawn(import_memory(comm, link))),
-        Action::Watch(reporter) => {
+        Action::Watch => {
+            let Some(&reporter) = comm.reporter.get() else { return ControlFlow::Continue(()) };
             tasks.spawn(run_watchdog(comm.clone(), reporter));
             tasks.spawn(lead(comm, reporter));
         }
         Action::Suspect(silent) => drop(tasks.spawn(seek_root_cause(comm, silent))),
-        Action::Announce(news, silent) => drop(tasks.spawn(announce_failure(comm, news, silent))),
-        Action::Broadcast(request) => drop(tasks.spawn(broadcast(&comm, comm.ranks(), request))),
+        Action::Announce(news, silent) => drop(tasks.spawn(announce_failure(comm, *news, silent))),
+        Action::Broadcast(request) => drop(tasks.spawn(broadcast(&comm, comm.ranks(), *request))),
         Action::AlertWaiters(after) => drop(tasks.spawn(alert_waiters(comm, after))),
         Action::TakeProbe(path) => drop(tasks.spawn(async move { take_probe(&comm, &path) })),
-        Action::MapRegistered(socket) => drop(tasks.spawn(map_registered(comm, socket))),
+        Action::MapRegistered(socket) => drop(tasks.spawn(map_registered(comm, *socket))),
         Action::Stop => return ControlFlow::Break(()),
     }
     ControlFlow::Continue(())
 }
 
 /// Errors are dropped, since a caller that goes wrong finds out for itself.
-async fn answer_in_time(comm: Arc<CommState>, socket: Socket) {
-    let _ = timeout(comm.timeout(), answer(comm, socket)).await;
+async fn answer_in_time(comm: Arc<CommState>, stream: ControlStream) {
+    let _ = timeout(comm.timeout(), answer(comm, stream)).await;
 }
 
-async fn answer(comm: Arc<CommState>, mut socket: Socket) -> Result<(), HandshakeError> {
+async fn answer(comm: Arc<CommState>, mut stream: ControlStream) -> Result<(), HandshakeError> {
     #[cfg(test)]
     comm.requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-    let request = socket.receive(MESSAGE_LIMIT).await?;
+    let request = stream.receive(MESSAGE_LIMIT).await?;
     // The peer may have heard the probe's outcome first.
-    if let Request::Link(_) | Request::Import(_) = request {
+    if let Request::Link(..) | Request::Import(_) = request {
         comm.peer_probe.until_ended().await;
     }
     match request {
         Request::PeerProbe(peer, _) if !comm.ranks().contains(&peer) => {
             return Err(HandshakeError::Unrecognized);
         }
-        Request::PeerProbe(peer, step) => answer_probe(&comm, peer, step, socket).await?,
-        Request::Link(link) | Request::Import(link) if !comm.ranks().contains(&link.peer) => {
+        Request::PeerProbe(peer, step) => {
+            answer_probe(&comm, peer, step, stream.into_socket()?).await?
+        }
+        Request::Link(link, _) | Request::Import(link) if !comm.ranks().contains(&link.peer) => {
             return Err(HandshakeError::Unrecognized);
         }
-        Request::Link(link) => accept_link(&comm, link, socket)?,
-        Request::Import(link) => export_memory(&comm, link, socket).await?,
-        Request::Window(part) => export_window(&comm, part, socket).await?,
-        Request::Registration if !socket.is_unix() => return Err(HandshakeError::Unrecognized),
-        Request::Registration => drop(comm.actions.send(Action::MapRegistered(socket))),
-        Request::Shrink(request) => answer_shrink(&comm, request, socket)?,
-        Request::Question(question) => socket.send(&own_report(&comm, question), None).await?,
+        Request::Link(link, place) => accept_link(&comm, link, place, stream)?,
+        Request::Import(link) => export_memory(&comm, link, stream.into_socket()?).await?,
+        Request::Window(part) => export_window(&comm, part, stream.into_socket()?).await?,
+        Request::Registration => match stream.into_socket()? {
+            socket if socket.is_unix() => {
+                drop(comm.actions.send(Action::MapRegistered(socket.into())))
+            }
+            _ => return Err(HandshakeError::Unrecognized),
+        },
+        Request::Shrink(request) => answer_shrink(&comm, request, stream.into_socket()?)?,
+        Request::Question(question) => stream.send(&own_report(&comm, question), None).await?,
         Request::Escalation(from, escalation) => {
-            socket.send(&take_escalation(&comm, from, escalation), None).await?;
+            stream.send(&take_escalation(&comm, from, escalation), None).await?;
         }
-        Request::Heartbeat(watcher) => admit_watcher(&comm, watcher, socket),
-        Request::Probe(path) => socket.send_now(&take_probe(&comm, &path))?,
-        Request::Alert => socket.send_now(&comm.watchdog.alert())?,
-        Request::Notice(failure) => socket.send_now(&comm.hear(failure))?,
+        Request::Heartbeat(watcher) => admit_watcher(&comm, watcher, stream),
+        Request::Probe(path) => stream.answer_now(&take_probe(&comm, &path))?,
+        Request::Alert => stream.answer_now(&comm.watchdog.alert())?,
+        Request::Notice(failure) => stream.answer_now(&comm.hear(failure))?,
         Request::Departure(departure) => {
             hear_of_departure(&comm, departure);
-            socket.send_now(&())?;
+            stream.answer_now(&())?;
         }
     }
     Ok(())

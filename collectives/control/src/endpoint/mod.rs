@@ -3,6 +3,7 @@
 mod dispatcher;
 mod pending;
 mod shrink;
+mod split;
 #[cfg(test)]
 mod tests;
 mod windows;
@@ -180,12 +181,12 @@ impl Endpoint {
 
     /// Takes a link's writing end once it is open. There is only one.
     pub fn take_sender(&self, link: LinkKey) -> Result<Option<Sender>, LinkError> {
-        self.take(link, |halves| halves.sender.take())
+        self.take(link, |halves| halves.sender.take().map(|it| *it))
     }
 
     /// Takes a link's reading end once it is open. There is only one.
     pub fn take_receiver(&self, link: LinkKey) -> Result<Option<Receiver>, LinkError> {
-        self.take(link, |halves| halves.receiver.take())
+        self.take(link, |halves| halves.receiver.take().map(|it| *it))
     }
 
     /// Takes the peer's memory for a [direct](Self::is_direct_to) link's payloads once it has been
@@ -289,7 +290,7 @@ impl Endpoint {
     /// Starts to watch over calls and peers. Until then nothing times out.
     pub fn watch(&self, reporter: Reporter) {
         if self.comm.reporter.set(reporter).is_ok() {
-            let _ = self.comm.actions.send(Action::Watch(reporter));
+            let _ = self.comm.actions.send(Action::Watch);
         }
     }
 

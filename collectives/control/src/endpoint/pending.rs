@@ -8,34 +8,43 @@ use anyccl_transport::{TransportKind, transports};
 use tokio::sync::mpsc;
 
 use super::Endpoint;
-use super::dispatcher::serve;
+use super::dispatcher::{Listening, serve};
 use crate::connections::peer_probe::settle_peer_access;
 use crate::diagnosis::CallLogs;
 use crate::net::handshake::Key;
 use crate::net::listener::Listener;
 use crate::net::thread::ControlThread;
-use crate::peers::{PeerInfo, PeerTable, Profile, open_fabric};
-use crate::state::CommState;
+use crate::peers::{PeerInfo, PeerTable, Profile, Terms, open_fabric};
 use crate::state::application::{Application, Waiting};
 use crate::state::links::{ImportTable, LinkTable};
 use crate::state::peer_probe::PeerProbe;
 use crate::state::shrinks::Shrinks;
 use crate::state::status::Status;
 use crate::state::watchers::Watchers;
+use crate::state::{Action, CommState};
 use crate::watchdog::heartbeat::say_goodbye_at_exit;
 use crate::{Failure, FailureKind};
 
 /// A rank that is listening, but does not know its peers yet.
-#[derive(Debug)]
 pub struct PendingEndpoint {
     pub(crate) profile: Profile,
     pub(crate) thread: Arc<ControlThread>,
-    listener: Listener,
-    fabric: Option<Fabric>,
-    info: PeerInfo,
+    pub(super) listening: Listening,
+    pub(super) actions: (mpsc::UnboundedSender<Action>, mpsc::UnboundedReceiver<Action>),
+    pub(super) terms: Arc<Terms>,
+    /// Each rank's number at the connection manager, if it is to use one.
+    pub(super) managed_ranks: Option<Vec<u32>>,
+    pub(super) fabric: Option<Fabric>,
+    pub(super) info: PeerInfo,
     /// That of the communicator which it is made from.
-    parent: Option<Arc<Application<CommState>>>,
-    _waiting: Waiting<CommState>,
+    pub(super) parent: Option<Arc<Application<CommState>>>,
+    pub(super) _waiting: Waiting<CommState>,
+}
+
+impl std::fmt::Debug for PendingEndpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("PendingEndpoint").field("info", &self.info).finish_non_exhaustive()
+    }
 }
 
 impl PendingEndpoint {
@@ -61,8 +70,18 @@ impl PendingEndpoint {
         info.fabric = fabric.as_ref().map(|fabric| fabric.address.clone());
         let app = parent.clone().unwrap_or_else(process_application);
         info.job_rank = info.job_rank.or_else(|| app.job_rank());
-        let thread = ControlThread::shared()?;
-        Ok(Self { profile, thread, listener, fabric, info, parent, _waiting: app.wait() })
+        Ok(Self {
+            thread: ControlThread::shared()?,
+            listening: Listening::Own(listener),
+            actions: mpsc::unbounded_channel(),
+            terms: Arc::new(Terms::of(&profile)),
+            managed_ranks: None,
+            profile,
+            fabric,
+            info,
+            parent,
+            _waiting: app.wait(),
+        })
     }
 
     /// The same, for a communicator of some of `parent`'s ranks, whose hosts are already proved.
@@ -86,7 +105,11 @@ impl PendingEndpoint {
             infos.iter().position(|info| info.address == self.info.address).ok_or_else(|| {
                 FailureKind::Mismatch.because("this rank is missing from the list of ranks")
             })?;
-        let (actions, received) = mpsc::unbounded_channel();
+        let (actions, received) = self.actions;
+        let manager = match &self.listening {
+            Listening::Own(_) => OnceLock::new(),
+            Listening::Shared(route) => route.manager.clone().into(),
+        };
         let (rank, peers) = (rank as u32, PeerTable::new(infos, self.profile.transport)?);
         let is_on_fabric = |peer| peers.transport_between(rank, peer) == TransportKind::Ofi;
         let fabric = self.fabric.filter(|_| (0..peers.size()).any(is_on_fabric));
@@ -102,6 +125,9 @@ impl PendingEndpoint {
             has_fabric: fabric.is_some(),
             transports: [self.profile.extra_transports, transports::all(fabric)].concat(),
             key,
+            terms: self.terms,
+            manager,
+            managed_ranks: self.managed_ranks,
             timeout: self.profile.timeout.into(),
             status: Status::default(),
             links: LinkTable::default(),
@@ -124,7 +150,7 @@ impl PendingEndpoint {
         });
         comm.app.add(&comm);
         say_goodbye_at_exit(&comm);
-        self.thread.spawn(serve(comm.clone(), self.listener, received));
+        self.thread.spawn(serve(comm.clone(), self.listening, received));
         Ok(Endpoint { comm, _thread: self.thread, has_told: false.into() })
     }
 }

@@ -34,8 +34,7 @@ impl Endpoint {
         let asking = self._thread.spawn(async move {
             let (link, time_limit) = (LinkKey { peer, channel: 0 }, comm.timeout());
             let asked =
-                timeout(time_limit, request_for_link(&comm, link, &Request::Window(part), None))
-                    .await;
+                timeout(time_limit, request_for_link(&comm, link, &Request::Window(part))).await;
             let _ = done.send(match asked {
                 Ok(Ok((Answer::Exported(bytes), socket))) => {
                     Ok(Some(Import::arrived(bytes, socket)))

@@ -17,7 +17,7 @@ const QUIET: Duration = Duration::from_millis(300);
 /// Tells every rank, unless they have been told of many.
 pub fn announce_departure(comm: &CommState, departure: Departure) {
     if hear_of_departure(comm, departure.clone()) {
-        let _ = comm.actions.send(Action::Broadcast(Request::Departure(departure)));
+        let _ = comm.actions.send(Action::Broadcast(Request::Departure(departure).into()));
     }
 }
 

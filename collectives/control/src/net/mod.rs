@@ -8,5 +8,8 @@ pub mod handshake;
 pub mod id;
 pub mod interfaces;
 pub mod listener;
+pub mod manager;
+pub mod multiplexer;
 pub mod socket;
+pub mod stream;
 pub mod thread;

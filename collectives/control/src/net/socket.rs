@@ -160,7 +160,7 @@ impl Socket {
                 .async_io(Interest::READABLE, |fd| descriptor::receive(fd, into, &mut keep))
                 .await?;
             if read == 0 {
-                return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"));
+                return Err(closed());
             }
             into = &mut into[read..];
         }
@@ -189,15 +189,26 @@ impl Socket {
     pub async fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
         let mut len = [0; 4];
         self.read(&mut len).await?;
-        let len = u32::from_le_bytes(len) as usize;
-        if len > limit {
-            let problem = format!("a message of {len} bytes is over the limit of {limit}");
-            return Err(io::Error::new(ErrorKind::InvalidData, problem));
-        }
-        let mut bytes = vec![0; len];
+        let mut bytes = vec![0; check_length(u32::from_le_bytes(len) as usize, limit)?];
         self.read(&mut bytes).await?;
-        postcard::from_bytes(&bytes).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+        decode(&bytes)
     }
+}
+
+pub fn closed() -> io::Error {
+    io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+pub fn check_length(len: usize, limit: usize) -> io::Result<usize> {
+    if len > limit {
+        let problem = format!("a message of {len} bytes is over the limit of {limit}");
+        return Err(io::Error::new(ErrorKind::InvalidData, problem));
+    }
+    Ok(len)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(bytes).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
 
 /// Whether the other end of a Unix socket has this process's user.

@@ -42,6 +42,30 @@ pub struct Profile {
     pub agreed: Vec<(String, String)>,
 }
 
+/// What a rank's [`PeerInfo`] takes from its profile. A split that keeps it needs no new info.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Terms {
+    backend: String,
+    has_device: bool,
+    slot_size: Option<SlotSize>,
+    transport: TransportKind,
+    host_id: String,
+    agreed: Vec<(String, String)>,
+}
+
+impl Terms {
+    pub fn of(profile: &Profile) -> Self {
+        Self {
+            backend: profile.backend.clone(),
+            has_device: profile.reach.is_some(),
+            slot_size: profile.slot_size,
+            transport: profile.transport,
+            host_id: profile.host_id.clone(),
+            agreed: profile.agreed.clone(),
+        }
+    }
+}
+
 #[cfg(any(test, feature = "fuzz"))]
 impl Profile {
     pub(crate) fn for_tests(transport: TransportKind) -> Self {

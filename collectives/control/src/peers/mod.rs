@@ -8,7 +8,7 @@ mod reach;
 mod table;
 
 pub use fabric::open_fabric;
-pub use info::{PeerInfo, Profile};
+pub use info::{PeerInfo, Profile, Terms};
 pub use naming::Naming;
 pub use probe::probe_transport;
 pub use reach::PeerAccess;

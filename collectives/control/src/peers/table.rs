@@ -10,6 +10,7 @@ use anyccl_transport::{SlotSize, TransportKind};
 use super::fabric::agree_on_network;
 use super::info::PeerInfo;
 use crate::link_key::LinkKey;
+use crate::net::address::Address;
 use crate::net::id::Id;
 use crate::{Failure, FailureKind, agreement};
 
@@ -90,6 +91,26 @@ impl PeerTable {
         let can_share = a.host == b.host && a.unshared.is_none() && b.unshared.is_none();
         let may_share = matches!(self.transport, TransportKind::Auto | TransportKind::Shm);
         if can_share && may_share { TransportKind::Shm } else { self.network }
+    }
+
+    /// Whether the two are CPUs that share memory.
+    pub fn are_local_cpus(&self, a: u32, b: u32) -> bool {
+        !self.has_device(a)
+            && !self.has_device(b)
+            && self.transport_between(a, b) == TransportKind::Shm
+    }
+
+    /// The info of `rank` in a split of [such](Self::are_local_cpus) ranks, in which it has this name.
+    pub fn info_in_split(&self, rank: u32, name: Id) -> PeerInfo {
+        let info = &self.infos[rank as usize];
+        PeerInfo {
+            job_rank: Some(self.job_ranks[rank as usize]),
+            address: Address { name, tcp: Vec::new(), ..info.address },
+            fabric: None,
+            // The ranks that a split leaves out still compete for the same cores.
+            crowded: self.machine_of(rank).1,
+            ..info.clone()
+        }
     }
 
     /// Whether the two have one loopback interface.
@@ -180,9 +201,7 @@ impl PeerTable {
 
     /// The CPUs with which `rank` has a pool, itself included.
     fn pool_ranks_of(&self, rank: u32) -> Vec<u32> {
-        let can_join = |&other: &u32| {
-            !self.has_device(other) && self.transport_between(rank, other) == TransportKind::Shm
-        };
+        let can_join = |&other: &u32| self.are_local_cpus(rank, other);
         let ranks: Vec<_> = (0..self.size()).filter(can_join).collect();
         if can_join(&rank) && ranks.len() > 1 { ranks } else { Vec::new() }
     }
@@ -264,7 +283,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::net::address::Address;
     use crate::peers::reach::Reach;
 
     fn info(machine: u8, cores: u64) -> PeerInfo {

@@ -1,10 +1,11 @@
-//! The messages that the ranks of a communicator exchange. Each connection opens with a
+//! The messages that the ranks of a communicator exchange. Each connection or substream opens with a
 //! [`Request`].
 //!
 //! A variant's position is its code on the wire, so the order of variants matters.
 
 pub mod shrink;
 
+use anyccl_transport::ArenaPlace;
 use serde::{Deserialize, Serialize};
 
 use shrink::ShrinkRequest;
@@ -17,15 +18,16 @@ use crate::link_key::LinkKey;
 use crate::prober::ProbeFault;
 
 /// Changes whenever anything on the wire or in a ring does.
-pub const PROTOCOL: u16 = 16;
+pub const PROTOCOL: u16 = 17;
 
 /// The longest request or answer, in bytes.
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Opens a link, named as the acceptor sees it. A shared segment's descriptor comes with it.
-    Link(LinkKey),
+    /// Opens a link, named as the acceptor sees it. A shared segment's descriptor comes with it, and
+    /// on a substream so does the place of its rings in that file.
+    Link(LinkKey, Option<ArenaPlace>),
     /// The communicator has failed.
     Notice(Failure),
     /// Asks for the device memory of a link, named as the acceptor sees it.

@@ -9,25 +9,26 @@ use anyccl_transport::{Connection, Link, LinkError, Receiver, Sender};
 use crate::export::Import;
 use crate::link_key::LinkKey;
 
-/// The ends of an open link, until a call takes them.
+/// The ends of an open link, until a call takes them. Boxed, they leave little behind.
 #[derive(Debug)]
 pub struct Halves {
-    pub sender: Option<Sender>,
-    pub receiver: Option<Receiver>,
+    pub sender: Option<Box<Sender>>,
+    pub receiver: Option<Box<Receiver>>,
     /// A rank's link to itself has none.
     pub connection: Option<Arc<Connection>>,
 }
 
 impl From<Link> for Halves {
     fn from(Link { sender, receiver, connection }: Link) -> Self {
-        Self { sender: Some(sender), receiver: Some(receiver), connection: Some(connection) }
+        let (sender, receiver) = (Some(sender.into()), Some(receiver.into()));
+        Self { sender, receiver, connection: Some(connection) }
     }
 }
 
 #[derive(Debug)]
 enum State {
     Dialing,
-    Open(Box<Halves>),
+    Open(Halves),
     Broken(LinkError),
 }
 
@@ -54,7 +55,7 @@ impl LinkTable {
     pub fn settle(&self, link: LinkKey, outcome: Result<Halves, LinkError>) {
         let mut links = lock(&self.0);
         if !matches!(links.get(&link), Some(State::Open(_))) {
-            links.insert(link, outcome.map_or_else(State::Broken, |open| State::Open(open.into())));
+            links.insert(link, outcome.map_or_else(State::Broken, State::Open));
         }
     }
 

@@ -36,27 +36,32 @@ use crate::diagnosis::{CallLogs, Diagnosis, Reporter, Response, Suspicion};
 use crate::export::Exporter;
 use crate::link_key::LinkKey;
 use crate::net::handshake::Key;
+use crate::net::manager::ConnectionManager;
 use crate::net::socket::Socket;
-use crate::peers::{Naming, PeerTable};
+use crate::net::stream::ControlStream;
+use crate::peers::{Naming, PeerTable, Terms};
 use crate::protocol::{HeartbeatNote, Hop, Request};
 use crate::{Failure, FailureKind};
 
-/// What an endpoint has its dispatcher do, on the control thread.
+/// What an endpoint has its dispatcher do, on the control thread. Large ones are boxed, since
+/// each communicator's channel keeps space for dozens.
 pub enum Action {
+    /// A request that the connection manager has accepted.
+    Answer(Box<ControlStream>),
     Dial(LinkKey),
     Import(LinkKey),
-    Watch(Reporter),
+    Watch,
     /// With the ranks that are known not to answer.
     Suspect(Vec<u32>),
     /// To all ranks, but without waiting for these.
-    Announce(Failure, Vec<u32>),
-    Broadcast(Request),
+    Announce(Box<Failure>, Vec<u32>),
+    Broadcast(Box<Request>),
     /// After this long, if the program has not moved on from its failure.
     AlertWaiters(Duration),
     /// A deadlock probe from this rank to itself.
     TakeProbe(Vec<Hop>),
     /// What a peer offers over this connection, which lasts longer than a request may.
-    MapRegistered(Socket),
+    MapRegistered(Box<Socket>),
     Stop,
 }
 
@@ -69,6 +74,11 @@ pub struct CommState {
     pub has_fabric: bool,
     pub pool: Option<Arc<NodePool>>,
     pub key: Key,
+    pub terms: Arc<Terms>,
+    /// That of its splits, once it has had one, or the one that it uses itself.
+    pub manager: OnceLock<Arc<ConnectionManager>>,
+    /// Each rank's number at the manager, if this communicator has no listener of its own.
+    pub managed_ranks: Option<Vec<u32>>,
     pub timeout: Mutex<Duration>,
     pub status: Status,
     pub links: LinkTable,
@@ -105,6 +115,11 @@ impl CommState {
 
     pub fn ranks(&self) -> std::ops::Range<u32> {
         0..self.peers.size()
+    }
+
+    /// The manager through which `peer` is reached, and its number there.
+    pub fn manager_for(&self, peer: u32) -> Option<(&Arc<ConnectionManager>, u32)> {
+        Some((self.manager.get()?, self.managed_ranks.as_ref()?[peer as usize]))
     }
 
     pub fn timeout(&self) -> Duration {
@@ -146,7 +161,7 @@ impl CommState {
         let news = failure.seen_by_peers_of(self.rank);
         let is_first = self.settle(failure);
         if is_first {
-            let _ = self.actions.send(Action::Announce(news, silent));
+            let _ = self.actions.send(Action::Announce(news.into(), silent));
         }
         is_first
     }

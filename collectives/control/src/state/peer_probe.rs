@@ -1,6 +1,6 @@
 //! How far the probe of peer access has come.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use tokio::sync::{mpsc, watch};
 
@@ -10,11 +10,16 @@ use crate::prober::{ProbeFault, Prober};
 /// A rank, the peers to which its patterns did not cross, and where it waits for the outcome.
 pub type Report = (u32, Vec<(u32, ProbeFault)>, Socket);
 
+pub struct Reports {
+    pub sender: mpsc::UnboundedSender<Report>,
+    /// Rank 0 takes it to collect them.
+    pub inbox: Mutex<Option<mpsc::UnboundedReceiver<Report>>>,
+}
+
 pub struct PeerProbe {
     pub prober: Option<Arc<dyn Prober>>,
-    pub reports: mpsc::UnboundedSender<Report>,
-    /// Rank 0 takes it to collect the reports.
-    pub inbox: Mutex<Option<mpsc::UnboundedReceiver<Report>>>,
+    /// Few communicators have a probe.
+    pub reports: LazyLock<Reports>,
     /// Why some pairs use host memory, on rank 0.
     pub warning: OnceLock<String>,
     has_ended: watch::Sender<bool>,
@@ -22,9 +27,11 @@ pub struct PeerProbe {
 
 impl PeerProbe {
     pub fn new(prober: Option<Arc<dyn Prober>>) -> Self {
-        let (reports, inbox) = mpsc::unbounded_channel();
-        let (inbox, has_ended) = (Mutex::new(Some(inbox)), watch::Sender::new(false));
-        Self { prober, reports, inbox, warning: OnceLock::new(), has_ended }
+        let reports: LazyLock<_> = LazyLock::new(|| {
+            let (sender, inbox) = mpsc::unbounded_channel();
+            Reports { sender, inbox: Mutex::new(Some(inbox)) }
+        });
+        Self { prober, reports, warning: OnceLock::new(), has_ended: watch::Sender::new(false) }
     }
 
     pub fn end(&self) {

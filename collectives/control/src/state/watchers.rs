@@ -9,14 +9,31 @@ use anyccl_os::lock;
 use rustix::net;
 use tokio::sync::Notify;
 
-use crate::net::socket::{Socket, encode};
+use crate::net::multiplexer::Substream;
+use crate::net::socket::encode;
+use crate::net::stream::ControlStream;
 use crate::protocol::HeartbeatNote;
 
+/// A connection that any thread can write to.
+enum Sink {
+    Own(OwnedFd),
+    Shared(Substream),
+}
+
+impl Sink {
+    fn write(&mut self, note: &HeartbeatNote) {
+        let is_last = matches!(note, HeartbeatNote::Goodbye { .. });
+        match self {
+            Self::Own(socket) => drop(encode(note).map(|it| net::send(socket, &it, SEND_FLAGS))),
+            Self::Shared(substream) => drop(substream.send(note, None, is_last)),
+        }
+    }
+}
+
 /// The ranks that hold a heartbeat connection to this one.
-#[derive(Debug)]
 pub struct Watchers {
     /// `None` once it has left.
-    sockets: Mutex<Option<Vec<(u32, OwnedFd)>>>,
+    sockets: Mutex<Option<Vec<(u32, Sink)>>>,
     process: u32,
     admitted: Notify,
     far_windows: AtomicUsize,
@@ -36,12 +53,17 @@ impl Watchers {
 
     /// Says whether it was let in. A rank that has left says no hello, so that its end is not taken
     /// for a death.
-    pub fn admit(&self, rank: u32, socket: Socket) -> bool {
+    pub fn admit(&self, rank: u32, stream: ControlStream) -> bool {
         let Some(sockets) = &mut *lock(&self.sockets) else { return false };
-        let socket = socket.into_fd();
-        write(&socket, &HeartbeatNote::Hello);
-        write(&socket, &HeartbeatNote::FarWindows(self.far_windows.load(Ordering::Relaxed) > 0));
-        sockets.push((rank, socket));
+        let mut sink = match stream {
+            ControlStream::Own(socket) => Sink::Own(socket.into_fd()),
+            ControlStream::Shared(substream) => Sink::Shared(substream),
+        };
+        sink.write(&HeartbeatNote::Hello);
+        if self.far_windows.load(Ordering::Relaxed) > 0 {
+            sink.write(&HeartbeatNote::FarWindows(true));
+        }
+        sockets.push((rank, sink));
         self.admitted.notify_one();
         true
     }
@@ -52,8 +74,8 @@ impl Watchers {
 
     /// Writes a last note to all, and lets no more in.
     pub fn close(&self, goodbye: &HeartbeatNote) {
-        for (_, socket) in lock(&self.sockets).take().into_iter().flatten() {
-            write(&socket, goodbye);
+        for (_, mut sink) in lock(&self.sockets).take().into_iter().flatten() {
+            sink.write(goodbye);
         }
     }
 
@@ -62,8 +84,8 @@ impl Watchers {
     }
 
     pub fn tell_those(&self, note: &HeartbeatNote, is_meant: impl Fn(u32) -> bool) {
-        for (_, socket) in lock(&self.sockets).iter().flatten().filter(|it| is_meant(it.0)) {
-            write(socket, note);
+        for (_, sink) in lock(&self.sockets).iter_mut().flatten().filter(|it| is_meant(it.0)) {
+            sink.write(note);
         }
     }
 
@@ -74,8 +96,4 @@ impl Watchers {
             self.tell(&HeartbeatNote::FarWindows(is_open));
         }
     }
-}
-
-fn write(socket: &OwnedFd, note: &HeartbeatNote) {
-    let _ = encode(note).map(|bytes| net::send(socket, &bytes, SEND_FLAGS));
 }

@@ -1,40 +1,64 @@
 //! Learning the exit status of a peer's process, which is not this one's child.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use crate::net::id::has_pid;
+use crate::net::id::{Id, has_pid};
 use crate::peers::PeerTable;
 
 /// A driver may take a while to close its files.
 const ENDS_WITHIN: Duration = Duration::from_millis(600);
 
+thread_local! {
+    /// The communicators that watch one process share a descriptor.
+    static WATCHED: RefCell<HashMap<Id, Weak<Process>>> = RefCell::default();
+}
+
 pub struct Process {
     pid: u32,
     pidfd: OwnedFd,
+    has_succeeded: OnceCell<bool>,
 }
 
 impl Process {
     /// `None` unless `peer` is on the machine of `rank`, and in its namespace of process ids.
-    pub fn of(peers: &PeerTable, rank: u32, peer: u32) -> Option<Self> {
+    pub fn of(peers: &PeerTable, rank: u32, peer: u32) -> Option<Arc<Self>> {
         let [ours, theirs] = [rank, peer].map(|rank| &peers.infos[rank as usize]);
-        if ours.machine != theirs.machine || !has_pid(theirs.process, theirs.pid) {
+        if ours.machine != theirs.machine {
             return None;
         }
-        let pid = Pid::from_raw(theirs.pid.try_into().ok()?)?;
-        let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        Some(Self { pid: theirs.pid, pidfd })
+        WATCHED.with_borrow_mut(|watched| {
+            watched.retain(|_, process| process.strong_count() > 0);
+            let known = watched.get(&theirs.process).and_then(Weak::upgrade);
+            let process = known.or_else(|| Self::open(theirs.process, theirs.pid))?;
+            watched.insert(theirs.process, Arc::downgrade(&process));
+            Some(process)
+        })
+    }
+
+    fn open(process: Id, pid: u32) -> Option<Arc<Self>> {
+        let number = Pid::from_raw(pid.try_into().ok()?).filter(|_| has_pid(process, pid))?;
+        let pidfd = pidfd_open(number, PidfdFlags::empty()).ok()?;
+        Some(Arc::new(Self { pid, pidfd, has_succeeded: OnceCell::new() }))
     }
 
     /// Whether a process that has closed its sockets is known to exit with status 0. The kernel
     /// keeps the status in one place until the parent has waited for it, and from Linux 6.15 in
     /// another.
     pub async fn succeeds(&self) -> bool {
+        *self.has_succeeded.get_or_init(|| self.await_success()).await
+    }
+
+    async fn await_success(&self) -> bool {
         // SAFETY: the descriptor is borrowed for as long as it is registered.
         let pidfd =
             unsafe { AsyncFd::register_with_interest(self.pidfd.as_fd(), Interest::READABLE) };

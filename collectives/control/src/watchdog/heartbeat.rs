@@ -17,12 +17,12 @@ use tokio::time::{sleep, timeout};
 
 use super::exit_status::Process;
 use crate::Failure;
-use crate::connections::request::connect_to;
+use crate::connections::request::open_stream;
 use crate::diagnosis::{Departure, ExitKind};
 use crate::membership::departures::announce_departure;
 use crate::membership::shrink_task::hear_left_out;
 use crate::net::handshake::HandshakeError;
-use crate::net::socket::Socket;
+use crate::net::stream::ControlStream;
 use crate::protocol::{HeartbeatNote, MESSAGE_LIMIT, Request};
 use crate::state::CommState;
 
@@ -43,7 +43,10 @@ extern "C" fn leave_all() {
     // In a forked child the lock may be held for good, by a thread that is not there.
     for _ in 0..100 {
         if let Ok(all) = OF_THIS_PROCESS.try_lock() {
-            return all.iter().filter_map(Weak::upgrade).for_each(|comm| say_goodbye(&comm));
+            let own = all.iter().filter_map(Weak::upgrade);
+            let own: Vec<_> = own.filter(|comm| comm.watchers.is_of_this_process()).collect();
+            own.iter().for_each(|comm| say_goodbye(comm));
+            return own.iter().filter_map(|it| it.manager.get()).for_each(|it| it.flush_at_end());
         }
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -81,8 +84,8 @@ pub fn leave(comm: &CommState) {
     }
 }
 
-pub fn admit_watcher(comm: &CommState, rank: u32, socket: Socket) {
-    if comm.watchers.admit(rank, socket) {
+pub fn admit_watcher(comm: &CommState, rank: u32, stream: ControlStream) {
+    if comm.watchers.admit(rank, stream) {
         comm.app.repeat_failure();
     }
 }
@@ -129,7 +132,7 @@ async fn look_into_end(
     comm: Arc<CommState>,
     mut departure: Departure,
     has_windows: bool,
-    process: Option<Process>,
+    process: Option<Arc<Process>>,
 ) {
     let has_left = match process {
         _ if departure.kind != ExitKind::Ending => true,
@@ -168,15 +171,17 @@ async fn watch_peer(
 ) -> Result<Option<(Departure, bool)>, HandshakeError> {
     use ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-    let mut socket = connect_to(comm, peer).await?;
-    socket.send(&Request::Heartbeat(comm.rank), None).await?;
-    socket.receive::<HeartbeatNote>(MESSAGE_LIMIT).await?;
+    let mut stream = open_stream(comm, peer).await?;
+    stream.send(&Request::Heartbeat(comm.rank), None).await?;
+    stream.receive::<HeartbeatNote>(MESSAGE_LIMIT).await?;
     comm.departures.set_watching(Some(peer));
-    // Where that is refused, the calls' deadlines still find a cut.
-    let _ = socket.probe_host(host_time_limit(comm));
+    if let ControlStream::Own(socket) = &stream {
+        // Where that is refused, the calls' deadlines still find a cut.
+        let _ = socket.probe_host(host_time_limit(comm));
+    }
     let (mut cause, mut has_windows) = (None, false);
     let kind = loop {
-        match socket.receive(MESSAGE_LIMIT).await {
+        match stream.receive(MESSAGE_LIMIT).await {
             Ok(HeartbeatNote::Hello) => {}
             Ok(HeartbeatNote::Cause(latest)) => cause = latest,
             Ok(HeartbeatNote::RootCause(root_cause)) => comm.hear(root_cause),

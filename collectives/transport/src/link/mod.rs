@@ -17,7 +17,7 @@ pub use sender::Sender;
 
 use crate::payload::NodePool;
 use crate::transports::Loopback;
-use crate::{Connection, Path, RingMemory, Segment, SlotSize, Transport, Wiring};
+use crate::{Connection, LinkSocket, Path, RingMemory, Segment, SlotSize, Transport, Wiring};
 
 /// One rank's end of a link with another.
 #[derive(Debug)]
@@ -40,10 +40,22 @@ impl Link {
         segment: &Arc<Segment>,
         has_dialed: bool,
     ) -> Result<Self, String> {
+        Self::open_on(transport, path, (LinkSocket::own(socket), 0), segment, has_dialed)
+    }
+
+    /// The same on a socket that other links may use, each with a tag of its own that is not 0. Only
+    /// links whose rings are shared can do that.
+    pub fn open_on(
+        transport: &dyn Transport,
+        path: &Path<'_>,
+        (socket, tag): (Arc<LinkSocket>, u64),
+        segment: &Arc<Segment>,
+        has_dialed: bool,
+    ) -> Result<Self, String> {
         let [outgoing, incoming] = [has_dialed, !has_dialed].map(|it| segment.ring(it.into()));
         let is_private = transport.memory() == RingMemory::Private;
         let shared = (!is_private).then(|| [outgoing.clone(), incoming.clone()]);
-        let connection = Arc::new(Connection::new(socket, shared));
+        let connection = Arc::new(Connection::new(socket, tag, shared));
         let wiring = Wiring { outgoing, incoming, connection };
         let (outbound, inbound) = transport.connect(path, wiring.clone())?;
         let Wiring { outgoing, incoming, connection } = wiring;

@@ -341,6 +341,64 @@ fn only_a_sleeping_receiver_is_sent_a_wake_up() {
     assert_eq!(wake_ups(&b), 1);
 }
 
+/// Links with the tags 1 and 2, on one socket.
+fn pairs_on_one_socket() -> [(Link, Link); 2] {
+    let sockets = <[_; 2]>::from(UnixStream::pair().unwrap());
+    let [a, b] = sockets.map(|socket| LinkSocket::shared(socket.into(), 0));
+    let arena = crate::Arena::default();
+    [1, 2].map(|tag| {
+        let segment = arena.allocate(SIZE).unwrap().segment;
+        let open = |socket: &Arc<LinkSocket>, has_dialed| {
+            Link::open_on(&Shm, &PATH, (socket.clone(), tag), &segment, has_dialed).unwrap()
+        };
+        (open(&a, true), open(&b, false))
+    })
+}
+
+#[test]
+fn links_on_one_socket_end_apart() {
+    for (aborts, error) in [(true, LinkError::Aborted), (false, LinkError::Closed)] {
+        let [(mut a, mut b), (mut c, mut d)] = pairs_on_one_socket();
+        assert!(try_send(&mut a.sender, Fingerprint::default(), b"last words"));
+        let _kept = aborts.then_some(a).inspect(|a| a.connection.abort());
+        assert_eq!(try_receive(&mut b.receiver).unwrap().unwrap().1, b"last words");
+        assert_eq!(try_receive(&mut b.receiver), Err(error));
+        assert_eq!(try_receive(&mut d.receiver), Ok(None));
+        assert!(try_send(&mut c.sender, Fingerprint::default(), b"goes on"));
+        assert_eq!(try_receive(&mut d.receiver).unwrap().unwrap().1, b"goes on");
+    }
+}
+
+#[test]
+fn links_on_one_socket_get_their_own_descriptors() {
+    let pairs = pairs_on_one_socket();
+    let files = [(); 2].map(|()| Segment::create(Shm.memory(), SIZE).unwrap().1.unwrap());
+    for ((a, _), file) in pairs.iter().zip(&files) {
+        a.connection.wake_peer();
+        assert!(a.connection.pass(file.as_fd()));
+    }
+    let inode = |file: &OwnedFd| rustix::fs::fstat(file).unwrap().st_ino;
+    for ((_, b), file) in pairs.iter().zip(&files).rev() {
+        assert_eq!(inode(&b.connection.take_passed().unwrap()), inode(file));
+        assert!(b.connection.take_passed().is_err());
+    }
+}
+
+#[test]
+fn full_compact_rings_overwrite_nothing_of_each_other() {
+    let [(a, b), (c, d)] = pairs_on_one_socket();
+    let mut ends = [a, b, c, d];
+    let payload = |end: usize, slot| vec![(end * RING_DEPTH + slot) as u8; SLOT_BYTES];
+    let slots = || (0..4).flat_map(|end| (0..RING_DEPTH).map(move |slot| (end, slot)));
+    for (end, slot) in slots() {
+        assert!(try_send(&mut ends[end].sender, Fingerprint::default(), &payload(end, slot)));
+    }
+    for (end, slot) in slots() {
+        let received = try_receive(&mut ends[end ^ 1].receiver).unwrap().unwrap();
+        assert!(received == (Fingerprint::default(), payload(end, slot)));
+    }
+}
+
 #[test]
 fn a_segment_that_could_shrink_is_refused() {
     let (_, sealed) = Segment::create(Shm.memory(), SIZE).unwrap();

@@ -40,7 +40,8 @@ impl Reference {
 /// The sender's copy of the receiver's table.
 #[derive(Debug, Default)]
 pub struct SentFiles {
-    files: [Option<u64>; ENTRIES],
+    /// Allocated on first use, since most links never send a file.
+    files: Vec<u64>,
     oldest: usize,
 }
 
@@ -52,10 +53,12 @@ impl SentFiles {
         place: *const u8,
         connection: &Connection,
     ) -> Option<Reference> {
-        let entry = self.files.iter().position(|&known| known == Some(file.id)).or_else(|| {
+        let entry = self.files.iter().position(|&known| known == file.id).or_else(|| {
             connection.pass(file.descriptor()?.as_fd()).then(|| {
                 let entry = self.oldest;
-                (self.files[entry], self.oldest) = (Some(file.id), (entry + 1) % ENTRIES);
+                self.files.reserve_exact(ENTRIES - self.files.len());
+                self.files.resize(self.files.len().max(entry + 1), 0);
+                (self.files[entry], self.oldest) = (file.id, (entry + 1) % ENTRIES);
                 entry
             })
         })?;

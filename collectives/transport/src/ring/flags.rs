@@ -12,9 +12,13 @@ pub struct Flags {
     pub poisoned: AtomicU32,
     /// The same, but only for zero-copy payloads.
     pub revoked: AtomicU32,
+    /// Not zero once either end has closed a link that has no socket of its own to say so.
+    pub closed: AtomicU32,
     pub cma: CmaFlags,
     /// Below a 1, the stamp that a CPU waits for on a link between devices, or else 0.
     pub wanted: AtomicU64,
+    /// Not zero once one end has dropped a compact segment.
+    pub unmapped: AtomicU32,
 }
 
 /// What the two ends tell each other about cross-memory attach.

@@ -54,29 +54,47 @@ struct Slots {
     size: SlotSize,
     /// What a ring has for each payload.
     payload_bytes: usize,
+    /// From one header to the next.
+    header_stride: usize,
 }
+
+const HEADER_BYTES: usize = size_of::<Apart<Header>>();
+/// The preamble and the headers of a ring whose payloads lie apart from them.
+const COMPACT_RING_BYTES: usize = size_of::<Preamble>() + RING_DEPTH * HEADER_BYTES;
 
 impl Slots {
     fn new(size: SlotSize, holds_payloads: bool) -> Self {
-        Self { size, payload_bytes: if holds_payloads { size.bytes() } else { 0 } }
+        let payload_bytes = if holds_payloads { size.bytes() } else { 0 };
+        Self { size, payload_bytes, header_stride: HEADER_BYTES + payload_bytes }
+    }
+
+    /// From one payload to the next.
+    #[inline]
+    const fn stride(self) -> usize {
+        HEADER_BYTES + self.payload_bytes
     }
 }
 
 #[inline]
 const fn slot_offset(slot: usize, slots: Slots) -> usize {
-    size_of::<Preamble>() + slot * (size_of::<Apart<Header>>() + slots.payload_bytes)
+    size_of::<Preamble>() + slot * slots.header_stride
 }
 
 /// A device maps each ring by itself, in whole pages.
 fn ring_bytes(slots: Slots) -> usize {
-    slot_offset(RING_DEPTH, slots).next_multiple_of(rustix::param::page_size())
+    let bytes = size_of::<Preamble>() + RING_DEPTH * slots.stride();
+    bytes.next_multiple_of(rustix::param::page_size())
 }
 
 /// The mapping of a pair of rings.
 #[derive(Debug)]
 pub struct Segment {
-    pages: Pages,
+    pages: Arc<Pages>,
     slots: Slots,
+    /// Where in the pages the two rings lie.
+    offset: usize,
+    /// Where their preambles and headers lie instead, if it is compact.
+    headers: Option<usize>,
 }
 
 impl Segment {
@@ -87,7 +105,7 @@ impl Segment {
         }
         let slots = Slots::new(size, memory == RingMemory::Shared);
         let (pages, file) = Pages::shared("anyccl-link", 2 * ring_bytes(slots))?;
-        Ok((Self { pages, slots }.initialised(), Some(file)))
+        Ok((Self::whole(pages, slots).initialised(), Some(file)))
     }
 
     /// The other rank's.
@@ -99,18 +117,46 @@ impl Segment {
         if memory == RingMemory::Private {
             return Self::local(size, true);
         }
-        let missing = || io::Error::other("its memory did not arrive; too many open files?");
         let slots = Slots::new(size, memory == RingMemory::Shared);
-        let pages = Pages::attach(file.ok_or_else(missing)?, 2 * ring_bytes(slots))?;
-        Ok(Arc::new(Self { pages, slots }))
+        Ok(Arc::new(Self::whole(Self::map_peers(file, 2 * ring_bytes(slots))?, slots)))
+    }
+
+    pub(crate) fn map_peers(file: Option<BorrowedFd<'_>>, bytes: usize) -> io::Result<Pages> {
+        let missing = || io::Error::other("its memory did not arrive; too many open files?");
+        Pages::attach(file.ok_or_else(missing)?, bytes)
     }
 
     pub(crate) fn local(size: SlotSize, holds_payloads: bool) -> io::Result<Arc<Self>> {
         let slots = Slots::new(size, holds_payloads);
-        Ok(Self { pages: Pages::private(2 * ring_bytes(slots))?, slots }.initialised())
+        Ok(Self::whole(Pages::private(2 * ring_bytes(slots))?, slots).initialised())
     }
 
-    fn initialised(self) -> Arc<Self> {
+    fn whole(pages: Pages, slots: Slots) -> Self {
+        Self { pages: Arc::new(pages), slots, offset: 0, headers: None }
+    }
+
+    /// The size of pages for this many [compact](Self::compact) segments.
+    pub(crate) fn bytes_of_compact(size: SlotSize, count: usize) -> usize {
+        let headers = (count * 2 * COMPACT_RING_BYTES).next_multiple_of(rustix::param::page_size());
+        headers + count * 2 * ring_bytes(Slots::new(size, true))
+    }
+
+    /// One of `count` in shared pages, which start with the headers of all. No device can map its rings.
+    pub(crate) fn compact(
+        pages: Arc<Pages>,
+        size: SlotSize,
+        count: usize,
+        index: usize,
+    ) -> io::Result<Self> {
+        if index >= count || pages.bytes() != Self::bytes_of_compact(size, count) {
+            return Err(io::Error::other("its rings lie outside their memory"));
+        }
+        let slots = Slots { header_stride: HEADER_BYTES, ..Slots::new(size, true) };
+        let offset = pages.bytes() - (count - index) * 2 * ring_bytes(slots);
+        Ok(Self { pages, slots, offset, headers: Some(index * 2 * COMPACT_RING_BYTES) })
+    }
+
+    pub(crate) fn initialised(self) -> Arc<Self> {
         let segment = Arc::new(self);
         for ring in [segment.ring(0), segment.ring(1)] {
             ring.consumed().store(COUNTER_START, Ordering::Release);
@@ -120,12 +166,36 @@ impl Segment {
         segment
     }
 
+    /// Undoes the close of a link that carried nothing.
+    pub(crate) fn reopen(self: &Arc<Self>) {
+        (0..2).for_each(|index| self.ring(index).flags().closed.store(0, Ordering::Relaxed));
+    }
+
     /// Ring 0 or ring 1.
     pub fn ring(self: &Arc<Self>, index: usize) -> Ring {
         assert!(index < 2);
+        let pages = self.offset + index * ring_bytes(self.slots);
+        let offset = self.headers.map_or(pages, |headers| headers + index * COMPACT_RING_BYTES);
+        let first_payload = pages - offset + size_of::<Preamble>() + HEADER_BYTES;
         // SAFETY: the mapping holds two rings.
-        let start = unsafe { self.pages.start().add(index * ring_bytes(self.slots)) };
-        Ring { start, slots: self.slots, _segment: self.clone() }
+        let start = unsafe { self.pages.start().add(offset) };
+        Ring { start, first_payload, slots: self.slots, _segment: self.clone() }
+    }
+}
+
+impl Drop for Segment {
+    /// Other links keep a compact segment's file alive, so the second end to go frees its payloads.
+    fn drop(&mut self) {
+        let Some(headers) = self.headers.filter(|_| !self.pages.is_inherited()) else { return };
+        // SAFETY: both places are within the mapping. A preamble is all atomics, and neither end has a
+        // ring any more when the payloads go.
+        unsafe {
+            let preamble = self.pages.start().add(headers).cast::<Preamble>().as_ref();
+            if preamble.flags.0.unmapped.swap(1, Ordering::AcqRel) != 0 {
+                let payloads = self.pages.start().add(self.offset).as_ptr().cast();
+                let _ = mm::madvise(payloads, 2 * ring_bytes(self.slots), Advice::LinuxRemove);
+            }
+        }
     }
 }
 
@@ -134,6 +204,8 @@ impl Segment {
 #[derive(Clone, Debug)]
 pub struct Ring {
     start: NonNull<u8>,
+    /// Its offset from the start.
+    first_payload: usize,
     slots: Slots,
     _segment: Arc<Segment>,
 }
@@ -164,12 +236,11 @@ impl Ring {
     /// the slots in turn, from 0.
     #[inline]
     pub fn payload_offset(&self, slot: usize, len: usize) -> usize {
-        let within = if len <= INLINE_BYTES {
-            offset_of!(Header, inline)
+        if len <= INLINE_BYTES {
+            slot_offset(slot % RING_DEPTH, self.slots) + offset_of!(Header, inline)
         } else {
-            size_of::<Apart<Header>>()
-        };
-        slot_offset(slot % RING_DEPTH, self.slots) + within
+            self.first_payload + slot % RING_DEPTH * self.slots.stride()
+        }
     }
 
     /// Where in its pages the consumed counter lies, the word that says that it is poisoned, the one that

@@ -8,7 +8,6 @@ mod tests;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_os::descriptor::peer_credentials;
 use anyccl_os::random;
 use libc::{iovec, pid_t};
 
@@ -38,7 +37,7 @@ impl Process {
     /// Tells the sender that it may give addresses. `None` if it is in a container that cannot be seen
     /// into, or if this process would be killed for reading.
     pub fn enable(flags: &CmaFlags, connection: &Connection) -> Option<Self> {
-        let process = peer_credentials(connection).ok().filter(|peer| peer.pid != 0)?.pid;
+        let process = connection.peer_process()?;
         probe::is_safe_to_try().then(|| {
             flags.is_enabled.store(1, Relaxed);
             Self(process)

@@ -10,6 +10,8 @@ mod tests;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyccl_os::{Pages, withhold};
@@ -40,14 +42,27 @@ pub struct NodePool {
 #[derive(Debug)]
 struct Memory {
     pages: Pages,
-    /// It stays open, to be passed on.
-    file: OwnedFd,
+    /// It stays open, to be passed on. Without it, this rank sends its payloads in slots.
+    file: Option<OwnedFd>,
 }
+
+/// How many pools of a process keep their files open, so that many communicators need few descriptors.
+const MOST_FILES: usize = 128;
+static OPEN_FILES: AtomicUsize = AtomicUsize::new(0);
 
 impl Memory {
     fn new(pages: Pages, file: OwnedFd) -> io::Result<Self> {
         // As with a socket, a forked child must not keep it alive.
-        Ok(Self { pages, file: withhold(|| Ok(file))? })
+        let file = withhold(|| Ok(file))?;
+        let count = |open| (open < MOST_FILES).then_some(open + 1);
+        let is_kept = OPEN_FILES.fetch_update(Relaxed, Relaxed, count).is_ok();
+        Ok(Self { pages, file: is_kept.then_some(file) })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        OPEN_FILES.fetch_sub(self.file.is_some().into(), Relaxed);
     }
 }
 
@@ -124,9 +139,10 @@ impl PoolAccess {
         connection: &Connection,
     ) -> Option<(PoolBuffer, *mut u8)> {
         let memory = self.pool.memory()?;
+        let file = memory.file.as_ref()?;
         let is_received = received.is_some();
         let buffer = received.take().or_else(|| self.pool.take())?;
-        self.has_passed = self.has_passed || connection.pass(memory.file.as_fd());
+        self.has_passed = self.has_passed || connection.pass(file.as_fd());
         if self.has_passed {
             let place = self.pool.place(memory, &buffer);
             return Some((buffer, place));
