@@ -57,7 +57,9 @@ fn a_thousand_communicators_fit_the_usual_limits_and_all_learn_of_a_death() {
     let ranks = on_processes::<8>(|world| {
         let threads = status_of_process("Threads:");
         let comms: Vec<_> = (0..1000).map(|_| split(&world)).collect();
-        let (open, resident) = (descriptors(), status_of_process("VmRSS:"));
+        // All but the code, of which the kernel maps more or less as it happens to have cached it.
+        let resident = status_of_process("RssAnon:") + status_of_process("RssShmem:");
+        let open = descriptors();
         assert!(open <= 80, "{open} descriptors");
         assert!(resident <= 64 << 10, "{resident} KiB");
         assert_eq!(status_of_process("Threads:"), threads);

@@ -234,8 +234,14 @@ async fn dial_pair(manager: Weak<ConnectionManager>, rank: u32, peer: u32, to: (
 }
 
 fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    Ok((withhold(|| Ok(ours.into()))?, withhold(|| Ok(theirs.into()))?))
+    let mut theirs = Err(io::ErrorKind::NotConnected.into());
+    // Nested, so that no fork comes before both are withheld.
+    let ours = withhold(|| {
+        let (ours, other) = UnixStream::pair()?;
+        theirs = withhold(|| Ok(other.into()));
+        Ok(ours.into())
+    })?;
+    Ok((ours, theirs?))
 }
 
 /// A shortage of descriptors fails nothing here, since it is not known which communicator is called.

@@ -96,7 +96,7 @@ pub struct PeerInfo {
     pub(crate) process: Id,
     pub(crate) pid: u32,
     /// Its device, unless that is the CPU.
-    pub(crate) reach: Option<Reach>,
+    pub(crate) reach: Option<Box<Reach>>,
     /// The cores that it may run on, as a bit mask.
     pub(super) cores: Vec<u64>,
     pub(crate) backend: String,
@@ -121,7 +121,8 @@ impl PeerInfo {
         agreed.push(("ANYCCL_TRANSPORT".into(), profile.transport.to_string()));
         let usual_size = SlotSize::usual(profile.reach.is_some());
         Self {
-            reach: profile.reach.as_ref().map(|it| Reach::new(it, &profile.backend, process_id())),
+            reach: (profile.reach.as_ref())
+                .map(|it| Box::new(Reach::new(it, &profile.backend, process_id()))),
             job_rank: profile.job_rank,
             slot_size: profile.slot_size,
             fabric: None,

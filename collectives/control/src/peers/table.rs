@@ -325,8 +325,10 @@ mod tests {
 
     /// What a table says of the process of rank 0, which has the same device uuid as rank 1.
     fn sharing(infos: [PeerInfo; 2]) -> (bool, bool, usize, bool) {
-        let on_gpu =
-            |info| PeerInfo { reach: Some(Reach::of_ids([1; 8], [1; 8], Vec::new())), ..info };
+        let on_gpu = |info| PeerInfo {
+            reach: Some(Reach::of_ids([1; 8], [1; 8], Vec::new()).into()),
+            ..info
+        };
         let peers = PeerTable::new(infos.map(on_gpu).into(), TransportKind::Auto).unwrap();
         (
             peers.share_a_process(0, 1),
@@ -357,11 +359,14 @@ mod tests {
     #[test]
     fn a_link_is_direct_only_on_one_host_where_each_device_reaches_the_other() {
         let gpu = |machine, device, peers: &[u8]| PeerInfo {
-            reach: Some(Reach::of_ids(
-                [device; 8],
-                [1; 8],
-                (1..=3).map(|peer| ([peer; 8], peers.contains(&peer))).collect(),
-            )),
+            reach: Some(
+                Reach::of_ids(
+                    [device; 8],
+                    [1; 8],
+                    (1..=3).map(|peer| ([peer; 8], peers.contains(&peer))).collect(),
+                )
+                .into(),
+            ),
             ..info(machine, 1)
         };
         let infos = vec![
@@ -387,7 +392,10 @@ mod tests {
 
     #[test]
     fn a_pool_has_the_cpus_that_share_memory() {
-        let gpu = PeerInfo { reach: Some(Reach::of_ids([1; 8], [1; 8], Vec::new())), ..info(0, 1) };
+        let gpu = PeerInfo {
+            reach: Some(Reach::of_ids([1; 8], [1; 8], Vec::new()).into()),
+            ..info(0, 1)
+        };
         let unshared = PeerInfo { unshared: Some("no memfd".into()), ..info(0, 1) };
         let infos =
             [vec![gpu, unshared], [0, 1, 0, 1, 0].map(|host| info(host, 1)).into()].concat();

@@ -52,6 +52,8 @@ impl<T> ProgramCache<T> {
     fn insert(&mut self, key: Key, entry: T) -> usize {
         if self.keys.len() < CAPACITY {
             self.keys.push(key);
+            // Entries are large, and many communicators make only one or two kinds of call.
+            self.entries.reserve_exact(1);
             self.entries.push(entry);
             return self.keys.len() - 1;
         }
