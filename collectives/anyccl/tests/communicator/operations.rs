@@ -133,6 +133,41 @@ fn a_split_orders_by_key_and_outlives_its_parent() {
     assert_eq!(places, [Some((1, 2)), Some((1, 2)), Some((0, 2)), Some((0, 2)), None]);
 }
 
+/// Those within a host share their connections, unless another colour of the same split cannot.
+#[test]
+fn splits_within_a_host_and_across_hosts_mix() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = anyccl::Rendezvous::File(folder.path().join("meet"));
+    crate::in_parallel(0..4, |rank| {
+        let config = config().rank(rank, 4).host_id(["a", "b"][rank / 2]);
+        let world = config.rendezvous(file.clone()).connect().unwrap();
+        for colors in [[0, 0, 1, 1], [0, 1, 0, 1], [0, 1, 1, 1], [0, 0, 0, 0]] {
+            let child = world.split(Some(colors[rank]), 0).unwrap().unwrap();
+            let members: Vec<_> = (0..4).filter(|&it| colors[it] == colors[rank]).collect();
+            assert_eq!(child.parent_ranks(), members);
+            for (peer, member) in members.iter().enumerate() {
+                let expected = if member / 2 == rank / 2 { Transport::Shm } else { Transport::Tcp };
+                assert_eq!(child.transport_to(peer), Some(expected));
+            }
+            assert_works(&child);
+            child.create_window(8).unwrap().barrier().unwrap();
+            assert_works(&child.split(Some(rank as u32 / 2), 0).unwrap().unwrap());
+        }
+    });
+}
+
+#[test]
+fn ranks_may_leave_a_split_and_its_parent_the_moment_that_their_last_call_ends() {
+    for root in (0..4).cycle().take(40) {
+        on_ranks(&config(), 4, |comm| {
+            let child = comm.split(Some(0), 0).unwrap().unwrap();
+            drop(comm);
+            let value = child.run(Call::broadcast(vec![child.rank() as u32; 1000], root));
+            assert_eq!(value.unwrap(), [root as u32; 1000]);
+        });
+    }
+}
+
 #[test]
 fn ranks_may_leave_the_moment_that_their_last_call_ends() {
     for transport in transports() {
