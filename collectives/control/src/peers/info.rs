@@ -42,6 +42,30 @@ pub struct Profile {
     pub agreed: Vec<(String, String)>,
 }
 
+/// What a rank's [`PeerInfo`] takes from its profile. A split that keeps it needs no new info.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Terms {
+    backend: String,
+    has_device: bool,
+    slot_size: Option<SlotSize>,
+    transport: TransportKind,
+    host_id: String,
+    agreed: Vec<(String, String)>,
+}
+
+impl Terms {
+    pub fn of(profile: &Profile) -> Self {
+        Self {
+            backend: profile.backend.clone(),
+            has_device: profile.reach.is_some(),
+            slot_size: profile.slot_size,
+            transport: profile.transport,
+            host_id: profile.host_id.clone(),
+            agreed: profile.agreed.clone(),
+        }
+    }
+}
+
 #[cfg(any(test, feature = "fuzz"))]
 impl Profile {
     pub(crate) fn for_tests(transport: TransportKind) -> Self {
@@ -72,7 +96,7 @@ pub struct PeerInfo {
     pub(crate) process: Id,
     pub(crate) pid: u32,
     /// Its device, unless that is the CPU.
-    pub(crate) reach: Option<Reach>,
+    pub(crate) reach: Option<Box<Reach>>,
     /// The cores that it may run on, as a bit mask.
     pub(super) cores: Vec<u64>,
     pub(crate) backend: String,
@@ -97,7 +121,8 @@ impl PeerInfo {
         agreed.push(("ANYCCL_TRANSPORT".into(), profile.transport.to_string()));
         let usual_size = SlotSize::usual(profile.reach.is_some());
         Self {
-            reach: profile.reach.as_ref().map(|it| Reach::new(it, &profile.backend, process_id())),
+            reach: (profile.reach.as_ref())
+                .map(|it| Box::new(Reach::new(it, &profile.backend, process_id()))),
             job_rank: profile.job_rank,
             slot_size: profile.slot_size,
             fabric: None,
