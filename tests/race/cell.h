@@ -39,7 +39,7 @@ static const char *const OPERATOR_NAMES[OPERATORS] = {"sum", "prod", "max", "min
 typedef struct {
     const char *name;
     Call call;
-    int is_fresh, wants_mean;
+    int is_fresh, wants_mean, is_busy;
     /* Bytes past a page boundary. */
     size_t send_offset, recv_offset;
     /* The largest part in elements, and one call's input in bytes. */
@@ -73,6 +73,7 @@ static Cell parse(const char *name) {
         else if (strcmp(word, "in_place") == 0) call->in_place = 1;
         else if (strcmp(word, "fresh") == 0) cell.is_fresh = 1;
         else if (strcmp(word, "mean") == 0) cell.wants_mean = 1;
+        else if (strcmp(word, "busy") == 0) cell.wants_mean = cell.is_busy = 1;
         else if (sscanf(word, "+%zu+%zu", &cell.send_offset, &cell.recv_offset) == 2) continue;
         else if (sscanf(word, "x%zu", &call->length) != 1 || call->length == 0) fail("unknown word", word);
     }

@@ -9,15 +9,23 @@
  *     xN      N calls, each on buffers of its own, and then one wait
  *     fresh   every cache line of the input is written before each call, within the time
  *     +S+R    the input starts S bytes into a page, and the result R
- *     mean    the mean of half a second, in place of the median of batches
+ *     mean    the mean of one long batch, in place of the median of several
+ *     busy    the same, beside a process that spins on each of the rank's cores
  *
  * BYTES is the size of a call's larger buffer. For each pair that the library has a call for, rank 0
  * prints it and three times in microseconds: the cell, and a bare cache-line exchange before and
  * after. The exchange goes through FILE, unless that is "-". RACE_BATCH sets a batch's microseconds. */
+#define _GNU_SOURCE
+#include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "cell.h"
 #include "timing.h"
 
-enum { LINE = 64, MEAN_MICROSECONDS = 500000, HOPELESS_MICROSECONDS = 200000, FEWEST_BATCHES = 3 };
+enum { LINE = 64, MEAN_MICROSECONDS = 250000, HOPELESS_MICROSECONDS = 200000, FEWEST_BATCHES = 3 };
 
 static double batch_microseconds = BATCH_MICROSECONDS;
 
@@ -101,6 +109,41 @@ static void lay_out(Cell *cell, size_t bytes) {
     else call->send = call->recv + (gathers && !scatters ? (size_t)rank * cell->send_bytes : 0);
 }
 
+/* They are in the rank's own session, as its data loaders would be. Gives their number. */
+static int start_spinners(pid_t spinners[CPU_SETSIZE]) {
+    cpu_set_t cores, one;
+    int count = 0;
+    pid_t parent = getpid();
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0) fail("cannot find its cores", "busy");
+    for (int core = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, &cores)) continue;
+        if ((spinners[count] = fork()) < 0) fail("cannot fork", "busy");
+        if (spinners[count++] > 0) continue;
+        CPU_ZERO(&one);
+        CPU_SET(core, &one);
+        sched_setaffinity(0, sizeof one, &one);
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(1);
+        for (;;) {}
+    }
+    return count;
+}
+
+/* Microseconds for one call. */
+static double time_calls(Cell *cell, Line *lines, double *before, double *after) {
+    Kind kind = cell->call.kind;
+    long calls = SHAPES[kind].source == ROOT || SHAPES[kind].to_root ? ranks : 1;
+    double first, spent = 0, times[BATCHES];
+    while ((first = time_of(cell, calls)) < (cell->wants_mean ? MEAN_MICROSECONDS : batch_microseconds))
+        calls *= 2;
+    /* A library that only spins takes seconds for a call when ranks outnumber cores. */
+    int batches = 0, fewest = cell->wants_mean || first / (double)calls > HOPELESS_MICROSECONDS ? 1 : FEWEST_BATCHES;
+    *before = time_exchange(lines, rank);
+    while (batches < fewest || (batches < BATCHES && spent < BATCHES * batch_microseconds))
+        spent += times[batches++] = time_of(cell, calls);
+    *after = time_exchange(lines, rank);
+    return (cell->wants_mean ? spent / batches : median(times, batches)) / (double)calls;
+}
+
 static void measure(const char *name, size_t bytes, Line *lines) {
     size_t arrays[4][ranks];
     Cell cell = parse(name);
@@ -111,26 +154,17 @@ static void measure(const char *name, size_t bytes, Line *lines) {
     lay_out(&cell, bytes);
 
     check(&cell, 0);
-    long calls = SHAPES[kind].source == ROOT || SHAPES[kind].to_root ? ranks : 1;
-    double first, spent = 0, times[BATCHES];
-    while ((first = time_of(&cell, calls)) < batch_microseconds) calls *= 2;
-    double before = time_exchange(lines, rank), time;
-    int batches = 0;
-    if (cell.wants_mean) {
-        for (; spent < MEAN_MICROSECONDS; batches++) spent += time_of(&cell, calls);
-        time = spent / batches;
-    } else {
-        /* A library that only spins takes seconds for a call when ranks outnumber cores. */
-        int fewest = first / (double)calls > HOPELESS_MICROSECONDS ? 1 : FEWEST_BATCHES;
-        while (batches < fewest || (batches < BATCHES && spent < BATCHES * batch_microseconds))
-            spent += times[batches++] = time_of(&cell, calls);
-        time = median(times, batches);
+    pid_t spinners[CPU_SETSIZE];
+    int spinning = cell.is_busy ? start_spinners(spinners) : 0;
+    double before, after, time = time_calls(&cell, cell.is_busy ? NULL : lines, &before, &after);
+    while (spinning-- > 0) {
+        kill(spinners[spinning], SIGKILL);
+        waitpid(spinners[spinning], NULL, 0);
     }
-    double after = time_exchange(lines, rank);
     check(&cell, ranks - 1);
 
     if (kind == PUT_SIGNAL) library_close_window();
-    if (rank == 0) printf("%s %zu %.4f %.4f %.4f\n", name, bytes, time / (double)calls, before, after);
+    if (rank == 0) printf("%s %zu %.4f %.4f %.4f\n", name, bytes, time, before, after);
 }
 
 int main(int argc, char **argv) {

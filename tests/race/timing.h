@@ -20,7 +20,7 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static double median(double *times, int count) {
+static inline double median(double *times, int count) {
     qsort(times, (size_t)count, sizeof *times, ascending);
     return (times[(count - 1) / 2] + times[count / 2]) / 2;
 }
@@ -30,7 +30,7 @@ typedef struct {
 } Line;
 
 /* `path` is a page of zeros, for two ranks with a core each. With "-" there is no exchange. */
-static Line *map_lines(const char *path) {
+static inline Line *map_lines(const char *path) {
     if (strcmp(path, "-") == 0) return NULL;
     Line *lines = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
     if (lines != MAP_FAILED) return lines;
@@ -39,7 +39,7 @@ static Line *map_lines(const char *path) {
 }
 
 /* The floor for a tiny message: each rank stores one cache line and waits for the other's. */
-static double time_exchange(Line *lines, int rank) {
+static inline double time_exchange(Line *lines, int rank) {
     if (lines == NULL) return 0;
     unsigned count = atomic_load(&lines[rank].count);
     double times[BATCHES];
