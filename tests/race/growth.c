@@ -147,7 +147,7 @@ int main(int argc, char **argv) {
         CASES[nth].run();
     }
     check(anycclAllReduce(costs, costs, 3, anycclDouble, anycclMax, comm, NULL));
-    if (rank == 0) printf("%.6f %.0f %.0f\n", costs[0], costs[1], costs[2]);
+    if (rank == 0) printf("%.9f %.0f %.0f\n", costs[0], costs[1], costs[2]);
     check(anycclCommDestroy(comm));
     return 0;
 }

@@ -1,4 +1,4 @@
-"""An SVG of speed-ups by size: one row, with a panel for each collective and a mark for each cell."""
+"""An SVG of speed-ups by size, with a panel for each collective and a mark for each cell."""
 
 import math
 from collections.abc import Sequence

@@ -133,9 +133,20 @@ def interfaces(options: Options) -> list[str]:
     def row(placement: Placement, name: str) -> list[str]:
         own, base = placement.time(name, forms[0], size), placement.time("C", forms[0], size)
         excess = [f"{own - base:+.2f}", f"**{own / base:.2f}x**"] if own and base else ["-", "-"]
-        return [name, three_digits(own), *excess, three_digits(placement.time(name, forms[1], size))]
+        return [
+            name,
+            three_digits(own),
+            *excess,
+            three_digits(placement.time(name, forms[1], size)),
+        ]
 
-    heading = [f"{size_label(size)}, microseconds", "Blocking", "Over C", "Takes", "Async and a wait"]
+    heading = [
+        f"{size_label(size)}, microseconds",
+        "Blocking",
+        "Over C",
+        "Takes",
+        "Async and a wait",
+    ]
     return [
         caption(it) + table(heading, (row(it, name) for name in ("C", "Rust", "Python", "PyTorch")))
         for it in take(turns, options.rounds)

@@ -29,11 +29,13 @@ class Result:
 
     def label(self) -> str:
         fresh = ", fresh" * self.cell.is_fresh
-        return f"`{self.cell.call}`" + f" at {size_label(self.cell.size)}{fresh}" * (self.cell.size > 0)
+        return f"`{self.cell.call}`" + f" at {size_label(self.cell.size)}{fresh}" * (
+            self.cell.size > 0
+        )
 
 
 def judge(placements: list[Placement], cells: Iterable[Cell]) -> list[Result]:
-    """Leaves out a cell with no peer, or with no placement in which all its libraries were timed."""
+    """Leaves out a cell with no peer, or with no placement that all its libraries have had."""
     results = []
     for cell in cells:
         libraries = entrants(placements, cell)

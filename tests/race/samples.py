@@ -33,7 +33,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Turn:
-    """A loop that takes the exchange's file, `words` and `cells`, and prints a sample on each line."""
+    """A loop that takes the exchange's file, `words` and `cells`, and prints samples."""
 
     command: Command
     words: Sequence[str | int] = ()

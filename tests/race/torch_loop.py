@@ -50,7 +50,10 @@ def beside_gloo() -> Contest:
 
 def interfaces() -> Contest:
     anyccl.distributed.init_process_group()
-    reductions: dict[str, Any] = {"Python": anyccl.distributed.all_reduce, "PyTorch": dist.all_reduce}
+    reductions: dict[str, Any] = {
+        "Python": anyccl.distributed.all_reduce,
+        "PyTorch": dist.all_reduce,
+    }
 
     def started(reduce: Any) -> Call:
         return lambda data: reduce(data, async_op=True).wait()

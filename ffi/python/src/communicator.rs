@@ -88,6 +88,29 @@ impl Communicator {
         })
     }
 
+    /// Makes calls and returns.
+    ///
+    /// # Safety
+    ///
+    /// `owners` keeps the calls' buffers.
+    pub unsafe fn start_calls<'a>(
+        &self,
+        py: Python<'_>,
+        calls: impl IntoIterator<Item = raw::Call<'a>> + Send,
+        stream: Option<&Stream>,
+        owners: Py<PyAny>,
+    ) -> PyResult<Work> {
+        let (comm, work) = (self.open()?, Work::default());
+        let ending = work.ending(owners);
+        let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
+        let start = |stream: Option<&anyccl::Stream>| {
+            // SAFETY: the ending keeps the buffers.
+            unsafe { group(&comm, calls, stream)?.start_unobserved(on_end) }.map_err(raise)
+        };
+        work.note_start(&comm, py.detach(|| with_stream(stream, start))?);
+        Ok(work)
+    }
+
     /// Makes calls and returns. Receives match by tag, and those marked take from any rank.
     ///
     /// # Safety
@@ -171,15 +194,8 @@ impl Communicator {
         stream: Option<&Stream>,
         owners: Py<PyAny>,
     ) -> PyResult<Work> {
-        let (comm, work, calls) = (self.open()?, Work::default(), raw_calls(&calls)?);
-        let ending = work.ending(owners);
-        let on_end = move |outcome: anyccl::Result<()>| ending.note(outcome.map(|()| None));
-        let start = |stream: Option<&anyccl::Stream>| {
-            // SAFETY: the package has the addresses from the arrays in `owners`.
-            unsafe { group(&comm, calls, stream)?.start_unobserved(on_end) }.map_err(raise)
-        };
-        work.note_start(&comm, py.detach(|| with_stream(stream, start))?);
-        Ok(work)
+        // SAFETY: the package has the addresses from the arrays in `owners`.
+        unsafe { self.start_calls(py, raw_calls(&calls)?, stream, owners) }
     }
 
     /// The same with no stream, and with receives that match by tag.

@@ -1,6 +1,7 @@
 //! `anyccl._native`: communicators that take addresses. The package's Python checks the arrays
 //! behind them, and keeps those alive.
 
+mod arrays;
 mod call;
 mod communicator;
 mod device;
@@ -8,6 +9,7 @@ mod dlpack;
 mod error;
 mod export;
 mod join;
+mod plain;
 mod plan;
 mod signals;
 mod tensors;
@@ -16,6 +18,8 @@ mod work;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::arrays::ArrayCalls;
     #[pymodule_export]
     use crate::communicator::Communicator;
     #[pymodule_export]

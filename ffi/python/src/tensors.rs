@@ -1,10 +1,6 @@
-//! Calls on plain PyTorch tensors, which are read here so that a call is one step from Python.
-//!
-//! Anything else, a wrong argument included, is left to the package's general path.
+//! [Plain](crate::plain) calls on PyTorch's tensors.
 
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
-
-use anyccl::{Collective, DataType, Keyword, Parts, ReduceOp, raw};
+use anyccl::{Collective, DataType, raw};
 use pyo3::prelude::*;
 use pyo3::types::PyNotImplemented;
 use pyo3::{IntoPyObjectExt, intern};
@@ -12,6 +8,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use crate::call::keyword;
 use crate::communicator::Communicator;
 use crate::device::Stream;
+use crate::plain::{Request, Span};
 
 /// One rank's calls on the tensors that it can take as they are.
 #[pyclass(frozen, module = "anyccl._native")]
@@ -22,15 +19,13 @@ pub struct TensorCalls {
     data_types: Vec<(Py<PyAny>, DataType)>,
 }
 
-#[derive(Clone, Copy)]
-struct Span {
-    address: usize,
-    count: usize,
-    data_type: DataType,
-}
-
 impl TensorCalls {
-    fn span(&self, tensor: &Bound<'_, PyAny>, is_on_gpu: bool) -> PyResult<Option<Span>> {
+    fn span(
+        &self,
+        request: &Request,
+        tensor: &Bound<'_, PyAny>,
+        is_on_gpu: bool,
+    ) -> PyResult<Option<Span>> {
         let (py, class) = (tensor.py(), tensor.get_type_ptr().cast());
         let has = |name| tensor.getattr(name)?.is_truthy();
         let says = |name| tensor.call_method0(name)?.is_truthy();
@@ -56,45 +51,24 @@ impl TensorCalls {
             return Ok(None);
         };
         let (address, count) = (number(intern!(py, "data_ptr"))?, number(intern!(py, "numel"))?);
-        Ok(Some(Span { address, count, data_type }))
+        let rows = (request.collective == Collective::AllToAllV)
+            .then(|| tensor.call_method1(intern!(py, "size"), (0,)).ok()?.extract().ok())
+            .flatten();
+        Ok(Some(Span { address, count, data_type, rows }))
     }
 
     fn describe(
         &self,
-        collective: Collective,
+        request: &Request,
         [output, input]: [&Bound<'_, PyAny>; 2],
         is_on_gpu: bool,
     ) -> PyResult<Option<raw::Call<'static>>> {
-        if collective == Collective::Barrier {
-            return Ok(Some(raw::Call::new(collective, DataType::U8, 0)));
+        if let Some(barrier) = request.barrier() {
+            return Ok(Some(barrier));
         }
-        let from = self.span(input, is_on_gpu)?;
-        let to = if output.is(input) { from } else { self.span(output, is_on_gpu)? };
-        let Some((from, to)) = from.zip(to).filter(|(a, b)| a.data_type == b.data_type) else {
-            return Ok(None);
-        };
-        let ranks = self.comm.get().size;
-        let mut call = raw::Call::new(collective, from.data_type, from.count.min(to.count));
-        call.send = with_exposed_provenance(from.address);
-        call.recv = with_exposed_provenance_mut(to.address);
-        let fits = match collective {
-            Collective::AllGather => from.count.checked_mul(ranks) == Some(to.count),
-            Collective::ReduceScatter => to.count.checked_mul(ranks) == Some(from.count),
-            Collective::AllToAllV => {
-                let parts = vec![from.count / ranks; ranks];
-                let (send_parts, recv_parts) = (Parts::packed(&parts), Parts::packed(&parts));
-                let mut uneven: raw::Call<'_> = call;
-                (uneven.send_parts, uneven.recv_parts, uneven.count) = (send_parts, recv_parts, 0);
-                call = uneven.into_owned();
-                let rows = |tensor: &Bound<'_, PyAny>| {
-                    tensor.call_method1(intern!(tensor.py(), "size"), (0,))?.extract::<usize>()
-                };
-                let is_shared_equally = |tensor| rows(tensor).is_ok_and(|rows| rows % ranks == 0);
-                from.count == to.count && [input, output].into_iter().all(is_shared_equally)
-            }
-            _ => from.count == to.count,
-        };
-        Ok(fits.then_some(call))
+        let from = self.span(request, input, is_on_gpu)?;
+        let to = if output.is(input) { from } else { self.span(request, output, is_on_gpu)? };
+        Ok(to.zip(from).and_then(|(to, from)| request.call(to, from)))
     }
 }
 
@@ -127,16 +101,11 @@ impl TensorCalls {
         stream: Option<&Stream>,
     ) -> PyResult<Py<PyAny>> {
         let (py, comm) = (input.py(), self.comm.get());
-        let collective = Collective::ALL.iter().find(|it| it.name() == collective);
-        let op = op.extract::<&str>().ok();
-        let op = ReduceOp::PLAIN.iter().find(|it| Some(it.name()) == op);
-        let root = root.extract::<usize>().ok().filter(|&root| root < comm.size);
-        if let (Some(&collective), Some(&op), Some(root), Ok(tag @ 0..)) =
-            (collective, op, root, tag.extract::<i32>())
-            && let Some(mut call) = self.describe(collective, [output, input], stream.is_some())?
-            && op.supports(call.data_type)
+        if let Some(request) = Request::read(collective, op, root, comm.size)
+            && let Ok(tag @ 0..) = tag.extract::<i32>()
+            && let Some(mut call) = self.describe(&request, [output, input], stream.is_some())?
         {
-            (call.op, call.root, call.tag) = (op, root, tag.cast_unsigned());
+            call.tag = tag.cast_unsigned();
             // SAFETY: the caller holds the tensors during a call that blocks, their allocator keeps
             // to a stream's order, and otherwise they are the work's owners.
             return unsafe {
@@ -144,10 +113,14 @@ impl TensorCalls {
                     false => comm.submit(py, &call, stream).map(|()| py.None()),
                     true => {
                         let owners = (output, input).into_py_any(py)?;
-                        let work = comm.post_calls(py, vec![(call, false)], owners)?;
-                        (!work.has_ended_well() || collective == Collective::Recv)
-                            .then_some(work)
-                            .into_py_any(py)
+                        match request.collective {
+                            Collective::Recv => {
+                                Some(comm.post_calls(py, vec![(call, false)], owners)?)
+                            }
+                            _ => Some(comm.start_calls(py, [call], None, owners)?)
+                                .filter(|work| !work.has_ended_well()),
+                        }
+                        .into_py_any(py)
                     }
                 }
             };

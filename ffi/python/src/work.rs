@@ -1,6 +1,8 @@
 //! Calls that are under way. The library's threads never take the interpreter's lock.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
@@ -17,12 +19,18 @@ use crate::signals::{BETWEEN_SIGNALS, SUSPENDED};
 struct Watched<T> {
     value: Mutex<T>,
     changed: Condvar,
+    /// A notification is a system call even with none. It changes only under the lock.
+    waiters: AtomicUsize,
 }
 
 impl<T> Watched<T> {
     fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        let outcome = change(&mut lock(&self.value));
-        self.changed.notify_all();
+        let mut value = lock(&self.value);
+        let (outcome, waiters) = (change(&mut value), self.waiters.load(Relaxed));
+        drop(value);
+        if waiters > 0 {
+            self.changed.notify_all();
+        }
         outcome
     }
 
@@ -32,7 +40,10 @@ impl<T> Watched<T> {
             taken = take(value);
             taken.is_none()
         };
-        let waited = self.changed.wait_timeout_while(lock(&self.value), limit, is_missing);
+        let value = lock(&self.value);
+        self.waiters.fetch_add(1, Relaxed);
+        let waited = self.changed.wait_timeout_while(value, limit, is_missing);
+        self.waiters.fetch_sub(1, Relaxed);
         drop(waited.unwrap_or_else(PoisonError::into_inner));
         taken
     }

@@ -5,6 +5,7 @@ import ctypes
 import struct
 import sys
 import unittest
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -120,6 +121,46 @@ class Calls(unittest.TestCase):
             same(whole[::2], stacked(4, 6).sum(0)[::2])
             same(whole[1::2], values(RANK, 4, 6)[1::2])
 
+    def test_plain_arrays_skip_the_general_path(self):
+        def refuse(*_):
+            raise AssertionError("the general path")
+
+        own, whole = values(RANK, RANKS, 2), np.zeros((RANKS, RANKS, 2), "f")
+        everyones = stacked(RANKS, 2)
+        for async_op in False, True:
+
+            def make(call, *arguments, async_op=async_op):
+                with mock.patch("anyccl.distributed.ArrayBatch", refuse):
+                    work = call(*arguments, async_op=async_op)
+                self.assertEqual(work and work.wait(), async_op or None)
+
+            make(dist.barrier)
+            make(dist.all_reduce, it := own.copy(), "max")
+            same(it, everyones.max(0))
+            make(dist.broadcast, it := own.copy(), LAST)
+            same(it, everyones[LAST])
+            make(dist.reduce, it := own.copy(), LAST, "prod")
+            same(it, everyones.prod(0) if RANK == LAST else own)
+            make(dist.all_gather_into_tensor, whole, own)
+            same(whole, everyones)
+            make(dist.reduce_scatter_tensor, it := np.zeros(2, "f"), own)
+            same(it, everyones.sum(0)[RANK])
+            make(dist.all_to_all_single, it := np.zeros_like(own), own)
+            same(it, everyones[:, RANK])
+
+    def test_each_buffer_format_is_reduced_as_its_own_type(self):
+        for code in "bhilqBHILQefd":
+            dist.all_reduce(it := np.array([-RANK, RANK + 1]).astype(code), "max")
+            same(it, np.array([[-rank, rank + 1] for rank in EVERYONE]).astype(code).max(0))
+
+    def test_a_bytearray_keeps_its_size_until_its_call_has_ended(self):
+        work = dist.irecv(received := bytearray(4), PREVIOUS)
+        self.assertRaises(BufferError, received.clear)
+        dist.barrier()
+        dist.send(b"word", NEXT)
+        work.wait()
+        self.assertEqual(received, b"word")
+
     def test_messages_and_their_arrays_lives(self):
         sent, received = values(RANK, 1 << 20), np.zeros(1 << 20, "f")
         references = sys.getrefcount(sent)
@@ -175,6 +216,10 @@ class Calls(unittest.TestCase):
             (ValueError, "tensor is read-only", dist.all_reduce, OnlyDlpack(frozen)),
             (ValueError, "tensor is not contiguous", dist.all_reduce, OnlyDlpack(it[::2])),
             (ValueError, "op is 'mean'; expected one of sum", dist.all_reduce, it, "mean"),
+            (TypeError, "op xor is not defined on float32", dist.all_reduce, it, "xor"),
+            (TypeError, "is int32, but", dist.all_to_all_single, it.view("i"), frozen),
+            (ValueError, "output is read-only", dist.all_to_all_single, frozen, it),
+            (ValueError, "has 4 elements, but needs", dist.all_gather_into_tensor, it, frozen),
             (ValueError, "src is 9", dist.broadcast, it, 9),
             (ValueError, "group is 99", dist.barrier, 99),
             (ValueError, r"ranks is \[0, 0\]", dist.new_group, [0, 0]),

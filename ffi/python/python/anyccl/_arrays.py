@@ -1,5 +1,6 @@
 """Finding the memory of a NumPy array, or of anything with DLPack or the buffer protocol."""
 
+import functools
 import math
 import struct
 import sys
@@ -37,11 +38,16 @@ class _Export(NamedTuple):
     place: str = "the host"
 
 
-def _from_numpy(array: Any) -> _Export:
-    dtype, flags = array.dtype, array.flags
+# NumPy takes longer to name a type than the library takes for a small call.
+@functools.lru_cache
+def _numpy_element(dtype: Any) -> Element:
     if dtype.hasobject:
         raise TypeError("it holds Python objects")
-    kind = element(dtype.name if dtype.isnative and not dtype.names else dtype.str, dtype.itemsize)
+    return element(dtype.name if dtype.isnative and not dtype.names else dtype.str, dtype.itemsize)
+
+
+def _from_numpy(array: Any) -> _Export:
+    kind, flags = _numpy_element(array.dtype), array.flags
     address = array.__array_interface__["data"][0]
     return _Export(array, address, kind, array.shape, flags.c_contiguous, flags.writeable)
 
@@ -96,6 +102,15 @@ def _from_buffer(array: Any) -> _Export:
             name = f"{family}{8 * view.itemsize}"
     address, kind = _native.address_of(view), element(name, view.itemsize)
     return _Export(view, address, kind, view.shape or (), view.c_contiguous, not view.readonly)
+
+
+def plain_calls(comm: _native.Communicator) -> _native.ArrayCalls:
+    pairs = [
+        (code, element(f"{family}{8 * struct.calcsize(code)}", struct.calcsize(code)).wire)
+        for codes, family in reversed(_STRUCT_FAMILIES.items())
+        for code in codes
+    ]
+    return _native.ArrayCalls(comm, pairs)
 
 
 def is_numpy(array: object) -> bool:

@@ -5,17 +5,19 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import NamedTuple, Protocol, cast
+from types import NotImplementedType
+from typing import Any, NamedTuple, Protocol, cast
 
 from . import _native
-from ._arrays import ArrayBatch
+from ._arrays import ArrayBatch, plain_calls
 from ._errors import MismatchError
-from ._work import seconds_of
+from ._work import Work, seconds_of
 from .plan import Plan, Proved
 
 WORLD = 0
+_HOW = {"async_op", "stream"}
 
 
 class Store(Protocol):
@@ -43,9 +45,14 @@ class Group(NamedTuple):
     # `None` on a rank that is not in it.
     comm: _native.Communicator | None
     ranks: list[int]
+    make_plain: Callable[..., Any] | None
 
 
 _groups: list[Group] = []
+
+
+def _add_group(comm: _native.Communicator | None, ranks: list[int]) -> None:
+    _groups.append(Group(comm, ranks, plain_calls(comm).make if comm else None))
 
 
 def init_process_group(
@@ -96,7 +103,7 @@ def init_process_group(
             connect(failure=str(error))
         raise
     comm = connect(backend=backend, device=index, seconds=seconds_of(timeout), plans=proved)
-    _groups.append(Group(comm, list(range(comm.size))))
+    _add_group(comm, list(range(comm.size)))
 
 
 def is_initialized() -> bool:
@@ -111,7 +118,7 @@ def new_group(ranks: Iterable[int]) -> int:
     _require_same_list(world, ranks)
     is_member = world.rank in ranks
     comm = world.split(0, ranks.index(world.rank)) if is_member else world.split(None, 0)
-    _groups.append(Group(comm, ranks))
+    _add_group(comm, ranks)
     return len(_groups) - 1
 
 
@@ -181,16 +188,33 @@ def destroy_process_group(group: int = WORLD) -> None:
     chosen = [_find(group)]
     if group == WORLD:
         chosen, _groups[:] = _groups[:], []
-    for comm, _ in chosen:
+    for comm, *_ in chosen:
         if comm:
             comm.close()
 
 
 def communicator(group: int) -> _native.Communicator:
-    comm, ranks = _find(group)
+    comm, ranks, _ = _find(group)
     if not comm:
         raise ValueError(f"group {group} has the ranks {ranks}, and not this one")
     return comm
+
+
+def try_plain(
+    group: int,
+    collective: str,
+    output: object,
+    input: object,
+    op: object,
+    root: int,
+    how: Mapping[str, object],
+) -> Work | NotImplementedType | None:
+    """Makes a call in one step if it can take the arrays as they are, or gives `NotImplemented`."""
+    make = _find(group).make_plain
+    if not make or (how and (how.get("stream") or not how.keys() <= _HOW)):
+        return NotImplemented
+    made = make(collective, output, input, op, root, bool(how and how.get("async_op")))
+    return made if made is None or made is NotImplemented else Work(made, [])
 
 
 def rank_in(group: int, rank: int, name: str) -> int:

@@ -98,6 +98,20 @@ class Communicator:
     def close(self) -> None: ...
 
 @final
+class ArrayCalls:
+    def __init__(self, comm: Communicator, data_types: Sequence[tuple[str, str]]) -> None: ...
+    def make(
+        self,
+        collective: str,
+        output: object,
+        input: object,
+        op: object,
+        root: int,
+        is_async: bool,
+        /,
+    ) -> Any: ...
+
+@final
 class TensorCalls:
     def __init__(
         self,

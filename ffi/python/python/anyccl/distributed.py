@@ -30,6 +30,7 @@ from ._groups import (
     new_stream,
     rank_in,
     report,
+    try_plain,
 )
 from ._native import Memory, Stream
 from ._windows import Window, WindowView
@@ -111,23 +112,33 @@ def _call(
 
 
 def barrier(group: int = WORLD, **how: Unpack[_How]) -> Work | None:
-    return _call(group, ArrayBatch.barrier, **how)
+    if (work := try_plain(group, "barrier", None, None, "sum", 0, how)) is NotImplemented:
+        return _call(group, ArrayBatch.barrier, **how)
+    return work
 
 
 def broadcast(tensor: Any, src: int, group: int = WORLD, **how: Unpack[_How]) -> Work | None:
-    return _call(group, lambda it: it.broadcast(tensor, rank_in(group, src, "src")), **how)
+    root = rank_in(group, src, "src")
+    if (work := try_plain(group, "broadcast", tensor, tensor, "sum", root, how)) is NotImplemented:
+        return _call(group, lambda it: it.broadcast(tensor, root), **how)
+    return work
 
 
 def all_reduce(
     tensor: Any, op: Op | PreMulSum = "sum", group: int = WORLD, **how: Unpack[_How]
 ) -> Work | None:
-    return _call(group, lambda it: it.all_reduce(tensor, op), **how)
+    if (work := try_plain(group, "all_reduce", tensor, tensor, op, 0, how)) is NotImplemented:
+        return _call(group, lambda it: it.all_reduce(tensor, op), **how)
+    return work
 
 
 def reduce(
     tensor: Any, dst: int, op: Op | PreMulSum = "sum", group: int = WORLD, **how: Unpack[_How]
 ) -> Work | None:
-    return _call(group, lambda it: it.reduce(tensor, rank_in(group, dst, "dst"), op), **how)
+    root = rank_in(group, dst, "dst")
+    if (work := try_plain(group, "reduce", tensor, tensor, op, root, how)) is NotImplemented:
+        return _call(group, lambda it: it.reduce(tensor, root, op), **how)
+    return work
 
 
 def all_gather(
@@ -140,7 +151,11 @@ def all_gather(
 def all_gather_into_tensor(
     output_tensor: Any, input_tensor: Any, group: int = WORLD, **how: Unpack[_How]
 ) -> Work | None:
-    return _call(group, lambda it: it.all_gather_single(output_tensor, input_tensor), **how)
+    if (
+        work := try_plain(group, "all_gather", output_tensor, input_tensor, "sum", 0, how)
+    ) is NotImplemented:
+        return _call(group, lambda it: it.all_gather_single(output_tensor, input_tensor), **how)
+    return work
 
 
 def reduce_scatter(
@@ -157,7 +172,9 @@ def reduce_scatter(
 def reduce_scatter_tensor(
     output: Any, input: Any, op: Op | PreMulSum = "sum", group: int = WORLD, **how: Unpack[_How]
 ) -> Work | None:
-    return _call(group, lambda it: it.reduce_scatter_single(output, input, op), **how)
+    if (work := try_plain(group, "reduce_scatter", output, input, op, 0, how)) is NotImplemented:
+        return _call(group, lambda it: it.reduce_scatter_single(output, input, op), **how)
+    return work
 
 
 def gather(
@@ -200,24 +217,38 @@ def all_to_all_single(
     **how: Unpack[_How],
 ) -> Work | None:
     """Splits count rows of dimension 0. With none, that side's parts are equal."""
+    if output_split_sizes is None and input_split_sizes is None:
+        work = try_plain(group, "all_to_all_v", output, input, "sum", 0, how)
+        if work is not NotImplemented:
+            return work
     receives, sends = (() if it is None else it for it in (output_split_sizes, input_split_sizes))
     return _call(group, lambda it: it.all_to_all_single(output, input, receives, sends), **how)
 
 
+def _message(collective: str, tensor: Any, peer: int, group: int, **how: Unpack[_How]) -> Any:
+    if (work := try_plain(group, collective, tensor, tensor, "sum", peer, how)) is NotImplemented:
+        return _call(group, lambda it: getattr(it, collective)(tensor, peer), **how)
+    return work
+
+
 def send(tensor: Any, dst: int, group: int = WORLD) -> None:
-    _call(group, lambda it: it.send(tensor, rank_in(group, dst, "dst")))
+    _message("send", tensor, rank_in(group, dst, "dst"), group)
 
 
 def recv(tensor: Any, src: int, group: int = WORLD) -> None:
-    _call(group, lambda it: it.recv(tensor, rank_in(group, src, "src")))
+    _message("recv", tensor, rank_in(group, src, "src"), group)
 
 
 def isend(tensor: Any, dst: int, group: int = WORLD, *, stream: Stream | None = None) -> Work:
-    return _start(group, lambda it: it.send(tensor, rank_in(group, dst, "dst")), stream)
+    peer = rank_in(group, dst, "dst")
+    work: Work = _message("send", tensor, peer, group, async_op=True, stream=stream)
+    return work
 
 
 def irecv(tensor: Any, src: int, group: int = WORLD, *, stream: Stream | None = None) -> Work:
-    return _start(group, lambda it: it.recv(tensor, rank_in(group, src, "src")), stream)
+    peer = rank_in(group, src, "src")
+    work: Work = _message("recv", tensor, peer, group, async_op=True, stream=stream)
+    return work
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from . import distributed
 from ._arrays import ArrayBatch, is_numpy
 from ._elements import Op, PreMulSum
-from ._groups import WORLD, communicator, get_world_size
+from ._groups import WORLD, communicator, get_world_size, try_plain
 
 __all__ = [
     "all_gather",
@@ -69,9 +69,10 @@ def all_reduce(
     allocate: _Allocate[_Array] = _empty_like,
 ) -> _Array:
     result: _Array = _result(tensor, all_reduce_shape, group, allocate)
-    batch = ArrayBatch(communicator(group))
-    batch.all_reduce(tensor, op, result)
-    batch.run()
+    if try_plain(group, "all_reduce", result, tensor, op, 0, {}) is NotImplemented:
+        batch = ArrayBatch(communicator(group))
+        batch.all_reduce(tensor, op, result)
+        batch.run()
     return result
 
 

@@ -33,6 +33,7 @@ Add = Callable[[TensorBatch], None]
 
 BUILT_IN = "cuda", "rocm", "xpu", "host"
 _UNSET = timedelta(0)
+_SUM = ReduceOp.SUM
 _BLOCKING = AllgatherOptions()
 _BLOCKING.asyncOp = False
 # By number, since looking up one of PyTorch's enums takes as long as a small call.
@@ -51,6 +52,9 @@ _OPERATORS: dict[int, Op] = {
 def _operator(options: Any) -> Op | PreMulSum:
     """The methods take their options, or else the operator itself."""
     op: Any = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
+    # Reading its kind takes twice as long.
+    if type(op) is ReduceOp and op == _SUM:
+        return "sum"
     kind = getattr(op, "op", op)
     if not isinstance(kind, ReduceOp.RedOpType):
         raise TypeError(f"op is {kind!r}, which is no operator")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 GpuStream = torch.cuda.Stream | torch.xpu.Stream
 
 _NO_TIMEOUT = timedelta(0)
+_init_work = torch.distributed.Work.__init__
 # The values of PyTorch's `WorkResult`.
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)
 _SUCCEEDED: Future[int] = Future()
@@ -26,6 +27,9 @@ _SUCCEEDED.set_result(_SUCCESS)
 
 class HostWork(torch.distributed.Work):
     """Calls that the host waits for. With no `work`, they have ended well already."""
+
+    # Most works then never need a dictionary.
+    __slots__ = "__dict__", "_launcher", "_number", "_results", "_work"
 
     _future: Future[Any] | None = None
     # For a wait that names none.
@@ -42,8 +46,9 @@ class HostWork(torch.distributed.Work):
         number: int | None = None,
     ) -> None:
         """`number` counts the group's collectives. Messages have none."""
-        super().__init__()
-        self._launcher, self._results, self._work, self._number = launcher, results, work, number
+        _init_work(self)
+        self._launcher, self._results = launcher, results
+        self._work, self._number = work, number
 
     def _report_wait(self) -> None:
         if self.request:
@@ -56,11 +61,13 @@ class HostWork(torch.distributed.Work):
             self._launcher.order.hurry()
 
     def wait(self, timeout: timedelta | None = _NO_TIMEOUT) -> bool:
-        self._report_wait()
+        if self.request:
+            self._report_wait()
+        if self._work is None:
+            return True
         self._hurry()
-        limit = timeout or self.patience
-        if self._work is None or limit is None:
-            return self._work is None or self._work.wait()
+        if (limit := timeout or self.patience) is None:
+            return self._work.wait()
         end_extension = self._launcher.timeouts.extend(limit)
         try:
             return self._work.wait(limit)
