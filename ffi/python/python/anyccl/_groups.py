@@ -212,9 +212,11 @@ def try_plain(
     """Makes a call in one step if it can take the arrays as they are, or gives `NotImplemented`."""
     make = _find(group).make_plain
     if not make or (how and (how.get("stream") or not how.keys() <= _HOW)):
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     made = make(collective, output, input, op, root, bool(how and how.get("async_op")))
-    return made if made is None or made is NotImplemented else Work(made, [])
+    if made is None or made is NotImplemented:
+        return made
+    return Work(made, [])
 
 
 def rank_in(group: int, rank: int, name: str) -> int:

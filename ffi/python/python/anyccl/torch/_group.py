@@ -33,7 +33,7 @@ Add = Callable[[TensorBatch], None]
 
 BUILT_IN = "cuda", "rocm", "xpu", "host"
 _UNSET = timedelta(0)
-_SUM = ReduceOp.SUM
+_SUM: object = ReduceOp.SUM
 _BLOCKING = AllgatherOptions()
 _BLOCKING.asyncOp = False
 # By number, since looking up one of PyTorch's enums takes as long as a small call.
