@@ -93,15 +93,17 @@ def play(turn: Turn, can_exchange: bool) -> list[Sample]:
     return samples
 
 
-def gaps(turn: Turn, placements: list[Placement]) -> Turn:
-    """The turn, with only those of its cells that it has missed in their best placements."""
-    missed = [
-        cell
-        for cell in turn.cells
-        if turn.library in entrants(placements, cell)
-        and turn.library not in best_placement(placements, cell).times[cell]
-    ]
-    return replace(turn, cells=missed)
+def gaps(turn: Turn, placements: list[Placement], exchange: float) -> Turn:
+    """The turn, with only those cells that need it in the placement that has that exchange."""
+    present = min(placements, key=lambda it: abs(it.exchange - exchange), default=None)
+
+    def is_needed(cell: Cell) -> bool:
+        libraries = entrants(placements, cell)
+        if present is None or turn.library not in libraries - present.times[cell].keys():
+            return False
+        return best_placement(placements, cell).times[cell].keys() != libraries
+
+    return replace(turn, cells=list(filter(is_needed, turn.cells)))
 
 
 def take(turns: list[Turn], rounds: int, ranks: int = 2, retakes: int = 0) -> list[Placement]:
@@ -113,8 +115,8 @@ def take(turns: list[Turn], rounds: int, ranks: int = 2, retakes: int = 0) -> li
         if number < rounds:
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
         else:
-            placements = by_placement(samples)
-            playing = [rest for it in playing if (rest := gaps(it, placements)).cells]
+            placements, exchange = by_placement(samples), samples[-1].after if samples else 0
+            playing = [rest for it in playing if (rest := gaps(it, placements, exchange)).cells]
         # A fixed order, or a fixed place for the stack, favours one side by several percent.
         for turn in random.sample(playing, len(playing)):
             samples += play(turn, can_exchange)
