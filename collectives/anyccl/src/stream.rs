@@ -232,7 +232,7 @@ impl Drop for Stream {
             self.discard_counters();
         }
         let own = (!self.is_spare).then_some(self.ordered.handle);
-        for handle in self.ordered.take_side_streams().into_iter().chain(own) {
+        for handle in self.ordered.close().into_iter().chain(own) {
             // SAFETY: the handle is alive, and this is its last use.
             let _ = unsafe { self.device.hal().destroy_stream(handle) };
         }

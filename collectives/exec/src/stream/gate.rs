@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use anyccl_hal::{Device, MemoryKind, counter_reached};
+use anyccl_hal::{Device, MemoryKind, StreamHandle, counter_reached};
 use anyccl_os::lock;
 use anyccl_transport::COUNTER_START;
 
@@ -29,13 +29,15 @@ pub struct Counters {
     error: Mutex<Option<(Error, Arc<Acknowledgement>)>>,
     /// It lasts as long as they do, which is until the stream has run its last work.
     staging: OnceLock<Allocation>,
+    /// A CPU's stream, from its first hold for as long as its handle is alive.
+    pub(super) on_cpu: Mutex<Option<StreamHandle>>,
 }
 
 impl Counters {
     pub(super) fn new(device: &Arc<dyn Device>, native: usize) -> Arc<Self> {
-        let (memory, error, staging) = Default::default();
+        let (memory, error, staging, on_cpu) = Default::default();
         let id = StreamId::new(&**device, Some(native));
-        Arc::new(Self { device: device.clone(), id, memory, error, staging })
+        Arc::new(Self { device: device.clone(), id, memory, error, staging, on_cpu })
     }
 
     /// Whether the stream has been given work that uses their memory.
@@ -84,6 +86,15 @@ impl Counters {
         let memory = self.memory.get().expect("a gate has been announced");
         // SAFETY: it is aligned, initialised, within the memory, and only accessed atomically.
         unsafe { AtomicU32::from_ptr(memory.as_ptr().add(offset).cast()) }
+    }
+
+    /// A query takes a CPU's stream on to its next gate, which spares the wait for its own thread.
+    fn advance(&self) {
+        let on_cpu = lock(&self.on_cpu);
+        if let Some(handle) = *on_cpu {
+            // SAFETY: the handle is alive while it is there, and the lock keeps it there.
+            let _ = unsafe { self.device.query_stream(handle) };
+        }
     }
 
     pub(crate) fn note_error(&self, error: &Error, acknowledgement: &Arc<Acknowledgement>) {
@@ -157,6 +168,7 @@ impl Gate {
             // It must not fall half its range behind.
             self.counters.ended().store(self.value, Ordering::Relaxed);
             released.store(self.value, Ordering::Release);
+            self.counters.advance();
         }
     }
 }

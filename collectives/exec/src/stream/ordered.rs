@@ -103,8 +103,9 @@ impl OrderedStream {
         unsafe { self.device().query_stream(self.handle) }
     }
 
-    /// The side streams that have been made for it, which its owner destroys too.
-    pub fn take_side_streams(&self) -> Vec<StreamHandle> {
+    /// Its owner calls this before it destroys the stream, and destroys the side streams that it gives too.
+    pub fn close(&self) -> Vec<StreamHandle> {
+        *lock(&self.counters.on_cpu) = None;
         std::mem::take(&mut lock(&self.order).side_streams)
     }
 }
@@ -169,6 +170,7 @@ impl Claim<'_> {
         }
         if counters.id.is_none() {
             *lock(&self.stream.engine) = Arc::downgrade(engine);
+            *lock(&counters.on_cpu) = Some(*handle);
         }
         let (counter, value) = (counters.released().as_ptr(), self.order.issued);
         // SAFETY: as in `announce`.
