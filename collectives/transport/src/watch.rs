@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::{self, ManuallyDrop};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,13 +94,30 @@ impl Watch {
 
     /// Has the sleep end at these events on a link's socket, or when the peer hangs up.
     pub fn add(&mut self, connection: &Arc<Connection>, events: PollFlags) {
+        if self.sockets.len() == USUAL_SOCKETS {
+            self.merge_sockets();
+        }
         self.sockets.push((connection.clone(), events | PollFlags::RDHUP));
+    }
+
+    /// Leaves one link for each socket. `poll` refuses more entries than a process may have descriptors.
+    fn merge_sockets(&mut self) {
+        let number = |connection: &Connection| connection.as_fd().as_raw_fd();
+        self.sockets.sort_unstable_by_key(|(connection, _)| number(connection));
+        self.sockets.dedup_by(|(connection, events), (kept, kept_events)| {
+            let is_same = number(connection) == number(kept);
+            if is_same {
+                *kept_events |= *events;
+            }
+            is_same
+        });
     }
 
     /// Ends an armed round by sleeping for at most `limit`, or until a blocked link stirs or `doorbell`
     /// rings. With a limit of zero it only finds out which peers have hung up.
     pub fn sleep(&mut self, limit: Duration, doorbell: Option<&Doorbell>) {
         let limit = limit.min(if self.blind { LONGEST_BLIND_SLEEP } else { LONGEST_SLEEP });
+        self.merge_sockets();
         let sockets = self.sockets.iter().map(|(socket, events)| PollFd::new(socket, *events));
         let mut polled: SmallVec<[_; USUAL_SOCKETS]> = sockets
             .chain(doorbell.map(|doorbell| PollFd::new(&doorbell.0, PollFlags::IN)))
@@ -149,5 +166,39 @@ impl Doorbell {
 impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::{LinkError, LinkSocket};
+
+    #[test]
+    fn links_on_one_socket_are_polled_once_and_all_see_it_hang_up() {
+        let [(a, hangs_up), (b, _stays)] = [(); 2].map(|()| UnixStream::pair().unwrap());
+        let sockets = [a, b].map(|socket| LinkSocket::shared(socket.into(), 0));
+        let link =
+            |tag: usize| Arc::new(Connection::new(sockets[tag % 2].clone(), tag as u64, None));
+        let links: Vec<_> = (0..2000).map(link).collect();
+        let mut watch = Watch::default();
+        watch.add(&links[0], PollFlags::OUT);
+        links.iter().for_each(|link| watch.add(link, PollFlags::IN));
+        assert!(!watch.sockets.spilled());
+        watch.merge_sockets();
+        let mut writes: Vec<_> = watch
+            .sockets
+            .iter()
+            .map(|it| it.1 == PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP)
+            .collect();
+        writes.sort_unstable();
+        assert_eq!(writes, [false, true]);
+        rustix::net::shutdown(&hangs_up, rustix::net::Shutdown::Both).unwrap();
+        watch.sleep(Duration::ZERO, None);
+        for (tag, link) in links.iter().enumerate() {
+            assert_eq!(link.ended(), (tag % 2 == 0).then_some(LinkError::Closed));
+        }
     }
 }

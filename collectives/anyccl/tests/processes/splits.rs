@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use anyccl::{Communicator, Error, ReduceOp, Rendezvous};
+use anyccl::{Call, Communicator, Error, Group, ReduceOp, Rendezvous};
 
 use crate::confinement::limit;
 use crate::process::{Process, linger, role, say};
@@ -93,6 +93,41 @@ fn the_pools_of_many_communicators_keep_few_descriptors() {
         say("passed");
     });
     ranks.into_iter().for_each(|(ranks, _folder)| all_pass(ranks));
+}
+
+#[test]
+fn first_calls_on_many_splits_keep_few_descriptors_while_the_peer_is_stopped() {
+    let ranks = on_processes::<2>(|world| {
+        let comms: Vec<_> = (0..1100).map(|_| world.split(Some(0), 0).unwrap().unwrap()).collect();
+        world.barrier().unwrap();
+        let before = descriptors();
+        say("ready");
+        linger();
+        let counting = std::thread::spawn(move || {
+            // Time for the offers to pile up, if they can.
+            std::thread::sleep(Duration::from_millis(500));
+            say(descriptors().saturating_sub(before));
+        });
+        let (mut sums, mut group) = (vec![[1u32]; comms.len()], Group::new());
+        for (comm, sum) in comms.iter().zip(&mut sums) {
+            group.add(comm, Call::all_reduce(sum, ReduceOp::Sum)).unwrap();
+        }
+        group.run().unwrap();
+        assert!(sums.iter().all(|sum| *sum == [2]));
+        counting.join().unwrap();
+        world.barrier().unwrap();
+        say("passed");
+    });
+    let Some(([mut calls, mut slow], _folder)) = ranks else { return };
+    assert_eq!([calls.hear(), slow.hear()], ["ready"; 2]);
+    slow.signal(libc::SIGSTOP);
+    calls.release();
+    let added: usize = calls.hear().parse().unwrap();
+    assert!(added <= 16, "{added} more descriptors");
+    slow.signal(libc::SIGCONT);
+    slow.release();
+    slow.hear();
+    all_pass([calls, slow]);
 }
 
 fn all_pass(ranks: impl IntoIterator<Item = Process>) {

@@ -91,11 +91,12 @@ async fn offer_on_socket(comm: &CommState, link: LinkKey, mut socket: Socket) ->
 /// is dropped meanwhile the peer finds it closed.
 async fn offer_on_substream(comm: &CommState, link: LinkKey, mut substream: Substream) -> Offered {
     let (path, transport) = transport_of(comm, link);
+    let _turn = substream.turn_to_offer().await?;
     let allocated = substream.arena().allocate(comm.peers.slot_size_of(comm.rank, link));
     let rings = allocated.inspect_err(|error| fail_for_lack(comm, link, error))?;
     let opened = Link::open_on(transport, &path, substream.link_socket(), &rings.segment, true);
     let request = Request::Link(LinkKey { peer: comm.rank, ..link }, Some(rings.place));
-    substream.send(&request, Some(rings.file.as_fd()), false)?;
+    substream.send(&request, Some(&rings.file), false)?;
     let answer = substream.receive(MESSAGE_LIMIT).await?;
     if let Answer::Crossed = answer {
         drop(opened);

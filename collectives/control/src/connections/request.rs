@@ -58,7 +58,7 @@ pub async fn send_request<T: DeserializeOwned>(
     request: &Request,
 ) -> Result<T, HandshakeError> {
     let mut stream = open_stream(comm, peer).await?;
-    stream.send(request, None).await?;
+    stream.send(request).await?;
     Ok(stream.receive(MESSAGE_LIMIT).await?)
 }
 

@@ -42,9 +42,7 @@ pub async fn serve(
     listening: Listening,
     mut actions: UnboundedReceiver<Action>,
 ) {
-    let cannot_accept = |error| {
-        comm.fail(FailureKind::System.because(format!("cannot accept a connection: {error}")));
-    };
+    let cannot_accept = |error| fail_to_accept(&comm, &error);
     let (mut acceptor, _route) = match listening {
         Listening::Own(listener) => {
             let acceptor = Acceptor::new(listener, listener_key(&comm, comm.rank));
@@ -75,9 +73,14 @@ pub async fn serve(
     }
 }
 
+fn fail_to_accept(comm: &CommState, error: &std::io::Error) {
+    comm.fail(FailureKind::System.because(format!("cannot accept a connection: {error}")));
+}
+
 fn start(comm: Arc<CommState>, action: Action, tasks: &mut JoinSet<()>) -> ControlFlow<()> {
     match action {
         Action::Answer(stream) => drop(tasks.spawn(answer_in_time(comm, *stream))),
+        Action::FailToAccept(error) => fail_to_accept(&comm, &error),
         Action::Dial(link) => drop(tasks.spawn(dial_link(comm, link))),
         Action::Import(link) => drop(tasks.spawn(import_memory(comm, link))),
         Action::Watch => {
@@ -129,9 +132,9 @@ async fn answer(comm: Arc<CommState>, mut stream: ControlStream) -> Result<(), H
             _ => return Err(HandshakeError::Unrecognized),
         },
         Request::Shrink(request) => answer_shrink(&comm, request, stream.into_socket()?)?,
-        Request::Question(question) => stream.send(&own_report(&comm, question), None).await?,
+        Request::Question(question) => stream.send(&own_report(&comm, question)).await?,
         Request::Escalation(from, escalation) => {
-            stream.send(&take_escalation(&comm, from, escalation), None).await?;
+            stream.send(&take_escalation(&comm, from, escalation)).await?;
         }
         Request::Heartbeat(watcher) => admit_watcher(&comm, watcher, stream),
         Request::Probe(path) => stream.answer_now(&take_probe(&comm, &path))?,

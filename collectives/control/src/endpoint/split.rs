@@ -27,8 +27,10 @@ impl PendingEndpoint {
         // A peer may call before this rank has joined, and its request then waits in the queue.
         let (actions, received) = mpsc::unbounded_channel();
         let queue = actions.clone();
-        let route =
-            manager.route(name, move |stream| drop(queue.send(Action::Answer(stream.into()))));
+        let route = manager.route(name, move |stream| {
+            let _ = queue
+                .send(stream.map_or_else(Action::FailToAccept, |it| Action::Answer(it.into())));
+        });
         Ok(Self {
             profile,
             thread: parent._thread.clone(),

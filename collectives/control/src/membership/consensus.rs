@@ -129,10 +129,12 @@ impl<C: Clone> Consensus<C> {
     }
 
     /// The ranks that their own hosts should try to show to be gone: those that refuse connections, and
-    /// those of which this rank would otherwise have to tell everyone.
+    /// those of which this rank would soon have to tell everyone, since its leader is silent.
     pub fn unconfirmed(&self) -> impl Iterator<Item = u32> {
         let refusing = self.out.iter().filter(|(_, reason)| **reason == Reason::Unreachable);
-        refusing.map(|(&rank, _)| rank).chain(self.passed_over())
+        let is_silent = self.waited >= GRACE / 2
+            && matches!(self.role, Role::Following(leader) if leader != self.asked_by);
+        refusing.map(|(&rank, _)| rank).chain(self.passed_over().take_while(move |_| is_silent))
     }
 
     /// The ranks below this one's leader that may still be listening, and so have followers.
@@ -166,22 +168,29 @@ impl<C: Clone> Consensus<C> {
             let grace = LEADERS_GRACE + QUORUM_GRACE * u64::from(is_heard);
             if self.overdue && self.waited >= grace.max(self.timeout * u64::from(is_heard)) {
                 self.learn([(leader, Reason::Absent)]);
-            } else if self.waited.is_multiple_of(GRACE) && !is_heard && self.must_ask_around() {
+            } else if !is_heard
+                && let Some(late) = self.patience().and_then(|it| self.waited.checked_sub(it))
+                && late.is_multiple_of(GRACE)
+            {
                 // The leader may be stopped, so ever more are tried.
-                let tried: u64 = 1 << (self.waited / GRACE).min(u32::BITS.into());
-                let next = if self.waited == GRACE { 0 } else { tried }..2 * tried;
+                let tried: u64 = 2 << (late / GRACE).min(u32::BITS.into());
+                let next = if late == 0 { 0 } else { tried }..2 * tried;
                 self.sound_out(|rank| next.contains(&rank.into()));
             }
         }
         self.advance();
     }
 
-    /// Whether a silent leader is a reason to call other ranks. If it always were, a slow leader would
-    /// have every pair connect, and so get slower still.
-    fn must_ask_around(&self) -> bool {
+    /// After how many ticks a silent leader is a reason to call other ranks. If that were always soon, a
+    /// slow leader would have every pair connect, and so get slower still.
+    fn patience(&self) -> Option<u64> {
         let may_have_missed_the_decision = self.asked_by.is_some() || !self.is_in(self.rank);
         // A rank that still follows a lower leader may have this one on its list.
-        may_have_missed_the_decision || self.passed_over().next().is_some()
+        if may_have_missed_the_decision || self.passed_over().next().is_some() {
+            return Some(GRACE);
+        }
+        // So may one whose leader is lost, if only this rank knows that.
+        (self.ticks_left.is_some() && !self.out.is_empty()).then_some(GRACE.max(self.timeout / 2))
     }
 
     pub fn receive(&mut self, from: u32, Message { out, overdue, body }: Message<C>) {

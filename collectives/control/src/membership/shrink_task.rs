@@ -288,14 +288,22 @@ async fn run_sender(
     queue: UnboundedReceiver<Arc<Message<EncodedInfo>>>,
     events: UnboundedSender<ShrinkEvent>,
 ) {
-    if !send_all(&comm, round, peer, queue).await.is_err_and(|error| error.means_gone()) {
+    // An endpoint that shares a listener binds no name. It has gone only if its manager has let this
+    // rank in and then closed the connection, or has gone too.
+    let (outcome, manager) = match connect(&comm, peer, &queue).await {
+        Ok(socket) => {
+            (send_all(socket, ShrinkRequest { round, from: comm.rank }, queue).await, None)
+        }
+        Err(error) => (Err(error), comm.manager_for(peer).map(|(it, peer)| it.name_of(peer))),
+    };
+    if !outcome.is_err_and(|error| error.means_gone()) {
         return;
     }
     // What the peer wrote before it left gets read first.
     sleep(Duration::from_millis(1)).await;
     // A process that is dying closes its sockets one by one.
     for _ in 0..PROOF_ATTEMPTS {
-        let is_gone = is_proven_gone(&comm.peers, comm.rank, peer);
+        let is_gone = is_proven_gone(&comm.peers, comm.rank, peer, manager);
         let reason = if is_gone { Reason::Gone } else { Reason::Unreachable };
         let _ = events.send(ShrinkEvent::Lost { round, peer, reason });
         if is_gone {
@@ -305,22 +313,27 @@ async fn run_sender(
     }
 }
 
-/// Sends a peer its messages until the queue ends. One that cannot be reached may yet live, and
-/// so is only silent.
-async fn send_all(
+/// A peer that cannot be reached may yet live, and so is only silent.
+async fn connect(
     comm: &CommState,
-    round: u64,
     peer: u32,
-    mut queue: UnboundedReceiver<Arc<Message<EncodedInfo>>>,
-) -> Result<(), HandshakeError> {
-    let mut socket = loop {
+    queue: &UnboundedReceiver<Arc<Message<EncodedInfo>>>,
+) -> Result<Socket, HandshakeError> {
+    loop {
         match connect_to(comm, peer).await {
             Err(error) if error.is_local_shortage() => sleep(TICK).await,
             Err(error) if !error.means_gone() && !queue.is_closed() => sleep(TICK).await,
-            outcome => break outcome?,
+            outcome => return outcome,
         }
-    };
-    let request = ShrinkRequest { round, from: comm.rank };
+    }
+}
+
+/// Sends a peer its messages until the queue ends.
+async fn send_all(
+    mut socket: Socket,
+    request: ShrinkRequest,
+    mut queue: UnboundedReceiver<Arc<Message<EncodedInfo>>>,
+) -> Result<(), HandshakeError> {
     socket.send(&Request::Shrink(request), None).await?;
     let mut nothing = [0];
     loop {

@@ -419,14 +419,40 @@ fn a_slow_leader_costs_a_few_connections_for_each_rank() {
             let caller = &mut sim.ranks[rank as usize];
             (caller.list, caller.has_called) = (None, true);
             let entry = Entry { info: rank, calls: 0, allows_minority: false };
-            sim.tell(rank, |it| it.enter(Some(entry), &[victim], TIME_LIMIT));
+            sim.tell(rank, |it| it.enter(Some(entry), &[victim], 2 * TIME_LIMIT));
+        }
+        for rank in (0..TIME_LIMIT - GRACE).flat_map(|_| followers()) {
+            sim.tick(rank);
             let unconfirmed: Vec<_> = sim.ranks[rank as usize].consensus.unconfirmed().collect();
             unconfirmed.iter().for_each(|&peer| sim.tell(rank, |it| it.lose(peer, Reason::Gone)));
         }
-        (0..TIME_LIMIT - GRACE).for_each(|_| followers().for_each(|rank| sim.tick(rank)));
         sim.run(0);
         sim.assert_all_succeed_but(&[victim], 0);
         // To the leader and back, and the decision to both neighbours.
         assert!(sim.queues.len() <= 4 * SIZE as usize, "{} connections", sim.queues.len());
     }
+}
+
+#[test]
+fn excluded_ranks_are_called_only_while_the_leader_is_silent() {
+    let excluded: Vec<_> = (0..64).collect();
+    let mut follower = Consensus::new(100, 128);
+    let entry = Entry { info: 100, calls: 0, allows_minority: false };
+    follower.enter(Some(entry), &excluded, TIME_LIMIT);
+    assert_eq!(follower.unconfirmed().count(), 0);
+    (1..GRACE).for_each(|_| follower.tick());
+    assert!(follower.unconfirmed().eq(excluded));
+    follower.receive(64, Message { out: BTreeMap::new(), overdue: false, body: Body::Ask });
+    assert_eq!(follower.unconfirmed().count(), 0);
+}
+
+#[test]
+fn followers_of_two_silent_leaders_find_each_other_before_the_timeout() {
+    let mut sim = Simulation::of_size(4, Rng::with_seed(0));
+    sim.ranks[..2].iter_mut().for_each(|rank| rank.state = State::Stopped);
+    sim.ranks[2].list = Some(vec![1]);
+    sim.tell(3, |it| it.lose(0, Reason::Gone));
+    sim.run(0);
+    assert_eq!(sim.assert_all_succeed_but(&[0, 1], 0), [2, 3]);
+    assert!(sim.ticks < TIME_LIMIT, "it took the timeout");
 }

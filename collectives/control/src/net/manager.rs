@@ -36,9 +36,17 @@ const OPENING_BYTES: usize = 16;
 pub enum Opening {
     /// The rest is for this endpoint.
     Endpoint(Id),
-    /// This rank offers it as the pair's connection, with the socket for their links. The answer says
-    /// whether it is taken.
-    Pair(u32),
+    /// This rank offers it as the pair's connection, with the socket for their links. It wants to
+    /// reach this endpoint first.
+    Pair(u32, Id),
+}
+
+#[derive(Serialize, Deserialize)]
+enum PairAnswer {
+    Taken,
+    /// The other end's call is the one that counts.
+    Crossed,
+    NoDescriptor,
 }
 
 enum Pair {
@@ -47,7 +55,7 @@ enum Pair {
     Open(Arc<Multiplexer>),
 }
 
-type Deliver = Box<dyn Fn(ControlStream) + Send>;
+type Deliver = Box<dyn Fn(io::Result<ControlStream>) + Send>;
 
 pub struct ConnectionManager {
     rank: u32,
@@ -100,17 +108,18 @@ impl ConnectionManager {
         (Address { network: self.network, name, unix: true, tcp: Vec::new() }, key)
     }
 
-    /// Has what peers open for the endpoint `name` delivered, on the control thread.
+    /// Has what peers open for the endpoint `name` delivered, on the control thread, or why it
+    /// could not be accepted.
     pub fn route(
         self: &Arc<Self>,
         name: Id,
-        deliver: impl Fn(ControlStream) + Send + 'static,
+        deliver: impl Fn(io::Result<ControlStream>) + Send + 'static,
     ) -> Route {
         lock(&self.endpoints).insert(name, Box::new(deliver));
         Route { manager: self.clone(), name }
     }
 
-    fn deliver(&self, endpoint: Id, stream: ControlStream) {
+    fn deliver(&self, endpoint: Id, stream: io::Result<ControlStream>) {
         if let Some(deliver) = lock(&self.endpoints).get(&endpoint) {
             deliver(stream);
         }
@@ -134,7 +143,8 @@ impl ConnectionManager {
         let (done, outcome) = oneshot::channel();
         // A task dials, since the peer may use the connection though this caller has given up.
         let begin = || {
-            self.spawn(dial_pair(Arc::downgrade(self), self.rank, peer, self.listener_of(peer)));
+            let (opening, to) = (Opening::Pair(self.rank, endpoint), self.listener_of(peer));
+            self.spawn(dial_pair(Arc::downgrade(self), opening, peer, to));
             Pair::Dialing(Vec::new())
         };
         match lock(&self.pairs).entry(peer).or_insert_with(begin) {
@@ -174,13 +184,18 @@ impl ConnectionManager {
             let this = Arc::downgrade(self);
             self.spawn(open.clone().run(move |endpoint, substream| {
                 if let Some(this) = this.upgrade() {
-                    this.deliver(endpoint, ControlStream::Shared(substream));
+                    this.deliver(endpoint, Ok(ControlStream::Shared(substream)));
                 }
             }));
         }
         for waiter in waiters {
             let _ = waiter.send(outcome.as_ref().cloned().map_err(copy_of));
         }
+    }
+
+    /// The name of the socket on which a peer's manager listens.
+    pub fn name_of(&self, peer: u32) -> Id {
+        self.listener_of(peer).0.name
     }
 
     /// For a rank that is about to end.
@@ -215,14 +230,22 @@ async fn dial((address, key): &(Address, Key)) -> Result<Socket, HandshakeError>
     Dialer::new(key.clone(), Duration::MAX).over_unix(address).await
 }
 
-async fn dial_pair(manager: Weak<ConnectionManager>, rank: u32, peer: u32, to: (Address, Key)) {
+async fn dial_pair(
+    manager: Weak<ConnectionManager>,
+    opening: Opening,
+    peer: u32,
+    to: (Address, Key),
+) {
     let offer = async || {
         let mut socket = dial(&to).await?;
         let (ours, theirs) = socket_pair()?;
-        socket.send(&Opening::Pair(rank), Some(theirs.as_fd())).await?;
+        socket.send(&opening, Some(theirs.as_fd())).await?;
         drop(theirs);
-        let is_taken: bool = socket.receive(1).await?;
-        Ok(is_taken.then(|| Multiplexer::new(socket.into_fd(), ours, true)))
+        match socket.receive(1).await? {
+            PairAnswer::Taken => Ok(Some(Multiplexer::new(socket.into_fd(), ours, true))),
+            PairAnswer::Crossed => Ok(None),
+            PairAnswer::NoDescriptor => Err(io::Error::other("it has too many open files").into()),
+        }
     };
     while manager.upgrade().is_some_and(|manager| manager.is_dialing(peer)) {
         match (offer().await.transpose(), manager.upgrade()) {
@@ -244,7 +267,7 @@ fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((ours, theirs?))
 }
 
-/// A shortage of descriptors fails nothing here, since it is not known which communicator is called.
+/// An error that the acceptor has given up on fails every endpoint, since any may be the one called.
 async fn listen(manager: Weak<ConnectionManager>, listener: Listener, key: Key) {
     let Ok(mut acceptor) = Acceptor::new(listener, key) else { return };
     loop {
@@ -253,7 +276,15 @@ async fn listen(manager: Weak<ConnectionManager>, listener: Listener, key: Key) 
                 let Some(this) = manager.upgrade() else { return };
                 this.spawn(answer(manager.clone(), socket));
             }
-            Err(_) => sleep(RETRY_AFTER).await,
+            Err(error) => {
+                if let Some(this) = manager.upgrade() {
+                    let error = error.into();
+                    lock(&this.endpoints)
+                        .values()
+                        .for_each(|deliver| deliver(Err(copy_of(&error))));
+                }
+                sleep(RETRY_AFTER).await;
+            }
         }
     }
 }
@@ -264,13 +295,48 @@ async fn answer(manager: Weak<ConnectionManager>, mut socket: Socket) {
         return;
     };
     match opening {
-        Opening::Endpoint(endpoint) => manager.deliver(endpoint, ControlStream::Own(socket)),
-        Opening::Pair(peer) => {
-            let offered = socket.take_descriptor().filter(|_| manager.takes_call_of(peer));
-            let for_links = offered.and_then(|it| withhold(|| Ok(it)).ok());
-            if let (Ok(()), Some(for_links)) = (socket.send_now(&for_links.is_some()), for_links) {
-                manager.settle(peer, Ok(Multiplexer::new(socket.into_fd(), for_links, false)));
+        Opening::Endpoint(endpoint) => manager.deliver(endpoint, Ok(ControlStream::Own(socket))),
+        Opening::Pair(peer, _) if !manager.takes_call_of(peer) => {
+            let _ = socket.send_now(&PairAnswer::Crossed);
+        }
+        Opening::Pair(peer, endpoint) => {
+            let lost = || io::Error::other("its descriptor did not arrive; too many open files?");
+            match withhold(|| socket.take_descriptor().ok_or_else(lost)) {
+                Ok(for_links) => {
+                    if socket.send_now(&PairAnswer::Taken).is_ok() {
+                        let open = Multiplexer::new(socket.into_fd(), for_links, false);
+                        manager.settle(peer, Ok(open));
+                    }
+                }
+                Err(error) => {
+                    manager.deliver(endpoint, Err(error));
+                    let _ = socket.send_now(&PairAnswer::NoDescriptor);
+                }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_lost_descriptor_is_told_to_the_dialer_and_to_the_endpoint_that_it_calls() {
+        let (thread, key) = (ControlThread::shared().unwrap(), Key::new(b"secret"));
+        let names = [(); 2].map(|()| anyccl_os::random().unwrap()).into();
+        let manager = ConnectionManager::start(&thread, 0, &key, [0; 8], names).unwrap();
+        let (tell, told) = std::sync::mpsc::channel();
+        let _routes = [1, 2].map(|name| {
+            let tell = tell.clone();
+            manager.route([name; 8], move |it| {
+                drop(tell.send((name, it.err().map(|it| it.to_string()))))
+            })
+        });
+        let mut socket = dial(&manager.listener_of(0)).await.unwrap();
+        socket.send(&Opening::Pair(1, [2; 8]), None).await.unwrap();
+        assert!(matches!(socket.receive(1).await.unwrap(), PairAnswer::NoDescriptor));
+        let told: Vec<_> = told.try_iter().collect();
+        assert!(matches!(&told[..], [(2, Some(it))] if it.contains("open files")), "{told:?}");
     }
 }

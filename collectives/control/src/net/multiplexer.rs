@@ -13,13 +13,14 @@ use std::time::Duration;
 
 use anyccl_os::{descriptor, lock};
 use anyccl_transport::{Arena, LinkSocket};
+use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{self, Shutdown};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::id::Id;
 use super::socket::{check_length, closed, decode, encode};
@@ -29,6 +30,11 @@ const MOST_MESSAGE_BYTES: usize = 256 << 10;
 const MOST_FRAME_BYTES: usize = MOST_MESSAGE_BYTES + 64;
 /// Less than the kernel allows, which leaves space for the [last frames](Multiplexer::flush_at_end).
 const USUAL_SEND_BUFFER: usize = 64 << 10;
+/// For [urgent frames](Substream::flush), each of which takes hundreds of bytes there. The last ones
+/// go together, and so need less.
+const URGENT_SEND_BUFFER: usize = 2 * USUAL_SEND_BUFFER;
+/// Each offer of a link holds a descriptor until it is answered.
+const MOST_OFFERS: usize = 8;
 /// The kernel may lack memory, or have too many descriptors in flight.
 const SHORTAGE_RETRY: Duration = Duration::from_millis(20);
 
@@ -69,6 +75,7 @@ pub struct Multiplexer {
     arena: Arena,
     state: Mutex<State>,
     has_backlog: Notify,
+    offers: Arc<Semaphore>,
 }
 
 struct State {
@@ -76,7 +83,7 @@ struct State {
     next_substream: u64,
     inboxes: HashMap<u64, Inbox>,
     /// A descriptor goes with the first of its bytes.
-    backlog: VecDeque<Message>,
+    backlog: VecDeque<(Vec<u8>, Option<Arc<OwnedFd>>)>,
     has_ended: bool,
 }
 
@@ -88,7 +95,9 @@ impl Multiplexer {
         let next_substream = 1 + u64::from(has_dialed);
         let state = Mutex::new(State { next_substream, inboxes, backlog, has_ended });
         let links = LinkSocket::shared(for_links, process);
-        Arc::new(Self { socket, links, arena: Arena::default(), state, has_backlog: Notify::new() })
+        let (arena, has_backlog) = Default::default();
+        let offers = Arc::new(Semaphore::new(MOST_OFFERS));
+        Arc::new(Self { socket, links, arena, state, has_backlog, offers })
     }
 
     /// A substream to an endpoint of the peer's, which hears of it with the first message.
@@ -163,14 +172,14 @@ impl Multiplexer {
         loop {
             self.has_backlog.notified().await;
             // A peer that has closed may have left frames, so only the reader ends the connection.
-            while socket.async_io(Interest::WRITABLE, |_| self.flush()).await.is_err() {
+            let flush = |_: &BorrowedFd<'_>| self.flush(&mut lock(&self.state));
+            while socket.async_io(Interest::WRITABLE, flush).await.is_err() {
                 tokio::time::sleep(SHORTAGE_RETRY).await;
             }
         }
     }
 
-    fn flush(&self) -> io::Result<()> {
-        let backlog = &mut lock(&self.state).backlog;
+    fn flush(&self, State { backlog, .. }: &mut State) -> io::Result<()> {
         while let Some((bytes, passed)) = backlog.front_mut() {
             let sent = descriptor::send(&self.socket, bytes, passed.as_ref().map(AsFd::as_fd))?;
             bytes.drain(..sent);
@@ -184,26 +193,31 @@ impl Multiplexer {
 
     /// For a rank that is about to end, whose goodbyes must not be left in the backlog.
     pub fn flush_at_end(&self) {
-        if self.flush().is_err() {
-            let _ = set_socket_send_buffer_size(&self.socket, i32::MAX as usize / 2);
-            let _ = self.flush();
+        self.flush_with_buffer(i32::MAX as usize / 2);
+    }
+
+    fn flush_with_buffer(&self, bytes: usize) {
+        let state = &mut lock(&self.state);
+        if self.flush(state).is_err() {
+            let _ = set_socket_send_buffer_size(&self.socket, bytes);
+            let _ = self.flush(state);
+            let _ = set_socket_send_buffer_size(&self.socket, USUAL_SEND_BUFFER);
         }
     }
 
-    fn write(&self, frame: &Frame, passed: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    fn write(&self, frame: &Frame, passed: Option<&Arc<OwnedFd>>) -> io::Result<()> {
         let (bytes, mut state) = (encode(frame)?, lock(&self.state));
         let inbox = state.inboxes.get_mut(&frame.substream).filter(|inbox| !inbox.has_ended);
         inbox.ok_or(ErrorKind::BrokenPipe)?.has_ended = frame.is_last;
         let sent = match state.backlog.is_empty() {
-            true => match descriptor::send(&self.socket, &bytes, passed) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            true => match descriptor::send(&self.socket, &bytes, passed.map(AsFd::as_fd)) {
+                Err(error) if is_temporary(&error) => 0,
                 sent => sent?,
             },
             false => 0,
         };
         if sent < bytes.len() {
-            let passed = passed.filter(|_| sent == 0).map(|it| it.try_clone_to_owned());
-            match (passed.transpose()?, state.backlog.back_mut()) {
+            match (passed.filter(|_| sent == 0).cloned(), state.backlog.back_mut()) {
                 (None, Some((earlier, _))) => earlier.extend_from_slice(&bytes),
                 (passed, _) => state.backlog.push_back((bytes[sent..].into(), passed)),
             }
@@ -211,6 +225,11 @@ impl Multiplexer {
         }
         Ok(())
     }
+}
+
+fn is_temporary(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM))
 }
 
 /// One exchange. Dropping it ends it, after what has been sent.
@@ -234,10 +253,20 @@ impl Substream {
         &self.multiplexer.arena
     }
 
+    /// Waits for a turn to offer such a link, which lasts until the result is dropped.
+    pub async fn turn_to_offer(&self) -> io::Result<OwnedSemaphorePermit> {
+        self.multiplexer.offers.clone().acquire_owned().await.map_err(io::Error::other)
+    }
+
+    /// Moves what has been sent into the socket if it can, where it outlasts this process.
+    pub fn flush(&self) {
+        self.multiplexer.flush_with_buffer(URGENT_SEND_BUFFER);
+    }
+
     pub fn send(
         &mut self,
         message: &impl Serialize,
-        passed: Option<BorrowedFd<'_>>,
+        passed: Option<&Arc<OwnedFd>>,
         is_last: bool,
     ) -> io::Result<()> {
         let mut message = postcard::to_stdvec(message).map_err(io::Error::other)?;
@@ -307,9 +336,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_backlog_keeps_each_message_with_its_descriptor() {
-        let ([ours, theirs], file) = (pair(), tempfile::tempfile().unwrap());
+        let ([ours, theirs], file) = (pair(), Arc::new(tempfile::tempfile().unwrap().into()));
         for number in 0..2000u32 {
-            let passed = number.is_multiple_of(100).then(|| file.as_fd());
+            let passed = number.is_multiple_of(100).then_some(&file);
             ours.open([0; 8]).send(&number, passed, false).unwrap();
         }
         assert!(!lock(&ours.state).backlog.is_empty());
@@ -333,6 +362,25 @@ mod tests {
             assert_eq!(accepted.recv().await.unwrap().receive::<u32>(8).await.unwrap(), number);
         }
         assert!(is_ended(&mut unanswered).await && is_ended(&mut theirs.open([0; 8])).await);
+    }
+
+    #[test]
+    fn urgent_frames_pass_a_full_socket_and_leave_space_for_the_last_ones() {
+        let [ours, _stopped] = pair();
+        let has_backlog = || !lock(&ours.state).backlog.is_empty();
+        let mut substream = ours.open([0; 8]);
+        while !has_backlog() {
+            substream.send(&0u32, None, false).unwrap();
+        }
+        substream.flush();
+        assert!(!has_backlog());
+        for number in 0..3000u32 {
+            substream.send(&number, None, false).unwrap();
+            substream.flush();
+        }
+        assert!(has_backlog());
+        ours.flush_at_end();
+        assert!(!has_backlog());
     }
 
     #[tokio::test]

@@ -1,7 +1,7 @@
 //! What carries a request and its answers.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,14 +18,10 @@ pub enum ControlStream {
 }
 
 impl ControlStream {
-    pub async fn send(
-        &mut self,
-        message: &impl Serialize,
-        passed: Option<BorrowedFd<'_>>,
-    ) -> io::Result<()> {
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         match self {
-            Self::Own(socket) => socket.send(message, passed).await,
-            Self::Shared(substream) => substream.send(message, passed, false),
+            Self::Own(socket) => socket.send(message, None).await,
+            Self::Shared(substream) => substream.send(message, None, false),
         }
     }
 

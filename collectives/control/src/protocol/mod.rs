@@ -18,7 +18,7 @@ use crate::link_key::LinkKey;
 use crate::prober::ProbeFault;
 
 /// Changes whenever anything on the wire or in a ring does.
-pub const PROTOCOL: u16 = 17;
+pub const PROTOCOL: u16 = 18;
 
 /// The longest request or answer, in bytes.
 pub const MESSAGE_LIMIT: usize = 64 * 1024;

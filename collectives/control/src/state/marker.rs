@@ -10,7 +10,7 @@ use std::io::ErrorKind;
 use socket2::{SockAddr, Socket};
 
 use crate::net::address::{Address, unix_address};
-use crate::net::id::id_of;
+use crate::net::id::{Id, id_of};
 use crate::net::socket::open;
 use crate::peers::PeerTable;
 
@@ -31,7 +31,8 @@ impl Marker {
 }
 
 /// Whether `rank` can show that `peer`, which refuses connections, has ended its part in the job.
-pub fn is_proven_gone(peers: &PeerTable, rank: u32, peer: u32) -> bool {
+/// `manager` names one more listener that must refuse.
+pub fn is_proven_gone(peers: &PeerTable, rank: u32, peer: u32, manager: Option<Id>) -> bool {
     let listener = &peers.infos[peer as usize].address;
     if !listener.unix || !peers.are_near(rank, peer) {
         return false;
@@ -42,5 +43,5 @@ pub fn is_proven_gone(peers: &PeerTable, rank: u32, peer: u32) -> bool {
         connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     };
     let names = [unix_address(listener.name), address_of(listener)];
-    names.into_iter().all(|name| name.is_ok_and(refuses))
+    names.into_iter().chain(manager.map(unix_address)).all(|name| name.is_ok_and(refuses))
 }

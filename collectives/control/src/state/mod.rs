@@ -48,6 +48,8 @@ use crate::{Failure, FailureKind};
 pub enum Action {
     /// A request that the connection manager has accepted.
     Answer(Box<ControlStream>),
+    /// Why it could not accept one.
+    FailToAccept(std::io::Error),
     Dial(LinkKey),
     Import(LinkKey),
     Watch,

@@ -25,7 +25,15 @@ impl Sink {
         let is_last = matches!(note, HeartbeatNote::Goodbye { .. });
         match self {
             Self::Own(socket) => drop(encode(note).map(|it| net::send(socket, &it, SEND_FLAGS))),
-            Self::Shared(substream) => drop(substream.send(note, None, is_last)),
+            Self::Shared(substream) => {
+                let _ = substream.send(note, None, is_last);
+                // This process may be killed before its watcher reads again.
+                if is_last
+                    || matches!(note, HeartbeatNote::LeftOut(_) | HeartbeatNote::RootCause(_))
+                {
+                    substream.flush();
+                }
+            }
         }
     }
 }

@@ -172,7 +172,7 @@ async fn watch_peer(
     use ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
     use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
     let mut stream = open_stream(comm, peer).await?;
-    stream.send(&Request::Heartbeat(comm.rank), None).await?;
+    stream.send(&Request::Heartbeat(comm.rank)).await?;
     stream.receive::<HeartbeatNote>(MESSAGE_LIMIT).await?;
     comm.departures.set_watching(Some(peer));
     if let ControlStream::Own(socket) = &stream {
