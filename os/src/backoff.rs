@@ -1,6 +1,8 @@
 //! How a thread waits for memory that something else will write: spin, then yield, then sleep.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Yielding answers within microseconds but keeps a core busy, so it ends after this long.
@@ -14,6 +16,8 @@ const TIME_SLICE: Duration = Duration::from_micros(700);
 /// How long a thread then goes without yielding. It doubles for as long as its core stays busy.
 const SHORTEST_REST: Duration = Duration::from_millis(4);
 const LONGEST_REST: Duration = Duration::from_millis(512);
+
+static IS_CROWDED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static REST: Cell<Option<Rest>> = const { Cell::new(None) };
@@ -63,6 +67,12 @@ impl Backoff {
         Self { spins, spins_left: spins, since: None }
     }
 
+    /// Says that the job's own ranks outnumber the cores. A long yield is then their work and no loss, so the
+    /// threads of this process always yield from now on.
+    pub fn note_crowding() {
+        IS_CROWDED.store(true, Relaxed);
+    }
+
     /// Starts over, after progress.
     #[inline]
     pub fn reset(&mut self) {
@@ -93,7 +103,9 @@ impl Backoff {
         let rest = REST.get();
         if waited < YIELD_FOR && rest.is_none_or(|rest| rest.end <= now) {
             std::thread::yield_now();
-            REST.set(Rest::after_yield(rest, now, Instant::now()));
+            if !IS_CROWDED.load(Relaxed) {
+                REST.set(Rest::after_yield(rest, now, Instant::now()));
+            }
             return Pause::Done;
         }
         Pause::Sleep((waited / SLEEP_FRACTION).max(SHORTEST_SLEEP))

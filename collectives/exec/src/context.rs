@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyccl_control::{Endpoint, Failure, FailureKind, QueueId, Suspicion};
 use anyccl_hal::{Device, HostKernels};
-use anyccl_os::Origin;
+use anyccl_os::{Backoff, Origin};
 use anyccl_plan::Collective;
 use anyccl_transport::Watch;
 
@@ -119,6 +119,7 @@ impl RankContext {
     ) -> Self {
         let (device, ranks) = (resources.device().clone(), endpoint.size());
         let (queues, sharers) = (device.hardware_queues(), endpoint.device_sharers());
+        endpoint.is_crowded().then(Backoff::note_crowding);
         let peer_queues = || (0..ranks).map(|_| OnceLock::new()).collect();
         // SAFETY: the device is shared, and so stays put for as long as it is kept here.
         let kernels = unsafe { &*Arc::as_ptr(&device) }.host_kernels();
