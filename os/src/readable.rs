@@ -5,24 +5,44 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// The smallest page of any system.
 const PAGE_BYTES: usize = 4096;
-const REMEMBERED_PAGES: usize = 4096;
+const SETS: usize = 2048;
 
-/// The last bytes of pages that were readable, so that a job's usual buffers cost no system call.
-static SEEN: [AtomicUsize; REMEMBERED_PAGES] = [const { AtomicUsize::new(0) }; REMEMBERED_PAGES];
+/// The last bytes of pages that were readable, so that a job's usual buffers cost no system call. A set
+/// has two, the newer first, so that a call's input and output never evict each other.
+static SEEN: [[AtomicUsize; 2]; SETS] = [const { [const { AtomicUsize::new(0) }; 2] }; SETS];
 
 /// Whether the CPU can read `ptr`. A no is certain. A yes may be from before the page was unmapped.
 #[inline(always)]
 pub fn cpu_can_read(ptr: *const u8) -> bool {
-    let (seen, last) =
-        (&SEEN[ptr.addr() / PAGE_BYTES % REMEMBERED_PAGES], ptr.addr() | (PAGE_BYTES - 1));
-    seen.load(Ordering::Relaxed) == last || ask_and_remember(ptr, seen, last)
+    is_remembered(ptr) || ask_and_remember(ptr)
+}
+
+/// A page's set, and its last byte.
+#[inline(always)]
+fn entry(ptr: *const u8) -> (&'static [AtomicUsize; 2], usize) {
+    let page = ptr.addr() / PAGE_BYTES;
+    // Large buffers often lie a power of two apart.
+    (&SEEN[(page ^ (page / SETS)) % SETS], ptr.addr() | (PAGE_BYTES - 1))
+}
+
+#[inline(always)]
+fn is_remembered(ptr: *const u8) -> bool {
+    let (set, last) = entry(ptr);
+    set.iter().any(|seen| seen.load(Ordering::Relaxed) == last)
 }
 
 #[cold]
-fn ask_and_remember(ptr: *const u8, seen: &AtomicUsize, last: usize) -> bool {
+fn ask_and_remember(ptr: *const u8) -> bool {
     let can_read = ask_the_kernel(ptr);
-    seen.store(if can_read { last } else { 0 }, Ordering::Relaxed);
+    if can_read {
+        remember(ptr);
+    }
     can_read
+}
+
+fn remember(ptr: *const u8) {
+    let ([newer, older], last) = entry(ptr);
+    older.store(newer.swap(last, Ordering::Relaxed), Ordering::Relaxed);
 }
 
 fn ask_the_kernel(ptr: *const u8) -> bool {
@@ -59,6 +79,18 @@ mod tests {
             for address in [0, 1, 0xff00 << 48, usize::MAX] {
                 assert!(!cpu_can_read(ptr::without_provenance(address)), "{address:#x}");
             }
+        }
+    }
+
+    #[test]
+    fn two_buffers_are_both_remembered_however_far_apart() {
+        // No process has memory here.
+        let first = ptr::without_provenance::<u8>(0xfe00 << 48);
+        for second in (12..48).map(|power| first.wrapping_add(1 << power)) {
+            for buffer in [first, second, first, second] {
+                (!is_remembered(buffer)).then(|| remember(buffer));
+            }
+            assert!(is_remembered(first) && is_remembered(second), "{second:?}");
         }
     }
 }

@@ -192,18 +192,14 @@ impl Queue {
 
     /// The worker's life: it ends when the stream is closed and empty.
     fn serve(&self) {
-        let (mut backoff, mut passed) = (Backoff::new(SPINS), 0);
+        let mut backoff = Backoff::new(SPINS);
         loop {
             let is_closed = self.closed.load(Acquire);
             let is_idle = self.is_idle();
             if is_idle && is_closed {
                 return;
             }
-            if !is_idle {
-                self.run_next();
-            }
-            let before = std::mem::replace(&mut passed, self.passed.load(Relaxed));
-            if passed != before {
+            if !is_idle && self.run_next() {
                 backoff.reset();
             } else if let Pause::Sleep(time) = backoff.pause() {
                 if is_idle {
@@ -216,14 +212,15 @@ impl Queue {
         }
     }
 
-    /// A wait for a counter stays in the queue, for whichever thread sees it end.
-    fn run_next(&self) {
+    /// Says whether it passed any. A wait for a counter stays in the queue, for whichever thread sees it end.
+    fn run_next(&self) -> bool {
         let mut state = lock(&self.state);
+        let before = state.commands.len();
         self.pass_at_once(&mut state);
         if matches!(state.commands.front(), Some(StreamCommand::Wait { .. })) {
-            return;
+            return state.commands.len() < before;
         }
-        let Some(command) = state.commands.pop_front() else { return };
+        let Some(command) = state.commands.pop_front() else { return before > 0 };
         state.is_running = true;
         drop(state);
         // SAFETY: `Stream::submit` was promised that the command's addresses are valid.
@@ -231,6 +228,7 @@ impl Queue {
         let mut state = lock(&self.state);
         state.is_running = false;
         self.pass(&state);
+        true
     }
 }
 
