@@ -12,6 +12,8 @@ const FIRST_REST: u32 = 16;
 const LONGEST_REST: u32 = 512;
 /// The calls of each way in a trial. The caches take several to settle after a change of way.
 const TURN: u32 = 8;
+/// Cross-memory attach has its turn second, and gives it up if it costs this much more after so many calls.
+const LOSING: (f32, u32) = (1.25, 2);
 /// Cross-memory attach is taken to cost this much more, since the program must get its buffer's lines
 /// back from the reader's cache before it writes there.
 const HANDICAP: f32 = 1.15;
@@ -35,7 +37,12 @@ impl Trials {
     }
 
     fn uses_cma(&self) -> bool {
-        if self.is_timed() { self.left > TURN } else { self.cma_has_won }
+        if self.is_timed() { self.left <= TURN && !self.is_cma_losing() } else { self.cma_has_won }
+    }
+
+    fn is_cma_losing(&self) -> bool {
+        let ([copying, cma], (factor, calls)) = (self.costs, LOSING);
+        self.left <= TURN - calls && cma > factor * copying
     }
 
     fn is_timed(&self) -> bool {
@@ -120,9 +127,9 @@ mod tests {
     fn it_follows_the_costs_as_they_change_and_spends_little_on_trials() {
         let (mut trials, period) = (Trials::resting(FIRST_REST, false), LONGEST_REST + 2 * TURN);
         assert_eq!(with_cma(&mut trials, 40, [5.0, 1.0]), 40 - FIRST_REST - TURN);
-        for (costs, wins) in [([1.0, 2.0], false), ([5.0, 1.0], true), ([3.0, 3.0], false)] {
+        for (costs, expected) in [([1.0, 2.0], 2), ([5.0, 1.0], period - TURN), ([3.0, 3.0], TURN)]
+        {
             with_cma(&mut trials, 2 * period, costs);
-            let expected = if wins { period - TURN } else { TURN };
             assert_eq!(with_cma(&mut trials, period, costs), expected);
         }
     }
