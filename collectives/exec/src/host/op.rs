@@ -1,5 +1,7 @@
 //! Running one op on the CPU: little more than its link operations and its kernel.
 
+use std::ops::Range;
+
 use anyccl_hal::{HostKernels, Sink};
 use anyccl_plan::{Action, Buffer, Chunk, Move, Op, Operand, Piece, Place, Program};
 use anyccl_transport::payload::{Backing, Origin, ZERO_COPY_BYTES};
@@ -198,10 +200,17 @@ impl HostOp {
 
         let origin = if IS_LONG { self.origin(op, shared) } else { None };
         let sinks = self.prepare_sends(origin, links);
+        // A copy within this rank can wait until the messages are on their way, if they do not need it.
+        let is_source = |origin: Origin<'_>| origin.start == self.sources[0];
+        let defers = is_copy
+            && self.receives.is_empty()
+            && self.instruction.chunks == 1
+            && origin.is_none_or(is_source);
+        let deferred = if defers { self.writes.len() } else { 0 };
         // SAFETY: the operands point at `len` bytes of the caller's buffers, scratch and payloads.
         unsafe {
             match self.instruction.chunks {
-                1 => self.apply(shared, sinks, len),
+                1 => self.apply(shared, deferred..sinks, len),
                 _ => self.apply_to_each_piece(op, shared, sinks),
             }
         }
@@ -220,6 +229,8 @@ impl HostOp {
                 published.map_err(|error| Fault::Link(links.peer(link), error))?;
             }
         }
+        // SAFETY: as above, and the source is still as it was.
+        unsafe { self.apply(shared, 0..deferred, len) };
         Ok(None)
     }
 
@@ -298,7 +309,7 @@ impl HostOp {
             self.locate(op, piece);
             self.aim(shared);
             // SAFETY: the operands were good for the whole message, and this is one part of it.
-            unsafe { self.apply(shared, sinks, piece.bytes) };
+            unsafe { self.apply(shared, 0..sinks, piece.bytes) };
             for &OnLink { place, .. } in &self.receives {
                 self.sources[place] = self.sources[place].wrapping_add(piece.bytes);
             }
@@ -310,10 +321,10 @@ impl HostOp {
 
     /// # Safety
     ///
-    /// As for [`attempt`](Self::attempt), and the sources and so many sinks point at their bytes.
+    /// As for [`attempt`](Self::attempt), and the sources and those sinks point at their bytes.
     #[inline(always)]
-    unsafe fn apply(&self, shared: &Shared<'_>, sinks: usize, bytes: usize) {
-        let (Shared { arguments, kernels, .. }, sinks) = (shared, &self.sinks[..sinks]);
+    unsafe fn apply(&self, shared: &Shared<'_>, sinks: Range<usize>, bytes: usize) {
+        let (Shared { arguments, kernels, .. }, sinks) = (shared, &self.sinks[sinks]);
         if bytes == 0 || sinks.is_empty() {
             return;
         }
