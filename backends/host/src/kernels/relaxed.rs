@@ -57,7 +57,8 @@ unsafe fn move_vectors(to: *mut u8, from: *const u8, bytes: usize) {
 unsafe fn copy_long(to: *mut u8, from: *const u8, bytes: usize) {
     let head = to.addr().wrapping_neg() % LINE_BYTES;
     let (lines, tail) = ((bytes - head) / LINE_BYTES, (bytes - head) % LINE_BYTES);
-    let bypass_cache = bytes >= HostTopology::get().last_level_cache_bytes();
+    // As in a collective, once the two ranges fill three quarters of it.
+    let bypass_cache = 2 * bytes > HostTopology::get().last_level_cache_bytes() / 4 * 3;
     // SAFETY: the three parts lie within the ranges, and the second starts a line of `to`.
     unsafe {
         if head > 0 {

@@ -76,9 +76,8 @@ impl HostQueue {
         (arguments.input, arguments.output) = (call.send, call.recv);
         let fingerprint = fingerprint.stamped(number as u32, fingerprint.parts);
         arguments.fingerprint = self.past.stamp(&fingerprint, collective);
-        // In place, the output has just been read, and so is in the cache already.
         arguments.bypass_cache = extents.send_bytes + extents.recv_bytes > context.cache_bytes
-            && !(call.send == call.recv && extents.send_bytes > 0);
+            && overflows(context.cache_bytes, [call.send.addr(), call.recv.addr()], extents);
         // Finding the stable chunks is too slow for a Program of any length.
         if extents.send_bytes.max(extents.recv_bytes) >= ZERO_COPY_BYTES && !*is_plan {
             self.allow_zero_copy(context, call, extents);
@@ -198,5 +197,33 @@ impl HostQueue {
         let probed =
             if_open(self.links.opening(&context.endpoint).receiver(link), watch, Receiver::probe);
         probed.map_err(|error| Fault::Link(peer, error))
+    }
+}
+
+/// Whether buffers that start there overflow the cache, and the output is not there already.
+#[inline(never)]
+fn overflows(cache_bytes: usize, [send, recv]: [usize; 2], extents: Extents) -> bool {
+    let Extents { send_bytes, recv_bytes, .. } = extents;
+    let shared = (send + send_bytes).min(recv + recv_bytes).saturating_sub(send.max(recv));
+    // What is also input has just been read.
+    shared < recv_bytes && send_bytes + recv_bytes - shared > cache_bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_in_place_overflows_alike_on_every_rank() {
+        let overflows = |starts, send_bytes, recv_bytes| {
+            overflows(100, starts, Extents { send_bytes, recv_bytes, are_on_device: [false; 2] })
+        };
+        assert!(overflows([0, 1000], 40, 80) && !overflows([0, 1000], 20, 80));
+        assert!(!overflows([0, 0], 200, 200));
+        for rank in 0..2 {
+            assert!(!overflows([40 * rank, 0], 40, 80), "a small all-gather");
+            assert!(overflows([60 * rank, 0], 60, 120), "a large one");
+            assert!(!overflows([0, 60 * rank], 120, 60), "a reduce-scatter");
+        }
     }
 }
