@@ -93,6 +93,8 @@ pub struct RankContext {
     /// How much of a call's buffers stays in the last-level cache: this rank's share of it, less a
     /// quarter for rings and whatever else runs.
     pub(crate) cache_bytes: usize,
+    /// How many ranks of this process are on its device, itself included. Counting them takes a pass over all.
+    pub(crate) device_sharers: usize,
     /// How many streams a group may use for this rank. The ranks of a process on one device deadlock if
     /// they share a hardware queue, and each also has a stream for its blocking calls.
     pub(crate) most_streams: usize,
@@ -134,6 +136,7 @@ impl RankContext {
             acknowledgement: Arc::default(),
             options,
             cache_bytes: anyccl_os::HostTopology::get().cache_share(endpoint.neighbours()) * 3 / 4,
+            device_sharers: sharers,
             most_streams: (queues.unwrap_or(USUAL_HARDWARE_QUEUES) / sharers).max(2) - 1,
             lacks_queues: queues.is_some_and(|queues| sharers > (queues / 2).max(1)),
             has_few_queues: queues.is_some_and(|queues| queues / sharers < ENOUGH_HARDWARE_QUEUES),

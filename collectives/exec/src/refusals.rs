@@ -6,7 +6,7 @@ use crate::{Error, RankContext, Request, Result};
 
 /// Refuses a call on a stream to a rank that could keep the device's other ranks from making theirs.
 pub fn require_independent_streams(context: &RankContext) -> Result<()> {
-    let ranks = context.endpoint.device_sharers();
+    let ranks = context.device_sharers;
     let why = if context.lacks_queues {
         let (needed, queues) = (2 * ranks, context.device.hardware_queues().unwrap_or(0));
         format!(
@@ -41,7 +41,7 @@ pub fn check_group(group: &[Request<'_>]) -> Result<()> {
     for &Request { context, .. } in group.iter().filter(|it| it.stream.is_some()) {
         let shares = |it: &RankContext| it.device.info() == context.device.info();
         if let Err(refusal) = require_independent_streams(context)
-            && ranks_beside(context, group, shares) < context.endpoint.device_sharers()
+            && ranks_beside(context, group, shares) < context.device_sharers
         {
             return Err(refusal);
         }
@@ -53,7 +53,7 @@ pub fn check_group(group: &[Request<'_>]) -> Result<()> {
 /// So each rank needs a hardware queue, and no launch may block the caller.
 pub fn check_commands(group: &[&Request<'_>]) -> Result<()> {
     for &&Request { context, .. } in group.iter().filter(|it| it.stream.is_some()) {
-        let (device, sharers) = (&context.device, context.endpoint.device_sharers());
+        let (device, sharers) = (&context.device, context.device_sharers);
         if device.hardware_queues().is_some_and(|queues| queues < sharers) {
             require_independent_streams(context)?;
         }
