@@ -97,7 +97,10 @@ impl Communicator {
         comm
     }
 
-    pub(crate) fn made_of(mut self, parent_ranks: Vec<usize>) -> Self {
+    pub(crate) fn made_of(mut self, parent: &Self, parent_ranks: Vec<usize>) -> Self {
+        if self.context.is_cpu && parent.context.is_cpu {
+            self.progress = Local::new(Progress::sharing_with(&parent.progress));
+        }
         self.parent_ranks = parent_ranks;
         self
     }

@@ -54,7 +54,7 @@ impl Communicator {
                 self.context.acknowledge_if_failed();
                 let ranks = ranks.into_iter().map(|rank| rank as usize).collect();
                 Communicator::new(endpoint, device, &settings)
-                    .made_of(ranks)
+                    .made_of(self, ranks)
                     .shrunk_with_vendor_library()
             }
             Err(error) => {

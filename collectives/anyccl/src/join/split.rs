@@ -79,7 +79,7 @@ impl Communicator {
             self.context.endpoint.child(pending, infos)
         };
         Communicator::new(endpoint.map_err(Error::from_failure)?, device, &settings)
-            .made_of(ranks)
+            .made_of(self, ranks)
             .with_vendor_library()
             .map(Some)
     }

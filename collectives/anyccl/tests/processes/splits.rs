@@ -81,6 +81,31 @@ fn a_thousand_communicators_fit_the_usual_limits_and_all_learn_of_a_death() {
 }
 
 #[test]
+fn asynchronous_calls_on_many_communicators_share_threads_that_end_with_them() {
+    let ranks = on_processes::<2>(|world| {
+        let (threads, mut comms) = (status_of_process("Threads:"), Vec::new());
+        comms.extend((0..200).map(|_| split(&world)));
+        // In opposite orders, so that no call may wait for another on its thread.
+        if world.rank() == 1 {
+            comms.reverse();
+        }
+        let start = |comm: &Communicator| comm.start(Call::all_reduce(vec![1u32], ReduceOp::Sum));
+        for _before_and_after_half_have_gone in 0..2 {
+            let calls: Vec<_> = comms.iter().map(start).collect();
+            calls.into_iter().for_each(|call| assert_eq!(call.wait().unwrap(), [2]));
+            assert!(status_of_process("Threads:") <= threads + 16);
+            assert!(descriptors() <= 64, "{} descriptors", descriptors());
+            let half = comms.len() / 2;
+            comms.drain(if world.rank() == 1 { half..2 * half } else { 0..half });
+        }
+        drop(comms);
+        eventually(|| status_of_process("Threads:") == threads);
+        say("passed");
+    });
+    ranks.into_iter().for_each(|(ranks, _folder)| all_pass(ranks));
+}
+
+#[test]
 fn the_pools_of_many_communicators_keep_few_descriptors() {
     let ranks = on_processes::<2>(|world| {
         let comms: Vec<_> = (0..300).map(|_| split(&world)).collect();

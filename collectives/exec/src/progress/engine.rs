@@ -8,15 +8,15 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::sync::{Mutex, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use anyccl_os::{Worker, lock, spawn};
+use anyccl_os::lock;
 use anyccl_transport::{Doorbell, Watch};
 
 use super::{Batch, OnEnd};
-use crate::{Error, RankContext, Result, Spin, drive};
+use crate::{Spin, drive};
 
 /// After [lazy](Urgency::Lazy) work the thread looks this often and this many times, and needs no
 /// wake-up for more.
@@ -78,66 +78,8 @@ struct Inbox {
     is_closed: bool,
 }
 
-/// An engine and its thread, which start with the first call that needs them.
-#[derive(Default)]
-pub struct Progress {
-    engine: OnceLock<Arc<Engine>>,
-    thread: Mutex<Option<Worker>>,
-}
-
-impl Progress {
-    /// Starts the engine if need be.
-    #[inline]
-    pub fn engine(&self) -> Result<&Arc<Engine>> {
-        self.engine.get().map_or_else(|| self.start(), Ok)
-    }
-
-    /// The engine, if a call has needed it.
-    pub fn started(&self) -> Option<&Arc<Engine>> {
-        self.engine.get()
-    }
-
-    #[cold]
-    fn start(&self) -> Result<&Arc<Engine>> {
-        let mut thread = lock(&self.thread);
-        if let Some(engine) = self.engine.get() {
-            return Ok(engine);
-        }
-        let problem = |error| Error::System(format!("cannot start the progress thread: {error}"));
-        let engine = Arc::new(Engine::new().map_err(problem)?);
-        let theirs = engine.clone();
-        *thread = Some(spawn("anyccl-progress", move || theirs.run()).map_err(problem)?);
-        Ok(self.engine.get_or_init(|| engine))
-    }
-
-    /// Ends the tasks of a rank's calls that the device has run by itself, for a caller that needs them gone.
-    pub fn catch_up(&self, context: &RankContext) {
-        let is_done = || !context.launches.iter().any(|it| it.has_unretired_call());
-        self.engine.get().inspect(|engine| engine.help_until(Spin::Never, is_done));
-    }
-
-    /// Has the thread end when its work has. Unless that may take long, it also waits, lest the process
-    /// exit while the thread gives things back to a driver.
-    pub fn close(&self, launches_may_run: bool) {
-        let Some((thread, engine)) = lock(&self.thread).take().zip(self.engine.get()) else {
-            return;
-        };
-        engine.post(|inbox| inbox.is_closed = true, Urgency::Prompt);
-        // A helper may be this very thread, in a callback.
-        if !launches_may_run && !engine.has_calls() && engine.helpers.load(Relaxed) == 0 {
-            thread.join();
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.close(false);
-    }
-}
-
 impl Engine {
-    fn new() -> io::Result<Self> {
+    pub(super) fn new() -> io::Result<Self> {
         let (inbox, has_news, lines, unfinished, helpers) = Default::default();
         Ok(Self { inbox, has_news, lines, unfinished, helpers, doorbell: Doorbell::new()? })
     }
@@ -255,7 +197,15 @@ impl Engine {
         may_go_on && !lines.is_empty()
     }
 
-    fn run(&self) {
+    /// Has its thread end when its work has. Says whether that will be at once.
+    pub(super) fn close(&self) -> bool {
+        self.post(|inbox| inbox.is_closed = true, Urgency::Prompt);
+        // A helper may be this very thread, in a callback.
+        !self.has_calls() && self.helpers.load(Relaxed) == 0
+    }
+
+    /// Its thread's life.
+    pub(super) fn run(&self) {
         loop {
             // It shares its cores with the caller.
             drive(Spin::Never, Some(&self.doorbell), |watch| {
