@@ -13,6 +13,7 @@ mod prefetch;
 mod random;
 mod readable;
 mod signals;
+mod sparse_mutex;
 mod thread;
 mod topology;
 
@@ -27,5 +28,6 @@ pub use prefetch::{prefetch_for_reading, prefetch_for_writing};
 pub use random::random;
 pub use readable::cpu_can_read;
 pub use signals::{keeping_signal_handlers, with_signals_blocked, without_sigpipe};
+pub use sparse_mutex::{MaybeEmpty, SparseGuard, SparseMutex};
 pub use thread::{Worker, is_thread_named, spawn};
 pub use topology::HostTopology;

@@ -2,16 +2,16 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 
 use anyccl_hal::{
     Backend, Device, DeviceInfo, Error, EventHandle, ExportedMemory, HostKernels, Location,
     MemoryKind, Reduction, Result, Sink, StreamHandle,
 };
-use anyccl_os::HostTopology;
+use anyccl_os::{HostTopology, SparseMutex};
 
 use crate::stream::{Point, Stream, StreamCommand};
-use crate::{kernels, lock, machine, memory};
+use crate::{kernels, machine, memory};
 
 const NAME: &str = "host";
 
@@ -44,8 +44,8 @@ static CPU: LazyLock<DeviceInfo> = LazyLock::new(|| {
 /// A stream's handle is an `Arc<Stream>`, and an event's a `Box<Event>`, as addresses.
 struct HostDevice;
 
-/// Where it was last recorded.
-type Event = Mutex<Option<Point>>;
+/// Where it was last recorded, unless the stream had got there already.
+type Event = SparseMutex<Option<Point>>;
 
 /// # Safety
 ///
@@ -68,7 +68,7 @@ unsafe fn event_at<'a>(handle: EventHandle) -> &'a Event {
 /// The handle is live.
 unsafe fn recorded_point(event: EventHandle) -> Option<Point> {
     // SAFETY: the contracts are the same.
-    lock(unsafe { event_at(event) }).clone()
+    unsafe { event_at(event) }.get()
 }
 
 fn sink(ptr: *mut u8, bytes: usize) -> Sink {
@@ -172,7 +172,7 @@ unsafe impl Device for HostDevice {
 
     unsafe fn record_event(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         // SAFETY: the handles are live.
-        unsafe { *lock(event_at(event)) = Some(stream_at(stream).end()) };
+        unsafe { event_at(event).set(stream_at(stream).end()) };
         Ok(())
     }
 

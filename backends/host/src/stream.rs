@@ -265,9 +265,10 @@ impl Stream {
         self.worker.unpark();
     }
 
-    /// The point after the commands submitted so far.
-    pub fn end(&self) -> Point {
-        Point { queue: self.queue.clone(), commands: self.queue.submitted.load(Acquire) }
+    /// The point after the commands submitted so far, unless all have passed.
+    pub fn end(&self) -> Option<Point> {
+        let commands = self.queue.submitted.load(Acquire);
+        (!self.queue.has_passed(commands)).then(|| Point { queue: self.queue.clone(), commands })
     }
 
     pub fn query(&self) -> Result<bool> {

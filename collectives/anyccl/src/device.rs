@@ -40,7 +40,7 @@ impl Device {
     /// Refuses `theirs` unless it is this device. The words say what is on each.
     pub(crate) fn require_same(&self, what: &str, theirs: &Self, their_what: &str) -> Result<()> {
         let (ours, theirs) = (self.info(), theirs.info());
-        if ours == theirs {
+        if std::ptr::eq(ours, theirs) || ours == theirs {
             return Ok(());
         }
         Err(crate::Error::InvalidArgument(format!(

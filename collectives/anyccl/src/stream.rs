@@ -1,12 +1,12 @@
 //! Streams and events.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyccl_exec::stream::{Observer, OrderedStream, Predecessors, StreamId};
 use anyccl_exec::{discard, is_abandoned};
 use anyccl_hal::{EventHandle, StreamHandle};
-use anyccl_os::{Origin, lock};
+use anyccl_os::Origin;
 
 use crate::{Device, Error, Result};
 
@@ -88,10 +88,7 @@ impl Stream {
 
     /// Gives the first error of a call that the stream stands behind, or else the outcome.
     fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
-        let predecessors = lock(&self.ordered.predecessors);
-        let outcome = self.ordered.counters.take_error().and(outcome);
-        let outcome = outcome.and_then(|value| predecessors.report().map(|()| value));
-        outcome.inspect_err(|_| predecessors.settle_failures())
+        self.ordered.predecessors.conclude(|| self.ordered.counters.take_error().and(outcome))
     }
 
     /// The same wait, for the library's own work. It tells the program nothing.
@@ -113,8 +110,7 @@ impl Stream {
         Error::check_not_forked(self.origin)?;
         self.check_event(event)?;
         event.observer.follow(self.ordered.id());
-        let predecessors = lock(&self.ordered.predecessors).clone();
-        *lock(&event.predecessors) = predecessors;
+        event.predecessors.replace(&self.ordered.predecessors);
         Observer::of_queueing(self.ordered.id()).wait(|| self.queue_record(event))
     }
 
@@ -127,8 +123,7 @@ impl Stream {
     pub fn wait(&self, event: &Event) -> Result<()> {
         Error::check_not_forked(self.origin)?;
         self.check_event(event)?;
-        let predecessors = lock(&event.predecessors).clone();
-        lock(&self.ordered.predecessors).add_all(predecessors);
+        self.ordered.predecessors.add_all(&event.predecessors);
         // SAFETY: both handles are alive and of this device.
         let queue =
             || Ok(unsafe { self.device.hal().wait_event(event.handle, self.ordered.handle) }?);
@@ -139,8 +134,7 @@ impl Stream {
     #[doc(hidden)]
     pub fn follow(&self, other: &Self) -> Result<()> {
         Error::check_not_forked(self.origin).and(Error::check_not_forked(other.origin))?;
-        let predecessors = lock(&other.ordered.predecessors).clone();
-        lock(&self.ordered.predecessors).add_all(predecessors);
+        self.ordered.predecessors.add_all(&other.ordered.predecessors);
         Ok(())
     }
 
@@ -282,7 +276,7 @@ pub struct Event {
     device: Device,
     handle: EventHandle,
     observer: Observer,
-    predecessors: Mutex<Predecessors>,
+    predecessors: Predecessors,
     origin: Origin,
 }
 
@@ -293,7 +287,7 @@ impl Event {
             device: device.clone(),
             handle: device.hal().create_event()?,
             observer: Observer::new([], StreamId::new(&**device.hal(), None)),
-            predecessors: Mutex::default(),
+            predecessors: Predecessors::default(),
             origin: Origin::here(),
         })
     }
@@ -307,7 +301,7 @@ impl Event {
         } else {
             self.observer.wait(|| self.await_passing())?;
         }
-        lock(&self.predecessors).report()
+        self.predecessors.report()
     }
 
     /// The same wait, for the bindings' own use. It tells the program nothing.
@@ -321,7 +315,7 @@ impl Event {
     /// Whether that work has run. Errors are as for [`synchronize`](Self::synchronize).
     pub fn is_complete(&self) -> Result<bool> {
         let is_complete = self.observer.query(self.has_passed()?)?;
-        if is_complete { lock(&self.predecessors).report().map(|()| true) } else { Ok(false) }
+        if is_complete { self.predecessors.report().map(|()| true) } else { Ok(false) }
     }
 
     /// The same query, for the bindings' own use. It tells the program nothing.

@@ -26,8 +26,8 @@ use crate::{RankContext, Request, Result, Spin, Task, drive};
 
 /// A group's last call holds up no other, and so can linger on its links.
 const LAST_CALLS_PATIENCE: u32 = 128;
-/// Reading the clock would show in a tiny call's time.
-const UNTIMED_ROUNDS: u32 = 4;
+/// Reading the clock in every round would show in a tiny call's time.
+const ROUNDS_PER_READING: u32 = 16;
 
 /// It takes the calls of ranks whose device is the CPU.
 pub(crate) struct HostExecutor;
@@ -94,11 +94,11 @@ pub(crate) unsafe fn run_for(requests: &[Request<'_>], limit: Duration) -> Vec<i
     };
     let (mut calls, mut watch) = (Calls::default(), Watch::default());
     calls.add(requests);
-    let (mut start, mut rounds) = (None, 0);
+    let (mut start, mut rounds) = (None, 0u32);
     while calls.poll(!limit.is_zero(), &mut watch, step).is_pending() {
         rounds += 1;
         if limit.is_zero()
-            || (rounds > UNTIMED_ROUNDS
+            || (rounds.is_multiple_of(ROUNDS_PER_READING)
                 && start.get_or_insert_with(Instant::now).elapsed() >= limit)
         {
             return calls.lines.drain().map(Borrowed::into_task).collect();

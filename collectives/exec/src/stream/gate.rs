@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyccl_hal::{Device, MemoryKind, StreamHandle, counter_reached};
-use anyccl_os::lock;
+use anyccl_os::{SparseMutex, lock};
 use anyccl_transport::COUNTER_START;
 
 use super::{Acknowledgement, StreamId};
@@ -26,7 +26,7 @@ pub struct Counters {
     pub(crate) id: Option<StreamId>,
     /// From the first gate. A stream that only has launches of the executor kernel needs none.
     memory: OnceLock<Allocation>,
-    error: Mutex<Option<(Error, Arc<Acknowledgement>)>>,
+    error: SparseMutex<Option<(Error, Arc<Acknowledgement>)>>,
     /// It lasts as long as they do, which is until the stream has run its last work.
     staging: OnceLock<Allocation>,
     /// A CPU's stream, from its first hold for as long as its handle is alive.
@@ -98,16 +98,17 @@ impl Counters {
     }
 
     pub(crate) fn note_error(&self, error: &Error, acknowledgement: &Arc<Acknowledgement>) {
-        lock(&self.error).get_or_insert_with(|| (error.clone(), acknowledgement.clone()));
+        self.error.lock().get_or_insert_with(|| (error.clone(), acknowledgement.clone()));
     }
 
     pub(super) fn forget_error(&self) {
-        lock(&self.error).take();
+        self.error.take();
     }
 
     /// The first error of a call on the stream since the program last asked.
+    #[inline]
     pub fn take_error(&self) -> Result<()> {
-        let Some((error, acknowledgement)) = lock(&self.error).take() else { return Ok(()) };
+        let Some((error, acknowledgement)) = self.error.take() else { return Ok(()) };
         acknowledgement.give();
         Err(error)
     }

@@ -31,7 +31,12 @@ impl Observer {
     }
 
     /// For putting work on streams, which blocks if a queue is full or a copy is of pageable memory.
+    #[inline]
     pub fn of_queueing(streams: impl IntoIterator<Item = StreamId>) -> Self {
+        let mut streams = streams.into_iter().peekable();
+        if streams.peek().is_none() {
+            return Self(None);
+        }
         let observer = Self::new([], streams);
         observer.0.iter().for_each(|wait| lock(wait).grace = QUEUED_WITHIN);
         observer
@@ -60,6 +65,7 @@ impl Observer {
     }
 
     /// From now on it waits for this stream alone.
+    #[inline]
     pub fn follow(&self, stream: Option<StreamId>) {
         self.0.iter().for_each(|wait| lock(wait).streams = Vec::from_iter(stream));
     }
@@ -108,7 +114,11 @@ impl Observer {
     }
 
     /// Runs a wait that blocks. It can then serve another.
+    #[inline]
     pub fn wait(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.0.is_none() {
+            return wait();
+        }
         let listening = self.listen();
         let outcome = wait();
         drop(listening);
@@ -116,6 +126,7 @@ impl Observer {
     }
 
     /// Passes on the answer to a query, unless a hold is why it is no. It can then serve another.
+    #[inline]
     pub fn query(&self, is_done: bool) -> Result<bool> {
         if !is_done {
             drop(self.listen());
@@ -123,6 +134,7 @@ impl Observer {
         self.reset(is_done).map(|()| is_done)
     }
 
+    #[inline]
     fn reset(&self, is_done: bool) -> Result<()> {
         let Some(mut wait) = self.0.as_ref().map(|wait| lock(wait)) else { return Ok(()) };
         wait.since.take_if(|_| is_done);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyccl_control::{Failure, FailureKind};
 use anyccl_hal::{self as hal, Device, DeviceInfo, StreamHandle};
-use anyccl_os::lock;
+use anyccl_os::{SparseMutex, lock};
 use anyccl_transport::COUNTER_START;
 
 use super::{Counters, Gate, Predecessors, StreamId};
@@ -20,10 +20,10 @@ pub struct OrderedStream {
     /// What its gates use.
     pub counters: Arc<Counters>,
     /// The calls that it stands behind.
-    pub predecessors: Arc<Mutex<Predecessors>>,
+    pub predecessors: Arc<Predecessors>,
     order: Mutex<Order>,
     /// What polls the last call that holds it.
-    engine: Mutex<Weak<Engine>>,
+    engine: SparseMutex<Option<Weak<Engine>>>,
 }
 
 /// What the groups on one stream use in turn while they are made.
@@ -47,7 +47,7 @@ impl OrderedStream {
             counters: Counters::new(device, native),
             predecessors: Predecessors::of_stream(&**device, native, is_new),
             order: Mutex::new(Order { issued: COUNTER_START, side_streams: Vec::new() }),
-            engine: Mutex::default(),
+            engine: SparseMutex::default(),
         }
     }
 
@@ -92,7 +92,7 @@ impl OrderedStream {
     /// Polls the calls on a CPU's stream for as long as they move, for a caller that is about to wait
     /// for it.
     pub fn help(&self) {
-        let Some(engine) = std::mem::take(&mut *lock(&self.engine)).upgrade() else { return };
+        let Some(engine) = self.engine.take().and_then(|it| it.upgrade()) else { return };
         // The stream's own thread may need this core.
         engine.help_until(Spin::Never, || self.is_idle() != Ok(false));
     }
@@ -169,7 +169,7 @@ impl Claim<'_> {
             return Ok(());
         }
         if counters.id.is_none() {
-            *lock(&self.stream.engine) = Arc::downgrade(engine);
+            self.stream.engine.set(Some(Arc::downgrade(engine)));
             *lock(&counters.on_cpu) = Some(*handle);
         }
         let (counter, value) = (counters.released().as_ptr(), self.order.issued);

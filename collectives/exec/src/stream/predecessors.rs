@@ -9,13 +9,13 @@ use std::time::Instant;
 
 use anyccl_control::{Failure, FailureKind};
 use anyccl_hal::Device;
-use anyccl_os::{lock, lock_global};
+use anyccl_os::{SparseMutex, lock, lock_global};
 
 use super::Acknowledgement;
 use crate::{Error, RankContext, Result};
 
 /// Each of the vendor's streams has one list, however many wrappers it has.
-static LISTS: Mutex<Vec<(StreamKey, Arc<Mutex<Predecessors>>)>> = Mutex::new(Vec::new());
+static LISTS: Mutex<Vec<(StreamKey, Arc<Predecessors>)>> = Mutex::new(Vec::new());
 
 type StreamKey = ([u8; 16], usize);
 
@@ -53,18 +53,16 @@ struct Failed {
 
 impl Predecessor {
     /// Puts a call of `context` behind those on `stream`. An error if one of those has failed.
-    pub fn follow(
-        context: &Arc<RankContext>,
-        stream: &Mutex<Predecessors>,
-        capture: u64,
-    ) -> Result<()> {
-        let earlier = lock(stream);
-        let mut earlier = earlier.0.iter().filter(|calls| calls.capture == capture);
+    #[inline]
+    pub fn follow(context: &Arc<RankContext>, stream: &Predecessors, capture: u64) -> Result<()> {
+        let Some(mut earlier) = stream.0.lock_if_filled() else { return Ok(()) };
+        earlier.retain(|calls| calls.matters());
+        let mut earlier = earlier.iter().filter(|calls| calls.capture == capture);
         earlier.try_for_each(|calls| calls.add_successor(context))
     }
 
     /// Takes in a call of `context` that has [followed](Self::follow) those before it.
-    pub fn new(context: &Arc<RankContext>, stream: &Mutex<Predecessors>, capture: u64) -> Self {
+    pub fn new(context: &Arc<RankContext>, stream: &Predecessors, capture: u64) -> Self {
         let calls = Arc::new(Calls {
             acknowledgement: context.acknowledgement.clone(),
             stream: std::ptr::from_ref(stream).addr(),
@@ -72,7 +70,7 @@ impl Predecessor {
             made: Instant::now(),
             state: Mutex::new(State::Unfinished(Vec::new())),
         });
-        lock(stream).add(calls.clone());
+        add(&mut stream.0.lock(), calls.clone());
         Self(calls)
     }
 
@@ -144,17 +142,18 @@ impl Calls {
 }
 
 /// The calls that a stream or an event stands behind, for as long as their failure would matter.
-#[derive(Clone, Debug, Default)]
-pub struct Predecessors(Vec<Arc<Calls>>);
+#[derive(Debug, Default)]
+pub struct Predecessors(SparseMutex<Vec<Arc<Calls>>>);
 
 impl Predecessors {
     /// The list of one of the vendor's streams. One that `is_new` may have a destroyed one's address.
-    pub(crate) fn of_stream(device: &dyn Device, native: usize, is_new: bool) -> Arc<Mutex<Self>> {
+    pub(crate) fn of_stream(device: &dyn Device, native: usize, is_new: bool) -> Arc<Self> {
         let (key, mut lists) = ((device.info().uuid, native), lock_global(&LISTS));
         // A list that is locked is in use, or else is a parent process's.
-        let is_spent = |list: &Arc<Mutex<Self>>| {
+        let is_spent = |list: &Arc<Self>| {
             let is_idle = |calls: &Arc<Calls>| Arc::strong_count(calls) == 1 && !calls.matters();
-            Arc::strong_count(list) == 1 && list.try_lock().is_ok_and(|it| it.0.iter().all(is_idle))
+            Arc::strong_count(list) == 1
+                && list.0.try_lock().is_some_and(|it| it.iter().all(is_idle))
         };
         lists.retain(|(known, list)| !(is_spent(list) || is_new && *known == key));
         if let Some((_, list)) = lists.iter().find(|(known, _)| *known == key) {
@@ -166,42 +165,61 @@ impl Predecessors {
     }
 
     /// Takes in that it now stands behind those too.
-    pub fn add_all(&mut self, other: Self) {
-        other.0.into_iter().for_each(|calls| self.add(calls));
+    pub fn add_all(&self, other: &Self) {
+        other.0.get().into_iter().for_each(|calls| add(&mut self.0.lock(), calls));
     }
 
-    /// A communicator's calls fail if its earlier ones on that stream do, and so stand for those.
-    fn add(&mut self, calls: Arc<Calls>) {
-        let series = |it: &Calls| (Arc::as_ptr(&it.acknowledgement), it.stream, it.capture == 0);
-        self.0.retain(|known| known.matters());
-        match self.0.iter_mut().find(|known| series(known) == series(&calls)) {
-            Some(known) if known.made > calls.made => {}
-            Some(known) => *known = calls,
-            None => self.0.push(calls),
-        }
-    }
-
-    fn queued(&self) -> impl Iterator<Item = &Arc<Calls>> {
-        self.0.iter().filter(|calls| calls.capture == 0)
+    /// Takes in that it now stands behind only those.
+    #[inline]
+    pub fn replace(&self, other: &Self) {
+        self.0.set(other.0.get());
     }
 
     /// Gives the error of a call that has failed without the program's knowledge.
+    #[inline]
     pub fn report(&self) -> Result<()> {
-        self.queued().try_for_each(|calls| match &*lock(&calls.state) {
-            State::Failed(failed) if !failed.acknowledgement.is_given() => {
-                failed.acknowledgement.give();
-                Err(failed.error.clone())
-            }
-            _ => Ok(()),
-        })
+        self.0.lock_if_filled().map_or(Ok(()), |mut list| report(&mut list))
     }
 
-    /// The program has been given an error that stands for all the failures so far.
-    pub fn settle_failures(&self) {
-        for mut state in self.queued().map(|calls| lock(&calls.state)) {
-            if let State::Failed(_) = *state {
-                *state = State::Settled;
-            }
+    /// As [`report`](Self::report), after `outcome`. An error stands for all the failures so far.
+    #[inline]
+    pub fn conclude<T>(&self, outcome: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(mut list) = self.0.lock_if_filled() else { return outcome() };
+        let outcome = outcome().and_then(|value| report(&mut list).map(|()| value));
+        outcome.inspect_err(|_| settle_failures(&list))
+    }
+}
+
+/// A communicator's calls fail if its earlier ones on that stream do, and so stand for those.
+fn add(list: &mut Vec<Arc<Calls>>, calls: Arc<Calls>) {
+    let series = |it: &Calls| (Arc::as_ptr(&it.acknowledgement), it.stream, it.capture == 0);
+    list.retain(|known| known.matters());
+    match list.iter_mut().find(|known| series(known) == series(&calls)) {
+        Some(known) if known.made > calls.made => {}
+        Some(known) => *known = calls,
+        None => list.push(calls),
+    }
+}
+
+fn queued(list: &[Arc<Calls>]) -> impl Iterator<Item = &Arc<Calls>> {
+    list.iter().filter(|calls| calls.capture == 0)
+}
+
+fn report(list: &mut Vec<Arc<Calls>>) -> Result<()> {
+    list.retain(|known| known.matters());
+    queued(list).try_for_each(|calls| match &*lock(&calls.state) {
+        State::Failed(failed) if !failed.acknowledgement.is_given() => {
+            failed.acknowledgement.give();
+            Err(failed.error.clone())
+        }
+        _ => Ok(()),
+    })
+}
+
+fn settle_failures(list: &[Arc<Calls>]) {
+    for mut state in queued(list).map(|calls| lock(&calls.state)) {
+        if let State::Failed(_) = *state {
+            *state = State::Settled;
         }
     }
 }
