@@ -9,6 +9,7 @@ use anyccl_plan::{Algorithm, Collective};
 use anyccl_transport::Fingerprint;
 
 use crate::call::ReduceOp;
+use crate::context::device_failure;
 use crate::log::{self, Level};
 use crate::select::{HANDED_OVER, MOST_PLANS};
 use crate::{Error, Fault, RankContext};
@@ -34,21 +35,24 @@ impl CallId {
     /// Fails the communicator for what this call has found, and gives the first cause.
     #[cold]
     pub fn fail(self, context: &RankContext, fault: &Fault) -> Error {
+        context.fail(self.suspicion(context, fault))
+    }
+
+    #[cold]
+    pub(crate) fn suspicion(self, context: &RankContext, fault: &Fault) -> Suspicion {
         match *fault {
-            Fault::Link(peer, ref error) => {
-                context.fail(Failure::of_loss(peer, error.clone(), self))
-            }
+            Fault::Link(peer, ref error) => Failure::of_loss(peer, error.clone(), self).into(),
             Fault::Mismatch { peer, ref ours, ref theirs } => {
-                context.fail(self.mismatch([context.rank as u32, peer], ours, theirs))
+                self.mismatch([context.rank as u32, peer], ours, theirs)
             }
             Fault::Unanswered(peer) => {
                 let timeout = context.endpoint.timeout();
                 let problem = format!(
                     "rank {peer} does not answer: stopped, or cut off; {self} has waited for {timeout:?}"
                 );
-                context.fail(FailureKind::Timeout.because(problem).blaming([peer]))
+                FailureKind::Timeout.because(problem).blaming([peer]).into()
             }
-            Fault::Device(ref error) => context.lose_device(self, error),
+            Fault::Device(ref error) => device_failure(self, error).into(),
         }
     }
 

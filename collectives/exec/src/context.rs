@@ -240,7 +240,7 @@ impl RankContext {
     /// Fails the communicator, since its device has in this call.
     #[cold]
     pub fn lose_device(&self, call: impl Display, error: &anyccl_hal::Error) -> Error {
-        self.fail(FailureKind::System.because(format!("the device failed in {call}: {error}")))
+        self.fail(device_failure(call, error))
     }
 
     /// Fails the communicator, since its later calls would wait for this one for good.
@@ -303,4 +303,8 @@ impl RankContext {
     pub fn registered_piece(&self, id: std::num::NonZeroU64) -> Option<Arc<PeerPiece>> {
         self.resources.peer_piece(id)
     }
+}
+
+pub(crate) fn device_failure(call: impl Display, error: &anyccl_hal::Error) -> Failure {
+    FailureKind::System.because(format!("the device failed in {call}: {error}"))
 }

@@ -135,7 +135,9 @@ unsafe fn run(
 /// As for [`submit`].
 unsafe fn start(requests: &[Request<'_>], on_end: Option<OnEnd>) -> Result<Result<()>> {
     // A thread that cannot start is better found out before any call is made.
-    let engine = requests[0].progress.engine()?;
+    // A CPU rank's thread may be shared, and so must not wait for a driver.
+    let owner = requests.iter().find(|request| !request.context.is_cpu).unwrap_or(&requests[0]);
+    let engine = owner.progress.engine()?;
     let locks = Locks::new(requests, false);
     let bytes = requests.iter().map(|it| it.extents.send_bytes.max(it.extents.recv_bytes));
     let is_eager = requests.iter().all(Request::is_on_cpu)

@@ -257,3 +257,32 @@ fn a_callback_may_drain_its_failed_communicator() {
     peer.abort();
     assert_eq!([(); 2].map(|()| end.recv_timeout(Duration::from_secs(30))), [Ok(true); 2]);
 }
+
+/// A disagreement is diagnosed only after a wait for the third rank, which never makes the call.
+#[test]
+fn splits_go_on_while_one_that_shares_their_thread_is_diagnosed() {
+    let sum = |count| Call::all_reduce(vec![1u32; count], ReduceOp::Sum);
+    let overtakes = || {
+        let outcomes = on_ranks(&config(), 3, |world| {
+            let color = (world.rank() < 2).then_some(0);
+            let pairs: Vec<_> = (0..16).filter_map(|_| world.split(color, 0).unwrap()).collect();
+            let all = world.split(Some(0), 0).unwrap().unwrap();
+            let use_pairs =
+                || pairs.iter().for_each(|it| drop(it.start(sum(1 << 19)).wait().unwrap()));
+            use_pairs();
+            let has_overtaken = color.is_none() || {
+                let odd = all.start(sum(1 + world.rank()));
+                std::thread::sleep(Duration::from_millis(100));
+                use_pairs();
+                let has_overtaken = !odd.is_done();
+                assert!(odd.wait().is_err());
+                has_overtaken
+            };
+            world.barrier().unwrap();
+            has_overtaken
+        });
+        outcomes.into_iter().all(|has_overtaken| has_overtaken)
+    };
+    // On a busy machine the healthy calls may outlast the diagnosis.
+    assert!((0..5).any(|_| overtakes()));
+}

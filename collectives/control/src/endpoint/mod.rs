@@ -315,11 +315,21 @@ impl Endpoint {
     /// the trouble is this rank's own, the ranks are asked where they are.
     pub fn fail(&self, suspicion: Suspicion) -> Failure {
         let failure = suspicion.failure.clone();
-        match failure.guilty.is_empty() {
+        self.raise(suspicion);
+        self.failure_of_call().unwrap_or(failure)
+    }
+
+    /// The same, with no wait for the cause.
+    pub fn raise(&self, suspicion: Suspicion) {
+        match suspicion.failure.guilty.is_empty() {
             true => self.comm.fail(suspicion.failure),
             false => self.comm.suspect(suspicion, Vec::new()),
         }
-        self.failure_of_call().unwrap_or(failure)
+    }
+
+    /// Whether asking for [the failure](Self::failure) would now wait for the other ranks.
+    pub fn is_diagnosing(&self) -> bool {
+        self.comm.status.is_settling(ROOT_CAUSE_WITHIN)
     }
 
     /// The first failure, for another communicator to [inherit](Self::inherit).

@@ -29,6 +29,7 @@ pub struct Status {
 #[derive(Debug, Default)]
 struct State {
     suspicion: Option<Suspicion>,
+    suspected_at: Option<Instant>,
     root_cause: Option<Failure>,
     /// Until when the peers may still be being told.
     announcing_until: Option<Instant>,
@@ -68,7 +69,7 @@ impl Status {
         let mut state = lock(&self.state);
         let is_first = state.suspicion.is_none() && state.root_cause.is_none();
         if is_first {
-            state.suspicion = Some(suspicion);
+            (state.suspicion, state.suspected_at) = (Some(suspicion), Some(Instant::now()));
         }
         self.raise();
         is_first
@@ -108,6 +109,15 @@ impl Status {
     pub fn mark_announced(&self) {
         lock(&self.state).announcing_until = None;
         self.changed.notify_all();
+    }
+
+    /// Whether the root cause is being announced, or has been sought for less than `time_limit`.
+    pub fn is_settling(&self, time_limit: Duration) -> bool {
+        let state = lock(&self.state);
+        match state.root_cause {
+            Some(_) => state.announcing_until.is_some_and(|until| Instant::now() < until),
+            None => state.suspected_at.is_some_and(|since| since.elapsed() < time_limit),
+        }
     }
 
     /// Says whether there is a root cause, or no need of one, within `time_limit`.

@@ -12,7 +12,8 @@ const FIRST_REST: u32 = 16;
 const LONGEST_REST: u32 = 512;
 /// The calls of each way in a trial. The caches take several to settle after a change of way.
 const TURN: u32 = 8;
-/// Cross-memory attach has its turn second, and gives it up if it costs this much more after so many calls.
+/// Cross-memory attach has its turn second. Unless it won the last trial, it gives up if it costs this much
+/// more after so many calls.
 const LOSING: (f32, u32) = (1.25, 2);
 /// Cross-memory attach is taken to cost this much more, since the program must get its buffer's lines
 /// back from the reader's cache before it writes there.
@@ -21,7 +22,7 @@ const HANDICAP: f32 = 1.15;
 const CACHED_BYTES: usize = 1 << 20;
 
 /// The trials of one collective at one power of two of the size. When they come depends only on the
-/// number of calls, so all ranks try each way together.
+/// number of calls, so all ranks start each turn together.
 struct Trials {
     cma_has_won: bool,
     /// Counts down through a rest and then a trial.
@@ -42,7 +43,7 @@ impl Trials {
 
     fn is_cma_losing(&self) -> bool {
         let ([copying, cma], (factor, calls)) = (self.costs, LOSING);
-        self.left <= TURN - calls && cma > factor * copying
+        !self.cma_has_won && self.left <= TURN - calls && cma > factor * copying
     }
 
     fn is_timed(&self) -> bool {

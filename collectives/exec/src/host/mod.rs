@@ -192,7 +192,7 @@ impl Task for HostTask {
 
     fn poll(&mut self, watch: &mut Watch) -> Poll<Result<()>> {
         // SAFETY: whoever submitted the call vouched for it.
-        unsafe { self.running.poll(&self.context, &self.call, watch) }
+        unsafe { self.running.poll_without_blocking(&self.context, &self.call, watch) }
     }
 
     fn abort(&mut self, _: &Watch) -> bool {

@@ -8,7 +8,7 @@ use anyccl_transport::{Fingerprint, Watch};
 use super::queue::HostQueue;
 use crate::call::{Call, Extents};
 use crate::queued_call::QueuedCall;
-use crate::{Fault, OpQueue, RankContext, Result};
+use crate::{Error, Fault, OpQueue, RankContext, Result};
 
 /// # Safety
 ///
@@ -74,6 +74,34 @@ impl Running {
             return Poll::Ready(Err(self.queued.fail(context, &fault)));
         }
         context.status()?;
+        Poll::Pending
+    }
+
+    /// The same, for a thread that has other communicators' calls to poll meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// As for [`poll`](Self::poll).
+    pub unsafe fn poll_without_blocking(
+        &mut self,
+        context: &RankContext,
+        call: &Call<'_>,
+        watch: &mut Watch,
+    ) -> Poll<Result<()>> {
+        // SAFETY: the caller's promise.
+        if unsafe { self.poll_eagerly(context, call, watch) }.is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        Error::check_not_forked(context.origin)?;
+        if let Some(fault) = self.fault.take() {
+            context.endpoint.raise(self.queued.id.suspicion(context, &fault));
+        }
+        if context.endpoint.has_failed() {
+            watch.poll_on_timer();
+            if !context.endpoint.is_diagnosing() {
+                context.status()?;
+            }
+        }
         Poll::Pending
     }
 
