@@ -6,7 +6,10 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::{DataType, Error, HostKernels, PeerLink, Reduction, Result, RoundLaunch, RoundStep};
+use crate::{
+    DataType, Error, HostKernels, PeerLink, QuantizedCopy, Reduction, Result, RoundLaunch,
+    RoundStep,
+};
 
 /// One vendor's devices.
 pub trait Backend: Send + Sync {
@@ -462,6 +465,31 @@ pub unsafe trait Device: Send + Sync {
         count: usize,
         stream: StreamHandle,
     ) -> Result<()>;
+
+    /// Whether it can [quantize](Self::quantize) the floats that it can reduce. If not, the CPU does. The
+    /// plug-in table has no entry for this or the next.
+    #[doc(hidden)]
+    fn can_quantize(&self) -> bool {
+        false
+    }
+
+    /// Quantizes `count` elements of `source`, unless they are already, and writes them to every destination.
+    ///
+    /// # Safety
+    ///
+    /// See [the trait](Self). There is at least one element and one destination, and the ends are as
+    /// `copy` says.
+    #[doc(hidden)]
+    unsafe fn quantize(
+        &self,
+        _copy: &QuantizedCopy,
+        _source: *const u8,
+        _destinations: &[*mut u8],
+        _count: usize,
+        _stream: StreamHandle,
+    ) -> Result<()> {
+        lacks("quantize")
+    }
 
     /// Stores `value` to `counter`. Whoever sees it also sees the stream's earlier writes.
     ///

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::Reduction;
+use crate::{QuantizedCopy, Reduction};
 
 /// A file that is mapped whole, so that another process's kernels can read the same bytes. This
 /// only names it, so that threads share no count of references.
@@ -70,6 +70,20 @@ pub unsafe trait HostKernels: Send + Sync {
         &self,
         reduction: &Reduction,
         sources: &[*const u8],
+        sinks: &[Sink],
+        count: usize,
+    );
+
+    /// Quantizes `count` elements of `source`, unless they are already, and writes them to every sink.
+    ///
+    /// # Safety
+    ///
+    /// Every range is valid and as `copy` says, and nothing else writes the source or touches a sink
+    /// meanwhile.
+    unsafe fn quantize(
+        &self,
+        copy: &QuantizedCopy,
+        source: *const u8,
         sinks: &[Sink],
         count: usize,
     );

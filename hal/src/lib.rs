@@ -18,6 +18,7 @@ mod kernels;
 mod keyword;
 mod peer_link;
 pub mod plugin;
+mod quantization;
 mod rounds;
 mod select;
 
@@ -34,6 +35,9 @@ pub use kernels::{HostKernels, SharedFile, Sink};
 pub use keyword::{Keyword, UnknownKeyword};
 #[doc(hidden)]
 pub use peer_link::{Interconnect, PeerLink};
+pub use quantization::Compression;
+#[doc(hidden)]
+pub use quantization::{Quantization, QuantizedCopy};
 #[doc(hidden)]
 pub use rounds::{RoundLaunch, RoundStep};
 #[doc(hidden)]

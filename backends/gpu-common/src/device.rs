@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use anyccl_hal::{
     Device, DeviceInfo, EventHandle, ExportedMemory, KernelPlans, Location, MemoryKind, PeerLink,
-    Reduction, Result, RunHandle, StreamHandle,
+    QuantizedCopy, Reduction, Result, RunHandle, StreamHandle,
 };
 use anyccl_kernels::KERNEL_PLAN_FORMAT;
 
@@ -229,6 +229,24 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         queue.check_not_aborted()?;
         // SAFETY: as promised.
         unsafe { self.resources.reduce(reduction, sources, destinations, count, &queue) }
+    }
+
+    fn can_quantize(&self) -> bool {
+        true
+    }
+
+    unsafe fn quantize(
+        &self,
+        copy: &QuantizedCopy,
+        source: *const u8,
+        destinations: &[*mut u8],
+        count: usize,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let queue = self.resources.streams.queue(stream)?;
+        queue.check_not_aborted()?;
+        // SAFETY: as promised.
+        unsafe { self.resources.quantize(copy, source, destinations, count, &queue) }
     }
 
     unsafe fn signal(&self, counter: *mut u32, value: u32, stream: StreamHandle) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_void};
 use std::num::NonZeroU32;
 
 use anyccl_hal::{DataType, Keyword, StreamHandle};
-use anyccl_kernels::{ExecutorLaunch, GROUP_SIZE, Launch, entry};
+use anyccl_kernels::{ExecutorLaunch, GROUP_SIZE, Launch, QUANTIZE_ENTRY, entry};
 
 use crate::context::Context;
 use crate::driver::{Address, Driver, FunctionHandle, Module};
@@ -15,7 +15,8 @@ use crate::failure::Outcome;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 pub struct Kernels {
-    reductions: HashMap<DataType, FunctionHandle>,
+    pub reductions: HashMap<DataType, FunctionHandle>,
+    pub quantize: FunctionHandle,
     executor: FunctionHandle,
     /// Calls work without it, so its failure waits until it is needed.
     pub trap: Outcome<FunctionHandle>,
@@ -27,11 +28,12 @@ impl Kernels {
     /// Loads every kernel now, because loading one at its first launch may wait for other streams.
     pub fn load<D: Driver>(context: &Context<D>) -> Outcome<Self> {
         let executor = load(context, Module::Executor, [c"run_kernel_plans"])?[0];
-        let names = DataType::ALL.iter().map(|&it| entry(it));
+        let names = DataType::ALL.iter().map(|&it| entry(it)).chain([QUANTIZE_ENTRY]);
         let reductions = load(context, Module::Reductions, names)?;
         let wait = D::WAITS_IN_KERNEL.then(|| load(context, Module::Wait, [c"wait_for_counter"]));
         let groups = context.multiprocessors.saturating_mul(BLOCKS_PER_MULTIPROCESSOR);
         Ok(Self {
+            quantize: reductions[DataType::ALL.len()],
             reductions: DataType::ALL.iter().copied().zip(reductions).collect(),
             executor,
             trap: load(context, Module::Trap, [c"fail_context"]).map(|functions| functions[0]),
@@ -42,16 +44,16 @@ impl Kernels {
 
     /// # Safety
     ///
-    /// Their context is current, `stream` is one of its own, and the launch is valid for `data_type`.
+    /// Their context is current, `stream` is one of its own, and the launch is valid for `function`.
     pub unsafe fn launch(
         &self,
         driver: &impl Driver,
-        data_type: DataType,
+        function: FunctionHandle,
         Launch { arguments, groups }: Launch,
         stream: StreamHandle,
     ) -> Outcome {
         // SAFETY: as promised.
-        unsafe { launch(driver, self.reductions[&data_type], groups, arguments, stream) }
+        unsafe { launch(driver, function, groups, arguments, stream) }
     }
 
     /// # Safety

@@ -4,10 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::ptr::null;
 use std::sync::Arc;
 
-use anyccl_hal::{Error, Reduction, Result, StreamHandle};
+use anyccl_hal::{Error, QuantizedCopy, Reduction, Result, StreamHandle};
 use anyccl_kernels::{Launch, table_entries};
 
-use crate::driver::{Address, Driver, Residence};
+use crate::driver::{Address, Driver, FunctionHandle, Residence};
 use crate::queue::{Pending, Queue};
 use crate::resources::Resources;
 
@@ -43,16 +43,48 @@ impl<D: Driver> Resources<D> {
         if count == 0 {
             return Ok(());
         }
-        let Self { context, kernels, .. } = self;
-        let (data_type, stream) = (reduction.data_type, queue.native);
+        let (function, groups) =
+            (self.kernels.reductions[&reduction.data_type], self.kernels.max_groups);
         let with_table =
-            |table| Launch::new(reduction, sources, destinations, count, table, kernels.max_groups);
-        let entries: Vec<u64> = table_entries(sources, destinations).collect();
+            |table| Launch::new(reduction, sources, destinations, count, table, groups);
+        // SAFETY: as promised.
+        unsafe { self.launch(function, with_table, table_entries(sources, destinations), queue) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`anyccl_hal::Device::quantize`].
+    pub unsafe fn quantize(
+        &'static self,
+        copy: &QuantizedCopy,
+        source: *const u8,
+        destinations: &[*mut u8],
+        count: usize,
+        queue: &Arc<Queue<D>>,
+    ) -> Result<()> {
+        let (function, groups) = (self.kernels.quantize, self.kernels.max_groups);
+        let with_table = |table| Launch::quantize(copy, source, destinations, count, table, groups);
+        // SAFETY: as promised.
+        unsafe { self.launch(function, with_table, table_entries(&[], destinations), queue) }
+    }
+
+    /// # Safety
+    ///
+    /// The launch is valid for `function`, given a table with these entries.
+    unsafe fn launch(
+        &'static self,
+        function: FunctionHandle,
+        with_table: impl Fn(*const u64) -> Launch,
+        entries: impl Iterator<Item = u64>,
+        queue: &Arc<Queue<D>>,
+    ) -> Result<()> {
+        let (Self { context, kernels, .. }, stream) = (self, queue.native);
+        let entries: Vec<u64> = entries.collect();
         if entries.is_empty() {
             let launch = with_table(null());
             // SAFETY: as promised.
             return Ok(
-                context.within(|it| unsafe { kernels.launch(it, data_type, launch, stream) })?
+                context.within(|it| unsafe { kernels.launch(it, function, launch, stream) })?
             );
         }
 
@@ -67,7 +99,7 @@ impl<D: Driver> Resources<D> {
         // SAFETY: as promised, and the queue keeps the buffers.
         queue.submit(&self.pinned, Pending::Table { _buffers: buffers }, |driver| unsafe {
             driver.copy(table as Address, staged as Address, bytes, stream)?;
-            kernels.launch(driver, data_type, with_table(table), stream)
+            kernels.launch(driver, function, with_table(table), stream)
         })
     }
 

@@ -13,3 +13,7 @@
     }
 
 #include "types.h"
+
+#ifdef COMMON_TYPES
+#include "quantize.h"
+#endif

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use anyccl_hal::{Finish, Reduction};
+use anyccl_hal::{DataType, Finish, QuantizedCopy, Reduction};
 
 /// How many sources, and how many destinations, have an argument of their own.
 pub const DIRECT_BUFFERS: usize = 8;
@@ -52,16 +52,64 @@ impl Launch {
         table: *const u64,
         max_groups: NonZeroU32,
     ) -> Self {
-        assert!(
-            !table.is_null() || sources.len().max(destinations.len()) <= DIRECT_BUFFERS,
-            "more than {DIRECT_BUFFERS} sources or destinations need a table"
-        );
         let addresses =
             sources.iter().map(|it| it.addr()).chain(destinations.iter().map(|it| it.addr()));
         let Split { head, vectors, items } =
             Split::new(addresses, count, reduction.data_type.size());
         let (finish, operand) = finish_code(reduction.finish);
+        let operator = reduction.operator as u64;
+        let numbers = [count as u64, head as u64, vectors as u64, operator, finish, operand];
+        Self::of(sources, destinations, table, numbers, items.min(max_threads(max_groups)))
+    }
 
+    /// The same for [`Device::quantize`](anyccl_hal::Device::quantize) and the
+    /// [`QUANTIZE_ENTRY`](crate::QUANTIZE_ENTRY). `source/quantize.h` is the other side.
+    ///
+    /// # Panics
+    ///
+    /// As [`new`](Self::new) does.
+    pub fn quantize(
+        &QuantizedCopy { quantization, is_source_plain, plain_destinations }: &QuantizedCopy,
+        source: *const u8,
+        destinations: &[*mut u8],
+        count: usize,
+        table: *const u64,
+        max_groups: NonZeroU32,
+    ) -> Self {
+        const PER_THREAD: usize = 8;
+        let plain = destinations[..plain_destinations].iter().map(|it| it.addr());
+        let mut plain = plain.chain(is_source_plain.then_some(source.addr()));
+        let is_aligned = plain.all(|address| address.is_multiple_of(VECTOR_BYTES));
+        let data_type = match quantization.data_type() {
+            DataType::F32 => 0,
+            DataType::F16 => 1,
+            _ => 2,
+        };
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let numbers = [
+            count as u64,
+            plain_destinations as u64,
+            if is_aligned { (count / PER_THREAD) as u64 } else { 0 },
+            is_source_plain.into(),
+            pair(data_type, quantization.mantissa_bits()),
+            pair(quantization.most_steps().to_bits(), quantization.largest().to_bits()),
+        ];
+        let threads = count.div_ceil(PER_THREAD).min(max_threads(max_groups));
+        Self::of(&[source], destinations, table, numbers, threads)
+    }
+
+    /// `numbers` are the arguments that follow the counts of the buffers.
+    fn of(
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        table: *const u64,
+        numbers: [u64; 6],
+        threads: usize,
+    ) -> Self {
+        assert!(
+            !table.is_null() || sources.len().max(destinations.len()) <= DIRECT_BUFFERS,
+            "more than {DIRECT_BUFFERS} sources or destinations need a table"
+        );
         let mut arguments = [0; ARGUMENTS];
         // Spare arguments repeat the first, so that a driver that checks pointers accepts them.
         for index in 0..DIRECT_BUFFERS {
@@ -69,19 +117,10 @@ impl Launch {
             arguments[DIRECT_BUFFERS + index] =
                 *destinations.get(index).unwrap_or(&destinations[0]) as u64;
         }
-        arguments[2 * DIRECT_BUFFERS..].copy_from_slice(&[
-            table as u64,
-            sources.len() as u64,
-            destinations.len() as u64,
-            count as u64,
-            head as u64,
-            vectors as u64,
-            reduction.operator as u64,
-            finish,
-            operand,
-        ]);
-        let groups = items.div_ceil(GROUP_SIZE as usize);
-        Self { arguments, groups: groups.clamp(1, max_groups.get() as usize) as u32 }
+        let (counts, rest) = arguments[2 * DIRECT_BUFFERS..].split_at_mut(3);
+        counts.copy_from_slice(&[table as u64, sources.len() as u64, destinations.len() as u64]);
+        rest.copy_from_slice(&numbers);
+        Self { arguments, groups: threads.div_ceil(GROUP_SIZE as usize).max(1) as u32 }
     }
 
     /// The arguments with null for each spare source and destination, which no kernel follows.
@@ -93,6 +132,10 @@ impl Launch {
         }
         arguments
     }
+}
+
+fn max_threads(max_groups: NonZeroU32) -> usize {
+    max_groups.get() as usize * GROUP_SIZE as usize
 }
 
 /// How a fold's elements divide into single ones and aligned vectors.

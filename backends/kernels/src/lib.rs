@@ -93,6 +93,10 @@ impl SpirvModule {
 #[repr(C, align(4))]
 struct Words<Bytes: ?Sized>(Bytes);
 
+/// The name of the kernel that does every quantized copy. It has a reduction's arguments, and lies beside
+/// that of `f32`.
+pub const QUANTIZE_ENTRY: &CStr = c"quantize";
+
 /// The name of the kernel that does every reduction of `data_type`.
 pub const fn entry(data_type: DataType) -> &'static CStr {
     match data_type {

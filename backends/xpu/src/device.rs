@@ -9,17 +9,18 @@ use std::time::Duration;
 
 use anyccl_hal::{
     DataType, Device, DeviceInfo, Error, EventHandle, ExportedMemory, Finish, Location, MemoryKind,
-    Operator, Reduction, Result, RoundLaunch, RoundStep, StreamHandle,
+    Operator, QuantizedCopy, Reduction, Result, RoundLaunch, RoundStep, StreamHandle,
 };
 use anyccl_kernels::{Launch, groups_in_row, table_entries};
 use anyccl_os::lock;
 use level_zero_sys::{ze_command_list_handle_t, ze_event_handle_t};
 
+use crate::call::Outcome;
 use crate::context::Context;
 use crate::event::SharedEvent;
 use crate::gpu::{Gpu, NAME};
 use crate::intel::MemoryCommands;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernel, Kernels};
 use crate::pool::Pooled;
 use crate::proof::prove_mapping;
 use crate::stream::{Append, Count, Step, Streams, Work, barrier};
@@ -87,7 +88,7 @@ impl XpuDevice {
     /// The launch's addresses are valid until the work has run. Some may be in `table`.
     unsafe fn launch(
         &self,
-        data_type: DataType,
+        take: impl Fn(&Kernels, bool) -> Outcome<Pooled<Kernel>> + Send + 'static,
         launch: Launch,
         table: Option<Pooled<Table>>,
     ) -> Work {
@@ -95,7 +96,7 @@ impl XpuDevice {
         // SAFETY: the caller vouches for the addresses, and `Work::Command` for the list. The kernel is
         // this thread's alone.
         Work::Command(Box::new(move |list| unsafe {
-            kernels.take(data_type, table.is_some())?.launch(&launch, list)
+            take(&kernels, table.is_some())?.launch(&launch, list)
         }))
     }
 
@@ -156,8 +157,9 @@ impl XpuDevice {
         let copy = copy(DataType::U32);
         let (from, to) = ([value.as_ptr().cast()], [count.address().cast()]);
         let launch = Launch::new(&copy, &from, &to, 1, ptr::null(), self.gpu.max_groups);
+        let take = move |kernels: &Kernels, indirect| kernels.take(copy.data_type, indirect);
         // SAFETY: the caller vouches for the counter, and the work keeps the value.
-        let launch = unsafe { self.launch(copy.data_type, launch, Some(value)) };
+        let launch = unsafe { self.launch(take, launch, Some(value)) };
         self.streams.enqueue_store(stream, launch)
     }
 }
@@ -345,8 +347,32 @@ unsafe impl Device for XpuDevice {
         let address = table.as_ref().map_or(ptr::null(), |table| table.as_ptr());
         let launch =
             Launch::new(reduction, sources, destinations, count, address, self.gpu.max_groups);
+        let data_type = reduction.data_type;
+        let take = move |kernels: &Kernels, indirect| kernels.take(data_type, indirect);
         // SAFETY: the caller vouches for the addresses.
-        self.enqueue(stream, unsafe { self.launch(reduction.data_type, launch, table) })
+        self.enqueue(stream, unsafe { self.launch(take, launch, table) })
+    }
+
+    fn can_quantize(&self) -> bool {
+        true
+    }
+
+    unsafe fn quantize(
+        &self,
+        copy: &QuantizedCopy,
+        source: *const u8,
+        destinations: &[*mut u8],
+        count: usize,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        self.kernels.check(copy.quantization.data_type())?;
+        let entries: Vec<_> = table_entries(&[], destinations).collect();
+        let table = (!entries.is_empty()).then(|| self.table(&entries)).transpose()?;
+        let address = table.as_ref().map_or(ptr::null(), |table| table.as_ptr());
+        let launch =
+            Launch::quantize(copy, source, destinations, count, address, self.gpu.max_groups);
+        // SAFETY: the caller vouches for the addresses.
+        self.enqueue(stream, unsafe { self.launch(Kernels::take_for_quantizing, launch, table) })
     }
 
     fn has_round_kernels(&self) -> bool {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use anyccl_hal::{DataType, Error, Result};
 use anyccl_kernels::{
-    ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, ROUND_GROUP_SIZE, SpirvModule, entry,
-    round_entry,
+    ARGUMENTS, GROUP_SIZE, Launch, POINTER_ARGUMENTS, QUANTIZE_ENTRY, ROUND_GROUP_SIZE,
+    SpirvModule, entry, round_entry,
 };
 use level_zero_sys::*;
 
@@ -58,7 +58,12 @@ impl Kernels {
     /// For a type that has been [checked](Self::check). An `indirect` kernel may follow pointers in a
     /// table, which makes every launch dearer.
     pub fn take(&self, data_type: DataType, indirect: bool) -> Outcome<Pooled<Kernel>> {
-        self.take_of_kind(data_type, if indirect { Kind::IndirectFold } else { Kind::Fold })
+        self.take_of_kind(data_type, Kind::Fold { indirect })
+    }
+
+    /// The same for a quantized copy.
+    pub fn take_for_quantizing(&self, indirect: bool) -> Outcome<Pooled<Kernel>> {
+        self.take_of_kind(DataType::F32, Kind::Quantize { indirect })
     }
 
     /// The same for a round.
@@ -77,8 +82,8 @@ impl Kernels {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    Fold,
-    IndirectFold,
+    Fold { indirect: bool },
+    Quantize { indirect: bool },
     Round,
 }
 
@@ -151,8 +156,11 @@ pub struct Kernel {
 impl Kernel {
     fn new(module: &Arc<Module>, data_type: DataType, kind: Kind) -> Outcome<Self> {
         let api = module.api;
-        let name =
-            if kind == Kind::Round { round_entry(data_type) } else { entry(data_type).into() };
+        let (name, indirect) = match kind {
+            Kind::Fold { indirect } => (entry(data_type).into(), indirect),
+            Kind::Quantize { indirect } => (QUANTIZE_ENTRY.into(), indirect),
+            Kind::Round => (round_entry(data_type), true),
+        };
         let description = ze_kernel_desc_t { pKernelName: name.as_ptr(), ..Default::default() };
         // SAFETY: the module is live, and no other thread knows the kernel yet.
         unsafe {
@@ -167,7 +175,7 @@ impl Kernel {
             };
             let size = if kind == Kind::Round { ROUND_GROUP_SIZE } else { GROUP_SIZE };
             call!(api, zeKernelSetGroupSize(handle, size, 1, 1))?;
-            if kind != Kind::Fold {
+            if indirect {
                 call!(api, zeKernelSetIndirectAccess(handle, ANY_MEMORY))?;
             }
             Ok(kernel)

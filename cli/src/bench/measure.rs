@@ -88,6 +88,8 @@ struct Trial<'a> {
     /// The buffer that holds the input, and the element at which the input starts.
     input: (&'a Buffer<'a>, usize),
     output_start: usize,
+    /// Of the larger buffer.
+    bytes: usize,
     call: raw::Call<'a>,
     /// The other half of an exchange.
     receive: Option<raw::Call<'a>>,
@@ -122,7 +124,8 @@ impl<'a> Trial<'a> {
             receive.root = (rank + ranks - 1) % ranks;
             receive
         });
-        Self { bench, layout, values, input: (input, input_start), output_start, call, receive }
+        let (input, bytes) = ((input, input_start), case.bytes);
+        Self { bench, layout, values, input, output_start, bytes, call, receive }
     }
 
     /// Poisons the output and then writes the input, which in place covers some of it.
@@ -145,9 +148,11 @@ impl<'a> Trial<'a> {
             Some(graphs) => self.replay(&graphs.capture(|| self.submit(1))?, 1)?,
             None => repeat(1, 1, self.bench.stream, || self.submit(1))?,
         }
+        let tolerance = self.values.tolerance(self.bench.comm, self.call.collective, self.bytes);
         let mut wrong = [0];
         for segment in &self.layout.recv {
-            wrong[0] += self.bench.output.count_wrong(self.output_start, segment, &self.values)?;
+            let (start, tolerance) = (self.output_start, tolerance(segment.series));
+            wrong[0] += self.bench.output.count_beyond(start, segment, &self.values, tolerance)?;
         }
         self.bench.comm.all_reduce(&mut wrong, ReduceOp::Sum)?;
         Ok(wrong[0])
@@ -221,7 +226,7 @@ impl<'a> Trial<'a> {
 mod tests {
     use std::thread;
 
-    use anyccl::{Config, DataType};
+    use anyccl::{Compression, Config, DataType, UniqueId};
 
     use super::*;
     use crate::workload::values::Op;
@@ -233,6 +238,15 @@ mod tests {
         let (data_type, op) = (DataType::I32, Some(Op::Sum));
         let case =
             Case { operation, data_type, op, root: 0, count: 100, bytes: 400, algorithm: None };
+        wrong_among(Config::new().backend("host").connect_all(2).unwrap(), case, spoil)
+    }
+
+    fn wrong_among(
+        ranks: Vec<Communicator>,
+        case: Case,
+        spoil: fn(&mut raw::Call<'_>),
+    ) -> Vec<u64> {
+        let Case { operation, data_type, op, .. } = case;
         let check = move |comm: Communicator| {
             let stream = Stream::new(comm.device()).unwrap();
             let buffer = || Buffer::new(&stream, Memory::Host, case.bytes).unwrap();
@@ -247,9 +261,28 @@ mod tests {
             spoil(&mut trial.call);
             trial.check().unwrap()
         };
-        let ranks = Config::new().backend("host").connect_all(2).unwrap().into_iter();
-        let threads: Vec<_> = ranks.map(|comm| thread::spawn(move || check(comm))).collect();
+        let threads: Vec<_> =
+            ranks.into_iter().map(|comm| thread::spawn(move || check(comm))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_compressed_result_is_judged_by_the_bound() {
+        let operation = Operation::Collective(Collective::AllReduce);
+        let (data_type, op, count) = (DataType::F32, Some(Op::Sum), 1 << 16);
+        let case =
+            Case { operation, data_type, op, root: 0, count, bytes: 4 * count, algorithm: None };
+        let config = Config::new().backend("host").interfaces("lo").compress(Compression::Int8);
+        let id = config.unique_id().unwrap().to_bytes();
+        let join = |rank: usize| {
+            let config = config.clone().rank(rank, 2).host_id(rank.to_string());
+            config.rendezvous(UniqueId::from_bytes(&id).unwrap()).connect_async()
+        };
+        let ranks = [0, 1].map(join).map(|joining| joining.wait().unwrap());
+        // An average is half of the sum.
+        for wrong in wrong_among(ranks.into(), case, |call| call.op = ReduceOp::Avg) {
+            assert!(wrong > count as u64, "{wrong}");
+        }
     }
 
     #[test]

@@ -132,8 +132,14 @@ impl<'a> Player<'a> {
                         pass.times[ended][1] = outcome.map(|()| since_start(time))?;
                     }
                     if let Some((origin, values, parts)) = outputs.remove(&step) {
+                        let (call, comm) = self.call_at(step)?;
+                        let count = call.count.max(call.sends.iter().sum());
+                        let bytes = count as usize * call.data_type.size();
+                        let tolerance = values.tolerance(comm, call.collective, bytes);
                         for part in &parts {
-                            pass.wrong += self.buffer.count_wrong(origin, part, &values)?;
+                            let tolerance = tolerance(part.series);
+                            pass.wrong +=
+                                self.buffer.count_beyond(origin, part, &values, tolerance)?;
                         }
                     }
                 }

@@ -58,6 +58,17 @@ impl<'a> Buffer<'a> {
 
     /// Counts the elements whose bits are not those of the segment's values.
     pub fn count_wrong(&self, origin: usize, segment: &Segment, values: &Values) -> Result<u64> {
+        self.count_beyond(origin, segment, values, 0.0)
+    }
+
+    /// The same, leaving out those within a [tolerance](Values::tolerance).
+    pub fn count_beyond(
+        &self,
+        origin: usize,
+        segment: &Segment,
+        values: &Values,
+        tolerance: f64,
+    ) -> Result<u64> {
         let size = values.data_type.size();
         let expected = first_chunk(segment, values);
         let mut found = vec![0; expected.len()];
@@ -68,7 +79,9 @@ impl<'a> Buffer<'a> {
             unsafe { self.copy(found.as_mut_ptr(), start, bytes) }?;
             if found != expected {
                 let pairs = found.chunks(size).zip(expected.chunks(size));
-                wrong += pairs.filter(|(found, expected)| found != expected).count() as u64;
+                wrong += pairs
+                    .filter(|(one, other)| !values.are_alike(one, other, tolerance))
+                    .count() as u64;
             }
         }
         Ok(wrong)

@@ -3,7 +3,7 @@
 //! Integers are exact, so any values will do. Floats are chosen so that no partial result is rounded,
 //! even in 8 bits. Nothing here uses the library's kernels.
 
-use anyccl::{DataType, ReduceOp};
+use anyccl::{Collective, Communicator, DataType, ReduceOp};
 pub use anyccl_conformance::Op;
 use anyccl_conformance::float;
 
@@ -40,7 +40,7 @@ impl Values {
         let size = self.data_type.size();
         let mut bytes = Vec::with_capacity(count * size);
         for index in 0..count.min(PERIOD) {
-            let element = mix((series.part * PERIOD + index) as u64);
+            let element = element_at(series, index);
             bytes.extend_from_slice(&self.bits(series.origin, element).to_le_bytes()[..size]);
         }
         while bytes.len() < count * size {
@@ -56,6 +56,38 @@ impl Values {
             false => factor(rank) as u64,
         };
         self.op.unwrap_or(Op::Sum).argument(self.data_type, factor)
+    }
+
+    /// How far compression may take an element of `series` from its value, in a call whose larger buffer
+    /// has `bytes`. It is 0 if the call is not compressed.
+    pub fn tolerance(
+        &self,
+        comm: &Communicator,
+        collective: Collective,
+        bytes: usize,
+    ) -> impl Fn(Series) -> f64 {
+        let share = comm.compression_error(collective, bytes, (self.data_type, self.reduce_op(0)));
+        move |series| {
+            let Some(op) = self.op.filter(|_| share > 0.0) else { return 0.0 };
+            let weight = match op {
+                Op::Avg => 1.0 / self.ranks as f64,
+                Op::PreMulSum => factor(0).into(),
+                _ => 1.0,
+            };
+            let largest = |rank| {
+                let elements = (0..PERIOD).map(|index| element_at(series, index));
+                elements.map(|it| self.float_input(op, rank, it).abs()).fold(0.0, f64::max)
+            };
+            // Quantized sums may be too large to be exact.
+            let rounding = 0.5f64.powi(float::mantissa_bits(self.data_type) as i32 - 1);
+            (share + rounding) * weight * (0..self.ranks).map(largest).sum::<f64>()
+        }
+    }
+
+    /// Whether two elements have the same bits, or are floats that are `tolerance` apart at most.
+    pub fn are_alike(&self, one: &[u8], other: &[u8], tolerance: f64) -> bool {
+        let value = |bytes| float::decode(self.data_type, anyccl::hal::Scalar::from_bytes(bytes).0);
+        one == other || (tolerance > 0.0 && (value(one) - value(other)).abs() <= tolerance)
     }
 
     fn bits(&self, origin: Origin, element: u64) -> u64 {
@@ -151,6 +183,10 @@ impl Values {
             _ => folded,
         }
     }
+}
+
+fn element_at(series: Series, index: usize) -> u64 {
+    mix((series.part * PERIOD + index) as u64)
 }
 
 /// What `rank` multiplies its input by in a pre-multiplied sum.

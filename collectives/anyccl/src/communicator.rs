@@ -196,6 +196,21 @@ impl Communicator {
         }
     }
 
+    /// The most that [compression](Config::compress) adds to the error of such a call, as a share of the
+    /// sum of each rank's largest nearby input. It is 0 for a call that is not compressed.
+    #[doc(hidden)]
+    pub fn compression_error(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        (data_type, op): (DataType, ReduceOp),
+    ) -> f64 {
+        let selector = &self.context.selector;
+        let facts = Facts { collective, data_type, op, bytes, root: 0, asked: None };
+        let each = selector.quantization(facts).map_or(0.0, |it| it.relative_error());
+        (1.0 + each).powi(selector.topology.most_quantizations() as i32) - 1.0
+    }
+
     /// The error that has failed the communicator, if one has. Just after a failure it waits
     /// while the ranks are asked where they were and are told the cause.
     ///

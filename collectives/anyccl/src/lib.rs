@@ -68,7 +68,7 @@ pub use anyccl_exec::call::{Element, F8E4M3, F8E5M2, Factor, Parts, ReduceOp};
 pub use anyccl_exec::log::{Level as LogLevel, set_log_level};
 pub use anyccl_exec::{Error, Result};
 pub use anyccl_hal as hal;
-pub use anyccl_hal::{DataType, Keyword};
+pub use anyccl_hal::{Compression, DataType, Keyword};
 pub use anyccl_plan::{Algorithm, Collective, MAX_RANKS};
 pub use anyccl_transport::TransportKind as Transport;
 #[doc(hidden)]

@@ -11,7 +11,7 @@ use anyccl_plan::{DecisionTable, JobShape, Model, Policy, Seat, Shape, Simulatio
 
 use crate::config::Settings;
 use crate::config::plans::Wish;
-use crate::{Error, Keyword, Result, Transport};
+use crate::{Compression, Error, Keyword, Result, Transport};
 
 fn model_for(endpoint: &Endpoint) -> Model {
     let model = Model { slot_bytes: endpoint.slot_size().bytes(), ..Model::default() };
@@ -60,7 +60,9 @@ pub fn selector_for(endpoint: &Endpoint, settings: &Settings) -> Selector {
         Err(why) if is_first_rank => log::emit(Level::Info, format_args!("not tuned: {why}")),
         _ => {}
     }
-    Selector { topology, job, table, policy, plans }
+    let compression =
+        if topology.islands().len() > 1 { settings.compress } else { Compression::Off };
+    Selector { topology, job, table, policy, compression, plans }
 }
 
 /// What the cost model makes of a checked call, if it were alone and ran a built-in algorithm.

@@ -1,9 +1,10 @@
 //! What a call comes to for any executor: a Program, a geometry and its arguments.
 
 use anyccl_control::{ALL_PAIRS_CHANNEL, Endpoint, LinkKey};
-use anyccl_hal::{Reduction, Scalar};
+use anyccl_hal::{Compression, Reduction, Scalar};
 use anyccl_plan::{
-    Algorithm, Collective, Geometry, Inputs, LinkId, Placement, Plan, Program, Region, Shape, lower,
+    Algorithm, Collective, Compressor, Geometry, Inputs, LinkId, Placement, Plan, Program, Region,
+    Shape, lower_with,
 };
 use anyccl_transport::Fingerprint;
 
@@ -28,6 +29,8 @@ pub fn describe(context: &RankContext, call: &Call<'_>, extents: Extents) -> (Ke
         algorithm,
         is_staged: matches!(algorithm, Choice::Plan(plan) if needs_staging(context, call, extents, plan)),
         inputs: if factor.is_some() { Inputs::Scaled } else { Inputs::Plain },
+        quantization: (context.selector.quantization(facts))
+            .filter(|_| matches!(algorithm, Choice::BuiltIn(_))),
     };
     let (operator, finish) = (call.op.operator(), call.op.finish(context.size as u32));
     let arguments = Arguments {
@@ -41,6 +44,13 @@ pub fn describe(context: &RankContext, call: &Call<'_>, extents: Extents) -> (Ke
         ..Arguments::default()
     };
     (key, arguments)
+}
+
+/// Whether a call's Program quantizes.
+#[inline]
+pub fn is_compressed(context: &RankContext, call: &Call<'_>, extents: Extents) -> bool {
+    context.selector.compression != Compression::Off
+        && describe(context, call, extents).0.quantization.is_some()
 }
 
 #[inline(never)]
@@ -90,11 +100,19 @@ pub fn build(context: &RankContext, key: Key, peer: usize) -> Program {
     let rank = context.rank;
     let mut program = match key.algorithm {
         Choice::BuiltIn(algorithm) => {
+            let (collective, topology) = (key.collective, &context.selector.topology);
+            let how = if key.quantization.is_some() { ", compressed" } else { "" };
             log::emit(
                 Level::Debug,
-                format_args!("rank {rank} runs {} by {algorithm}", key.collective),
+                format_args!("rank {rank} runs {collective} by {algorithm}{how}"),
             );
-            lower(&built_in(context, key, algorithm, peer), key.inputs)
+            let compressor = (key.quantization).map(|quantization| Compressor {
+                quantization,
+                collective,
+                topology,
+                rank: rank as u32,
+            });
+            lower_with(&built_in(context, key, algorithm, peer), key.inputs, compressor)
         }
         Choice::Plan(position) => {
             let plan = context.selector.plan(position);

@@ -37,7 +37,7 @@ impl Buffers<'_> {
         let (program, instruction) = (self.program, &self.program.lane(lane)[index]);
         let destinations = program.destinations(instruction);
         let sends = destinations.iter().any(|end| matches!(end, Operand::Link(_)));
-        if !sends || instruction.chunks != 1 {
+        if !sends || !instruction.is_verbatim() {
             return None;
         }
         let copied =

@@ -181,9 +181,10 @@ impl Geometry {
     /// The length of each message that `instruction` sends or receives in `pass`.
     #[inline]
     pub fn message_bytes(&self, instruction: &Move, pass: usize) -> usize {
-        if instruction.chunks == 1 {
+        if instruction.is_verbatim() {
             return self.slice_bytes(instruction, 0, pass);
         }
-        (0..instruction.chunks).map(|nth| self.slice_bytes(instruction, nth, pass)).sum()
+        let slices = (0..instruction.chunks).map(|nth| self.slice_bytes(instruction, nth, pass));
+        slices.map(|bytes| instruction.bytes_in_message(bytes)).sum()
     }
 }

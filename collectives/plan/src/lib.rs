@@ -16,6 +16,7 @@ mod algorithms;
 mod buffers;
 pub mod by_name;
 mod collective;
+mod compress;
 pub mod custom;
 mod geometry;
 mod goal;
@@ -31,8 +32,9 @@ mod verify;
 
 pub use buffers::Placement;
 pub use collective::{Algorithm, Collective, MAX_RANKS, Shape};
+pub use compress::Compressor;
 pub use geometry::{Geometry, Layout, Region};
-pub use lower::{Inputs, lower};
+pub use lower::{Inputs, lower, lower_with};
 pub use model::{LinkModel, Model};
 pub use plan::{Action, Buffer, Chunk, End, LinkId, PartOrder, Plan, Step, StepId};
 pub use program::{Move, Operand, Program, RING_DEPTH};

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use anyccl_hal::Average;
 
-use crate::{Action, Buffer, Chunk, End, LinkId, Move, Operand, Plan, Program, Step, StepId};
+use crate::{
+    Action, Buffer, Chunk, Compressor, End, LinkId, Move, Operand, Plan, Program, Step, StepId,
+};
 
 /// How a rank's input enters a reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,12 +24,19 @@ pub enum Inputs {
 ///
 /// May panic if a step waits for one that does not exist.
 pub fn lower(plan: &Plan, inputs: Inputs) -> Program {
+    lower_with(plan, inputs, None)
+}
+
+/// The same, with compression if there is a `compressor`.
+pub fn lower_with(plan: &Plan, inputs: Inputs, compressor: Option<Compressor<'_>>) -> Program {
     let needs_regrouping = plan.lanes.iter().flatten().any(has_late_partials);
     let regrouped = needs_regrouping.then(|| expand(plan, push_regrouped));
     let plan = regrouped.as_ref().unwrap_or(plan);
-    match inputs {
-        Inputs::Plain => flatten(plan),
-        Inputs::Scaled => flatten(&expand(plan, push_scaled)),
+    let scaled = (inputs == Inputs::Scaled).then(|| expand(plan, push_scaled));
+    let plan = scaled.as_ref().unwrap_or(plan);
+    match compressor {
+        None => flatten(plan),
+        Some(it) => flatten(&expand(plan, |steps, step, staging| it.push(steps, step, staging))),
     }
 }
 
@@ -99,7 +108,7 @@ fn scratch_chunks(lane: &[Step]) -> u32 {
 }
 
 /// Replaces each step by those that `push` adds for it, given the first free chunk of scratch.
-fn expand(plan: &Plan, push: fn(&mut Vec<Step>, Step, u32)) -> Plan {
+fn expand(plan: &Plan, push: impl Fn(&mut Vec<Step>, Step, u32)) -> Plan {
     let mut free_scratch = plan_scratch_chunks(plan);
     let mut lanes = Vec::new();
     let mut new_positions = Vec::new();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use anyccl_hal::Average;
+use anyccl_hal::{Average, Quantization};
 
 /// One of a rank's three buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,6 +73,9 @@ pub enum Action {
     FinalFold,
     /// Multiplies the only source by this rank's own factor. Only lowering adds it.
     Scale,
+    /// Copies the only source's quantized values. Its messages have the quantized form, and its chunks
+    /// are plain, apart, and first among the destinations. Only lowering adds it.
+    Quantize(Quantization),
 }
 
 impl Action {

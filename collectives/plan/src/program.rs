@@ -37,6 +37,23 @@ pub struct Move {
     pub sized_by: Option<Chunk>,
 }
 
+impl Move {
+    /// Whether each of its messages is one slice of one chunk, byte for byte.
+    #[inline]
+    pub fn is_verbatim(&self) -> bool {
+        self.chunks == 1 && !matches!(self.action, Action::Quantize(_))
+    }
+
+    /// How much of a message a slice of so many bytes takes.
+    #[inline]
+    pub fn bytes_in_message(&self, bytes: usize) -> usize {
+        match self.action {
+            Action::Quantize(quantization) => quantization.quantized_bytes(bytes),
+            _ => bytes,
+        }
+    }
+}
+
 /// One rank's instructions, with no addresses and no sizes.
 ///
 /// Each lane repeats its moves once for each pass. After the first pass, a move whose chunks have

@@ -22,7 +22,7 @@ pub struct Op<'a> {
 /// lie apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Piece {
-    /// Its length in each operand.
+    /// Its length in each operand, unless that is [quantized](Move::bytes_in_message).
     pub bytes: usize,
     chunk: u32,
     packed: usize,
@@ -108,8 +108,9 @@ impl<'a> Op<'a> {
         let (instruction, mut end) = (self.instruction(), 0);
         (0..instruction.chunks).filter_map(move |chunk| {
             let bytes = self.geometry.slice_bytes(instruction, chunk, self.pass);
-            end += bytes;
-            (bytes > 0).then_some(Piece { bytes, chunk, packed: end - bytes })
+            let packed = end;
+            end += instruction.bytes_in_message(bytes);
+            (bytes > 0).then_some(Piece { bytes, chunk, packed })
         })
     }
 

@@ -7,7 +7,7 @@ use std::ptr;
 use std::time::Duration;
 
 use anyccl::hal::plugin;
-use anyccl::{Config, Keyword, Runner, Transport};
+use anyccl::{Compression, Config, Keyword, Runner, Transport};
 
 use crate::failure::{Failure, Result};
 use crate::pointers::{self, non_negative, required};
@@ -73,6 +73,8 @@ pub struct anycclConfig_t {
     pub peerAccess: c_int,
     /// ANYCCL_VENDOR_LIBRARY: "off", "auto", or the path of a library such as NCCL.
     pub vendorLibrary: *const c_char,
+    /// ANYCCL_COMPRESS: "off", "fp8" or "int8".
+    pub compress: *const c_char,
     // A later field must not lie in padding, where the size could not show that it is set.
 }
 
@@ -102,6 +104,7 @@ impl anycclConfig_t {
         rdma: UNSET_INT,
         peerAccess: UNSET_INT,
         vendorLibrary: ptr::null(),
+        compress: ptr::null(),
     };
 
     /// Copies the fields that both the caller's release and this one know.
@@ -177,6 +180,9 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     }
     if fields.sliceBytes != 0 {
         config = config.slice_bytes(fields.sliceBytes);
+    }
+    if let Some(name) = word(fields.compress, "config.compress")? {
+        config = config.compress(Compression::parse(name).map_err(Failure::invalid)?);
     }
     if let Some(name) = word(fields.runner, "config.runner")? {
         config = config.runner(Runner::parse(name).map_err(Failure::invalid)?);

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use anyccl::{Config, Error, Rendezvous, Store, StoreError};
+use anyccl::{Compression, Config, Error, Rendezvous, Store, StoreError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tokio::sync::oneshot;
@@ -67,7 +67,7 @@ fn serve(store: &Bound<'_, PyAny>, (value, reply): Request) -> PyResult<()> {
 /// What is `None` comes from the environment. A rank whose start-up has a `failure` only tells the
 /// others, and raises.
 #[pyfunction]
-#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None, release_on_failure=None))]
+#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None, release_on_failure=None, compress=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn connect(
     py: Python<'_>,
@@ -82,6 +82,7 @@ pub fn connect(
     subgroup: bool,
     failure: Option<String>,
     release_on_failure: Option<bool>,
+    compress: Option<&str>,
 ) -> PyResult<Communicator> {
     let (sender, mut messages) = mpsc::channel();
     let (mailbox, mut config) = (Arc::new(Mailbox(sender)), Config::new());
@@ -104,6 +105,9 @@ pub fn connect(
     if let Some(device) = device {
         config = config.device(device);
     }
+    let compress = compress.map(str::parse::<Compression>).transpose();
+    let failure = failure.or(compress.as_ref().err().map(|it| format!("compress: {it}")));
+    config = compress.into_iter().flatten().fold(config, Config::compress);
     let timeout = seconds.map(Duration::try_from_secs_f64).transpose();
     let start = || match failure.map_or(timeout.map_err(|it| format!("timeout: {it}")), Err) {
         Ok(timeout) => timeout.into_iter().fold(config, Config::timeout).connect_async(),

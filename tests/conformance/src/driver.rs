@@ -165,6 +165,8 @@ impl Driver<'_> {
         };
         let config =
             Config::new().transport(transport).deterministic(deterministic).algorithm(None);
+        // The cases expect exact results.
+        let config = config.compress(anyccl::Compression::Off);
         // The sizes of most cases are meant for these slices. The rest try the backends' own.
         let config = if deterministic { config } else { config.slice_bytes(cases::SLICE_BYTES) };
         // The worker's deadline comes first, since it also covers waits outside the library.

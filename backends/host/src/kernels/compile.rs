@@ -33,6 +33,18 @@ macro_rules! compile_loops {
                 // SAFETY: the contracts are the same.
                 unsafe { super::copy::copy_long::<Self>(source, sinks, bytes) }
             }
+
+            $(#[$features])?
+            #[inline(never)]
+            unsafe fn quantize(
+                copy: &anyccl_hal::QuantizedCopy,
+                source: *const u8,
+                sinks: &[Sink],
+                count: usize,
+            ) {
+                // SAFETY: the contracts are the same.
+                unsafe { super::quantize::quantize::<Self>(copy, source, sinks, count) }
+            }
         }
     };
 }

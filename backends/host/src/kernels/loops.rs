@@ -1,6 +1,6 @@
 //! The loops that are compiled for each instruction set, and what a fold supplies to them.
 
-use anyccl_hal::Sink;
+use anyccl_hal::{QuantizedCopy, Sink};
 
 use super::element::Element;
 use super::path::Path;
@@ -25,6 +25,9 @@ pub trait Loops: Path {
 
     /// [`super::copy::copy_long`], compiled for this instruction set.
     unsafe fn copy_long(source: *const u8, sinks: &[Sink], bytes: usize);
+
+    /// [`super::quantize::quantize`], compiled for this instruction set.
+    unsafe fn quantize(copy: &QuantizedCopy, source: *const u8, sinks: &[Sink], count: usize);
 }
 
 /// How a block of the result comes from the sources.

@@ -18,6 +18,7 @@ mod loops;
 mod minifloat;
 mod nan;
 mod path;
+mod quantize;
 mod relaxed;
 mod rule;
 #[cfg(target_arch = "x86_64")]
@@ -32,7 +33,7 @@ mod x86;
 
 use std::sync::OnceLock;
 
-use anyccl_hal::{HostKernels, Keyword, Reduction, Sink};
+use anyccl_hal::{HostKernels, Keyword, QuantizedCopy, Reduction, Sink};
 
 #[cfg(target_arch = "aarch64")]
 use self::aarch64::Portable;
@@ -101,5 +102,17 @@ unsafe impl<P: Loops> HostKernels for Kernels<P> {
         let (kernel, operand) = table::look_up::<P>(reduction, sources.len());
         // SAFETY: the CPU has `P`, and the caller vouches for the ranges.
         unsafe { kernel.run(sources, sinks, count, reduction.data_type.size(), operand) }
+    }
+
+    unsafe fn quantize(
+        &self,
+        copy: &QuantizedCopy,
+        source: *const u8,
+        sinks: &[Sink],
+        count: usize,
+    ) {
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: the CPU has `P`, and the caller vouches for the ranges.
+        unsafe { P::quantize(copy, source, sinks, count) }
     }
 }

@@ -2,6 +2,7 @@
 
 mod float_mode;
 mod layout;
+mod quantize;
 mod reference;
 mod support;
 mod values;
@@ -37,6 +38,8 @@ fn main() -> ExitCode {
         layout::copies_over_every_distance,
         layout::a_copy_does_not_write_its_source,
         layout::nothing_is_read_past_the_end,
+        quantize::every_16_bit_value_is_quantized,
+        quantize::blocks_of_any_length_and_scale_are_quantized,
         float_mode::the_callers_float_mode_is_ignored_and_kept,
     ];
     let mut trials = Vec::new();

@@ -97,7 +97,7 @@ fn average_floats(data_type: DataType, average: Average, elements: &[u64]) -> u6
     }
 }
 
-fn decode(data_type: DataType, bits: u64) -> f64 {
+pub fn decode(data_type: DataType, bits: u64) -> f64 {
     match data_type {
         DataType::F64 => f64::from_bits(bits),
         DataType::F32 => f32::from_bits(bits as u32).into(),

@@ -3,13 +3,15 @@
 //! The test that includes this supplies `Kernel` and `shared_memory`.
 
 mod cases;
+mod quantize;
 mod values;
 
+use std::ffi::CStr;
 use std::num::NonZeroU32;
 use std::ptr::null;
 
 use anyccl_hal::{DataType, Reduction, Sink};
-use anyccl_kernels::{Launch, table_entries};
+use anyccl_kernels::{Launch, SpirvModule, entry, table_entries};
 
 use crate::{Kernel, shared_memory};
 
@@ -38,6 +40,14 @@ impl Layout {
     }
 }
 
+/// Null if these buffers need none.
+fn write_table(table: &mut [u8], sources: &[*const u8], destinations: &[*mut u8]) -> *const u64 {
+    let entries: Vec<u8> =
+        table_entries(sources, destinations).flat_map(u64::to_ne_bytes).collect();
+    table[..entries.len()].copy_from_slice(&entries);
+    if entries.is_empty() { null() } else { table.as_ptr().cast() }
+}
+
 pub struct Comparison {
     kernel: Kernel,
     memory: &'static mut [u8],
@@ -46,8 +56,12 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn new(data_type: DataType) -> Self {
+        Self::of(SpirvModule::of(data_type), entry(data_type))
+    }
+
+    fn of(module: SpirvModule, name: &CStr) -> Self {
         let (memory, table) = (shared_memory(MEMORY_BYTES), shared_memory(TABLE_BYTES));
-        Self { kernel: Kernel::new(data_type), memory, table }
+        Self { kernel: Kernel::new(module, name), memory, table }
     }
 
     /// `fill` is given each source's index and bytes.
@@ -82,10 +96,7 @@ impl Comparison {
         unsafe { anyccl_host::kernels().reduce(&reduction, &sources, &sinks, layout.count) };
 
         let (sources, destinations) = buffers(actual.as_mut_ptr());
-        let entries: Vec<u8> =
-            table_entries(&sources, &destinations).flat_map(u64::to_ne_bytes).collect();
-        self.table[..entries.len()].copy_from_slice(&entries);
-        let table = if entries.is_empty() { null() } else { self.table.as_ptr().cast() };
+        let table = write_table(self.table, &sources, &destinations);
         let groups = NonZeroU32::new(layout.max_groups).unwrap();
         let launch = Launch::new(&reduction, &sources, &destinations, layout.count, table, groups);
         // SAFETY: each buffer has a stride of `actual` to itself, and that and the table are shared.

@@ -1,10 +1,10 @@
 //! Runs a kernel in an interpreter. The test that includes this supplies `find_kernel`.
 
 use std::cell::RefCell;
+use std::ffi::CStr;
 use std::ops::Range;
 
-use anyccl_hal::DataType;
-use anyccl_kernels::{GROUP_SIZE, Launch, entry};
+use anyccl_kernels::{GROUP_SIZE, Launch, SpirvModule};
 use emulated_simt::{Memory, Place, Region};
 
 thread_local! {
@@ -40,8 +40,8 @@ unsafe impl Memory for Shared {
 pub struct Kernel(emulated_simt::Kernel);
 
 impl Kernel {
-    pub fn new(data_type: DataType) -> Self {
-        Self(crate::find_kernel(entry(data_type).to_str().unwrap()).unwrap())
+    pub fn new(_: SpirvModule, name: &CStr) -> Self {
+        Self(crate::find_kernel(name.to_str().unwrap()).unwrap())
     }
 
     /// # Safety

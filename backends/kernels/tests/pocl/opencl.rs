@@ -1,14 +1,13 @@
 //! As much of OpenCL as it takes to run the committed SPIR-V on PoCL. Its objects last until the
 //! process ends.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use anyccl_hal::DataType;
-use anyccl_kernels::{GROUP_SIZE, Launch, POINTER_ARGUMENTS, SpirvModule, entry};
+use anyccl_kernels::{GROUP_SIZE, Launch, POINTER_ARGUMENTS, SpirvModule};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -150,16 +149,16 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(data_type: DataType) -> Self {
+    pub fn new(module: SpirvModule, name: &CStr) -> Self {
         let device = device();
-        let program = match SpirvModule::of(data_type) {
+        let program = match module {
             SpirvModule::Common => device.common,
             SpirvModule::F64 => device.f64,
         };
         // SAFETY: the handles are live, and the name ends in a NUL.
         unsafe {
             Self {
-                handle: create(|status| clCreateKernel(program, entry(data_type).as_ptr(), status)),
+                handle: create(|status| clCreateKernel(program, name.as_ptr(), status)),
                 queue: create(|status| {
                     clCreateCommandQueueWithProperties(device.context, device.id, null(), status)
                 }),

@@ -17,6 +17,7 @@ const KNOWN: &[&str] = &[
     "ANYCCL_ALGO",
     "ANYCCL_ALGO_PATH",
     "ANYCCL_BACKEND",
+    "ANYCCL_COMPRESS",
     "ANYCCL_DETERMINISTIC",
     "ANYCCL_DEVICE",
     "ANYCCL_HOST_ID",

@@ -20,8 +20,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_hal::Backend;
 use anyccl_hal::plugin::SearchPath;
+use anyccl_hal::{Backend, Compression};
 
 pub(crate) use environment::Environment;
 pub(crate) use launcher::Launcher;
@@ -77,6 +77,7 @@ pub struct Config {
     secret: Option<Vec<u8>>,
     timeout: Option<Duration>,
     deterministic: Option<bool>,
+    compress: Option<Compression>,
     algorithm: Option<Wish>,
     plans: Vec<Schedule>,
     algorithm_path: Option<OsString>,
@@ -185,6 +186,12 @@ impl Config {
     /// inputs (`ANYCCL_DETERMINISTIC`). All ranks must agree.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic: Some(deterministic), ..self }
+    }
+
+    /// How large sums and averages of floats cross between hosts, and between vendors
+    /// (`ANYCCL_COMPRESS`). All ranks must agree, and it is refused in deterministic mode.
+    pub fn compress(self, compression: Compression) -> Self {
+        Self { compress: Some(compression), ..self }
     }
 
     /// An algorithm for every operation that it serves, or `None` to choose by size
@@ -304,6 +311,7 @@ impl fmt::Debug for Config {
             .field("host_id", &self.host_id)
             .field("timeout", &self.timeout)
             .field("deterministic", &self.deterministic)
+            .field("compress", &self.compress)
             .field("algorithm", &self.algorithm)
             .field("algorithm_path", &self.algorithm_path)
             .field("tuning", &self.tuning)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyccl_exec::log;
 use anyccl_hal::plugin::SearchPath;
-use anyccl_hal::{Backend, plugin};
+use anyccl_hal::{Backend, Compression, plugin};
 use anyccl_transport::SlotSize;
 
 use super::files::prepare_for_traces;
@@ -38,6 +38,7 @@ pub struct Settings {
     pub secret: Vec<u8>,
     pub timeout: Duration,
     pub deterministic: bool,
+    pub compress: Compression,
     pub algorithm: Wish,
     pub plans: Plans,
     pub tunings: Tunings,
@@ -58,6 +59,18 @@ impl Settings {
     pub fn hands_over(&self) -> bool {
         self.vendor_library != VendorLibrary::Off && !self.deterministic
     }
+
+    /// Refuses settings that contradict each other.
+    fn checked(self) -> Result<Self> {
+        if self.deterministic && self.compress != Compression::Off {
+            return Err(Error::Config(format!(
+                "ANYCCL_COMPRESS is {}, which cannot give the bits that ANYCCL_DETERMINISTIC asks \
+                 for; turn one of them off",
+                self.compress
+            )));
+        }
+        Ok(self)
+    }
 }
 
 impl Config {
@@ -65,7 +78,7 @@ impl Config {
         let environment = Environment::of_process();
         log::read_level(|| environment.keyword("ANYCCL_LOG"))?;
         environment.warn_of_unknown_names();
-        self.resolve_in(&environment)
+        self.resolve_in(&environment)?.checked()
     }
 
     /// Takes what is unset from a parent communicator, and not from the environment.
@@ -89,6 +102,7 @@ impl Config {
             host_id: own.host_id.unwrap_or(parent.host_id),
             timeout: checked_timeout(own.timeout.unwrap_or(parent.timeout))?,
             deterministic: own.deterministic.unwrap_or(parent.deterministic),
+            compress: own.compress.unwrap_or(parent.compress),
             algorithm: match own.algorithm {
                 Some(wish) => plans.find(wish.name()).map_err(Error::Config)?,
                 None => parent.algorithm,
@@ -105,6 +119,7 @@ impl Config {
             release_on_failure: own.release_on_failure.unwrap_or(parent.release_on_failure),
             ..parent
         })
+        .and_then(Settings::checked)
     }
 
     pub(crate) fn chooses_device(&self) -> bool {
@@ -136,6 +151,8 @@ impl Config {
                 environment.flag("ANYCCL_DETERMINISTIC")
             })?
             .unwrap_or(false),
+            compress: or_read(&self.compress, || environment.keyword("ANYCCL_COMPRESS"))?
+                .unwrap_or(Compression::Off),
             algorithm,
             plans,
             tunings: Tunings::load(tables.unwrap_or_default())?,
@@ -270,6 +287,7 @@ mod tests {
         for (name, value, expected) in [
             ("ANYCCL_TRANSPORT", "pigeon", "expected one of auto, shm, tcp"),
             ("ANYCCL_ALGO", "star", "one_shot, direct, ring"),
+            ("ANYCCL_COMPRESS", "zip", "expected one of off, fp8, int8"),
             ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
             ("ANYCCL_DEVICE", "-1", "a whole number"),
             ("ANYCCL_PLUGIN_PATH", "/opt:.", "expected absolute folders"),

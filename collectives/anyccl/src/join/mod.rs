@@ -184,6 +184,7 @@ fn profile(settings: &Settings, equipment: &Equipment) -> Profile {
         agreed: vec![
             ("the library version".into(), VERSION.into()),
             ("ANYCCL_DETERMINISTIC".into(), u8::from(settings.deterministic).to_string()),
+            ("ANYCCL_COMPRESS".into(), settings.compress.to_string()),
             ("ANYCCL_ALGO".into(), settings.algorithm.name().into()),
             ("ANYCCL_ALGO_PATH".into(), settings.plans.summary()),
             ("ANYCCL_TUNING".into(), settings.tunings.summary()),

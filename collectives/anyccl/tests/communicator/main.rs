@@ -6,6 +6,7 @@ mod asynchronous;
 mod blame;
 #[path = "../common/mod.rs"]
 mod common;
+mod compression;
 mod failures;
 mod joining;
 mod nesting;

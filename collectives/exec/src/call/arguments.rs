@@ -57,11 +57,11 @@ impl Arguments {
         Fingerprint { count, ..self.fingerprint }
     }
 
-    /// `None` for a copy.
+    /// `None` for a copy, quantized or not.
     #[inline(always)]
     pub(crate) fn reduction_for(&self, instruction: &Move) -> Option<Reduction> {
         let finish = match (instruction.action, self.reduction.finish) {
-            (Action::Copy, _) => return None,
+            (Action::Copy | Action::Quantize(_), _) => return None,
             (Action::Scale, _) => Finish::Multiply(self.factor),
             (_, Finish::Average(_)) => Finish::Average(instruction.average),
             (Action::Fold, _) => Finish::Keep,

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyccl_control::LinkKey;
-use anyccl_plan::{Op, Operand, Place, Program, unroll};
+use anyccl_hal::QuantizedCopy;
+use anyccl_plan::{Action, Op, Operand, Place, Program, unroll};
 use anyccl_transport::Fingerprint;
 
 use super::list::{Command, CommandLane, CommandList, Messages};
 use super::stage::{Stager, Stages};
+use super::work::Operation;
 use crate::call::Arguments;
 use crate::device::{Address, Arena};
 use crate::device_queue::{DeviceLinks, Direction, EncodeState};
@@ -141,6 +143,7 @@ impl Composer<'_> {
     fn stage(&mut self, op: Op<'_>, payloads: &[Address]) -> anyccl_hal::Result<Stages> {
         let (bounce, resources) = (&mut self.bounces[op.lane], &*self.context.resources);
         bounce.reset();
+        let operation = operation_of(op, self.arguments);
         let mut stager = Stager { stages: Stages::default(), bounce, resources };
         for piece in op.pieces() {
             let mut payloads = payloads.iter();
@@ -153,8 +156,7 @@ impl Composer<'_> {
             let [sources, destinations] = [Program::sources, Program::destinations].map(|side| {
                 side(op.program, op.instruction()).iter().map(&mut address).collect::<Vec<_>>()
             });
-            let reduction = self.arguments.reduction_for(op.instruction());
-            stager.add(reduction, &sources, &destinations, piece.bytes)?;
+            stager.add(operation, &sources, &destinations, piece.bytes)?;
         }
         Ok(stager.stages)
     }
@@ -176,4 +178,17 @@ impl Composer<'_> {
         commands.push(command);
         Ok(())
     }
+}
+
+fn operation_of(op: Op<'_>, arguments: &Arguments) -> Operation {
+    let (program, instruction) = (op.program, op.instruction());
+    let Action::Quantize(quantization) = instruction.action else {
+        return arguments.reduction_for(instruction).map_or(Operation::Copy, Operation::Fold);
+    };
+    let is_plain = |end: &&Operand| matches!(end, Operand::Chunk(_));
+    Operation::Quantize(QuantizedCopy {
+        quantization,
+        is_source_plain: is_plain(&&program.sources(instruction)[0]),
+        plain_destinations: program.destinations(instruction).iter().take_while(is_plain).count(),
+    })
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use anyccl_hal::{Error, Result, RoundLaunch, StreamHandle, counter_reached};
 use anyccl_kernels::{MOST_UNSTAGED_ITEMS, RoundTable};
 
-use super::work::Work;
+use super::work::{Operation, Work};
 use crate::Resources;
 use crate::device::LaneCounters;
 
@@ -52,7 +52,7 @@ unsafe impl Sync for Dispatcher {}
 impl Dispatcher {
     /// Whether a command with this work on the device can be one of its launches.
     pub fn takes(works: &[Work]) -> bool {
-        matches!(works, [Work { reduction: None, destinations, .. }] if destinations.len() == 1)
+        matches!(works, [Work { operation: Operation::Copy, destinations, .. }] if destinations.len() == 1)
     }
 
     /// For so many commands, of which none copies more than `longest`.

@@ -1,6 +1,6 @@
 //! Running one op on the CPU: little more than its link operations and its kernel.
 
-use anyccl_hal::{HostKernels, Sink};
+use anyccl_hal::{HostKernels, QuantizedCopy, Sink};
 use anyccl_plan::{Action, Buffer, Chunk, Move, Op, Operand, Piece, Place, Program};
 use anyccl_transport::payload::{Backing, Origin, ZERO_COPY_BYTES};
 use anyccl_transport::{LinkError, Watch};
@@ -39,6 +39,7 @@ struct OnLink {
 #[derive(Debug)]
 pub struct HostOp {
     instruction: Move,
+    is_verbatim: bool,
     reads: Box<[InBuffer]>,
     writes: Box<[InBuffer]>,
     receives: Box<[OnLink]>,
@@ -78,6 +79,7 @@ impl HostOp {
         }
         Self {
             instruction: instruction.clone(),
+            is_verbatim: instruction.is_verbatim(),
             reads: reads.into(),
             writes: writes.into(),
             receives: receives.into(),
@@ -120,9 +122,7 @@ impl HostOp {
         unsafe {
             match self.len {
                 0 if op.pass > 0 => Ok(None),
-                ZERO_COPY_BYTES.. if self.instruction.chunks == 1 => {
-                    self.run_long(op, shared, links, watch)
-                }
+                ZERO_COPY_BYTES.. if self.is_verbatim => self.run_long(op, shared, links, watch),
                 _ => self.run::<false>(op, shared, links, watch),
             }
         }
@@ -200,9 +200,9 @@ impl HostOp {
         let sinks = self.prepare_sends(origin, links);
         // SAFETY: the operands point at `len` bytes of the caller's buffers, scratch and payloads.
         unsafe {
-            match self.instruction.chunks {
-                1 => self.apply(shared, sinks, len),
-                _ => self.apply_to_each_piece(op, shared, sinks),
+            match self.is_verbatim {
+                true => self.apply(shared, sinks, len),
+                false => self.apply_to_each_piece(op, shared, sinks),
             }
         }
 
@@ -298,12 +298,25 @@ impl HostOp {
             self.locate(op, piece);
             self.aim(shared);
             // SAFETY: the operands were good for the whole message, and this is one part of it.
-            unsafe { self.apply(shared, sinks, piece.bytes) };
+            unsafe {
+                if let Action::Quantize(quantization) = self.instruction.action {
+                    let copy = QuantizedCopy {
+                        quantization,
+                        is_source_plain: self.receives.is_empty(),
+                        plain_destinations: self.writes.len(),
+                    };
+                    let count = shared.arguments.elements(piece.bytes);
+                    shared.kernels.quantize(&copy, self.sources[0], &self.sinks[..sinks], count);
+                } else {
+                    self.apply(shared, sinks, piece.bytes);
+                }
+            }
+            let in_message = self.instruction.bytes_in_message(piece.bytes);
             for &OnLink { place, .. } in &self.receives {
-                self.sources[place] = self.sources[place].wrapping_add(piece.bytes);
+                self.sources[place] = self.sources[place].wrapping_add(in_message);
             }
             for sink in &mut self.sinks[self.writes.len()..sinks] {
-                sink.ptr = sink.ptr.wrapping_add(piece.bytes);
+                sink.ptr = sink.ptr.wrapping_add(in_message);
             }
         }
     }

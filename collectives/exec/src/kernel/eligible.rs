@@ -107,6 +107,9 @@ fn check<'a>(
         Some(launches) if launches.is_usable(&context.resources).map_err(fail)? => launches,
         _ => return Ok(Err("its rank does not use the kernel executor")),
     };
+    if crate::setup::is_compressed(context, call, extents) {
+        return Ok(Err("it is compressed (ANYCCL_COMPRESS), which the kernel executor cannot do"));
+    }
     let element = if call.collective.reduces() { call.data_type.size() } else { 1 };
     let mut has_host_buffer = false;
     let buffers = [(call.send.cast_mut(), extents.send_bytes), (call.recv, extents.recv_bytes)];

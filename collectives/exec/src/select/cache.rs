@@ -1,5 +1,6 @@
 //! A bounded cache of Programs. They do not depend on a call's size, so a job needs only a few.
 
+use anyccl_hal::Quantization;
 use anyccl_plan::{Collective, Inputs};
 
 use super::Choice;
@@ -14,6 +15,7 @@ pub struct Key {
     /// Whether a plan works on copies of the buffers. Only this may differ between ranks.
     pub is_staged: bool,
     pub inputs: Inputs,
+    pub quantization: Option<Quantization>,
 }
 
 /// `T` is the form in which an executor keeps them.
@@ -78,7 +80,14 @@ mod tests {
                 (Collective::Broadcast, Choice::BuiltIn(anyccl_plan::Algorithm::Tree));
             let mut built = false;
             let entry = programs.select(
-                Key { root, collective, algorithm, is_staged: false, inputs: Inputs::Plain },
+                Key {
+                    root,
+                    collective,
+                    algorithm,
+                    is_staged: false,
+                    inputs: Inputs::Plain,
+                    quantization: None,
+                },
                 || {
                     built = true;
                     Program { split: root, ..Program::default() }

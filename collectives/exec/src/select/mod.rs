@@ -6,7 +6,7 @@ mod fingerprint;
 
 use std::sync::Arc;
 
-use anyccl_hal::DataType;
+use anyccl_hal::{Compression, DataType, Operator, Quantization};
 use anyccl_plan::custom::Proved;
 use anyccl_plan::{Algorithm, Collective, DecisionTable, JobShape, Policy, Topology};
 pub(crate) use cache::{Key, ProgramCache};
@@ -54,6 +54,8 @@ pub struct Selector {
     pub table: DecisionTable,
     /// What the settings force.
     pub policy: Policy,
+    /// It is off if all ranks are one island.
+    pub compression: Compression,
     /// Those for this number of ranks, each with whether it is forced.
     pub plans: Vec<(Arc<NamedPlan>, bool)>,
 }
@@ -74,7 +76,19 @@ impl Selector {
         if op == ReduceOp::Avg && collective.reduces() && !data_type.is_float() {
             return self.table.choose_one_fold(collective, bytes, asked);
         }
-        self.table.choose(collective, bytes, asked)
+        let algorithm = self.table.choose(collective, bytes, asked);
+        match self.quantization(facts) {
+            None => algorithm,
+            Some(_) => algorithm.for_compression(collective, &self.topology),
+        }
+    }
+
+    /// What crosses between islands, if the call runs a built-in and is compressed.
+    #[inline]
+    pub fn quantization(&self, facts: Facts) -> Option<Quantization> {
+        Quantization::new(self.compression, facts.data_type).filter(|_| {
+            facts.collective.is_compressed(facts.bytes) && facts.op.operator() == Operator::Sum
+        })
     }
 
     /// The plan that a choice names.

@@ -145,7 +145,7 @@ impl<'a> Machine<'a> {
     fn apply(&mut self, at: Site, action: Action, operands: &[Value]) -> Result<Value, Violation> {
         let values = &mut self.values;
         let expression = match action {
-            Action::Copy => return Ok(operands[0]),
+            Action::Copy | Action::Quantize(_) => return Ok(operands[0]),
             Action::Scale => match *values.expression(operands[0]) {
                 Expression::Input { rank, index, scaled: false } if rank == at.rank => {
                     Expression::Input { rank, index, scaled: true }

@@ -1,6 +1,7 @@
 //! Tests of the crate's public interface, in one binary so that it links once.
 
 mod algorithms;
+mod compress;
 mod drafts;
 mod files;
 mod geometry;

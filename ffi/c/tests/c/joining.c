@@ -192,6 +192,7 @@ static void settings_reach_the_library(void) {
   anycclComm_t comm;
   anycclUniqueId id;
   FAILS(join_unequal(WITH(deterministic, 1)), anycclMismatch, "ANYCCL_DETERMINISTIC");
+  FAILS(join_unequal(WITH(compress, "fp8")), anycclMismatch, "ANYCCL_COMPRESS");
   FAILS(join_unequal(WITH(algorithm, "ring")), anycclMismatch, "ANYCCL_ALGO");
   FAILS(join_unequal(WITH(transport, "tcp")), anycclMismatch, "ANYCCL_TRANSPORT");
   REFUSED(anycclGetUniqueIdConfig(&id, WITH(interfaces, "absent0")), "absent0");
@@ -206,6 +207,7 @@ static void settings_reach_the_library(void) {
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(trace, "/dev/null")), "cannot create");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(algorithm, "star")), "ring");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(deterministic, 2)), "expected 0 or 1");
+  REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(compress, "zip")), "off, fp8, int8");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(singleCopy, 2)), "config.singleCopy is 2");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(releaseOnFailure, 2)), "releaseOnFailure is 2");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(rdma, 2)), "rdma is 2");

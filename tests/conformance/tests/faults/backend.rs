@@ -115,6 +115,17 @@ unsafe impl HostKernels for FaultyDevice {
             }
         }
     }
+
+    unsafe fn quantize(
+        &self,
+        copy: &anyccl::hal::QuantizedCopy,
+        source: *const u8,
+        sinks: &[Sink],
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { anyccl_host::kernels().quantize(copy, source, sinks, count) }
+    }
 }
 
 macro_rules! forward {

@@ -68,8 +68,12 @@ impl ScalarLoad {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
-    Load { is_signed: bool },
+    Load {
+        is_signed: bool,
+    },
     Store,
+    /// Of the third byte.
+    StoreHigh,
     Add,
 }
 
@@ -202,6 +206,9 @@ impl Transfer {
         } else {
             let rows = &wave.vgprs[self.data + skipped..];
             match bytes {
+                1 if self.operation == Operation::StoreHigh => {
+                    store::<u8, 1>(rows, lanes, &units, |it| (it >> 16) as u8);
+                }
                 1 => store::<u8, 1>(rows, lanes, &units, |it| it as u8),
                 2 => store::<u16, 1>(rows, lanes, &units, |it| it as u16),
                 4 => store::<u32, 1>(rows, lanes, &units, u32::from),
@@ -235,7 +242,7 @@ impl Transfer {
             Operation::Load { .. } => {
                 port.load_strongly(request, scope, |it, unit| put(rows, it, unit))?.end
             }
-            Operation::Store => {
+            Operation::Store | Operation::StoreHigh => {
                 port.store_strongly(request, scope, |it, unit| get(rows, it, unit))?.end
             }
             Operation::Add => {

@@ -46,7 +46,7 @@ fn transfer(
     let is_load = matches!(operation, Operation::Load { .. });
     let data = if is_load { 0 } else { decoder.vector_registers(field(word, 8..16), count)? };
     let results = match operation {
-        Operation::Store => VGPR..VGPR,
+        Operation::Store | Operation::StoreHigh => VGPR..VGPR,
         _ => decoder.registers(VGPR + field(word, 24..32), count)?,
     };
     if scope.is_some() && !is_load {
@@ -85,6 +85,7 @@ pub fn flat(decoder: &mut Decoder) -> Option<Action> {
         0x12 => (LOAD, 2),
         opcode @ 0x14..=0x17 => (LOAD, 4 * (opcode - 0x13)),
         0x18 => (Operation::Store, 1),
+        0x19 => (Operation::StoreHigh, 1),
         0x1a => (Operation::Store, 2),
         opcode @ 0x1c..=0x1f => (Operation::Store, 4 * (opcode - 0x1b)),
         0x62 if sc0 == 1 => (Operation::Add, 8),

@@ -178,6 +178,7 @@ fn float(opcode: u32) -> Option<Rule> {
         0x147 => unary(|a: f32| a as u32),
         0x14a => unary(f16::from_f32),
         0x14b => unary(f16::to_f32),
+        0x151 => unary(|a: u32| f32::from(a as u8)), // cvt_f32_ubyte0
         0x156 => unary(|a: u32| f64::from(a)),
         0x15c => unary(f32::trunc),
         0x162 | 0x163 => unary(reciprocal),

@@ -6,10 +6,10 @@ mod comparison;
 #[path = "rules/gpu.rs"]
 mod gpu;
 
+use std::ffi::CStr;
 use std::sync::LazyLock;
 
-use anyccl_hal::DataType;
-use anyccl_kernels::{GROUP_SIZE, Launch, SpirvModule, entry};
+use anyccl_kernels::{GROUP_SIZE, Launch, SpirvModule};
 use level_zero_sys::*;
 
 use gpu::*;
@@ -24,9 +24,9 @@ fn shared_memory(bytes: usize) -> &'static mut [u8] {
 struct Kernel(ze_kernel_handle_t, List);
 
 impl Kernel {
-    fn new(data_type: DataType) -> Self {
-        let module = build(*GPU, SpirvModule::of(data_type).bytes()).unwrap();
-        let kernel = kernel(module, entry(data_type));
+    fn new(module: SpirvModule, name: &CStr) -> Self {
+        let module = build(*GPU, module.bytes()).unwrap();
+        let kernel = kernel(module, name);
         ok!(zeKernelSetGroupSize(kernel, GROUP_SIZE, 1, 1));
         ok!(zeKernelSetIndirectAccess(kernel, ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST));
         Self(kernel, GPU.list(0))

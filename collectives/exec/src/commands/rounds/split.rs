@@ -12,7 +12,7 @@ use anyccl_kernels::MOST_ROUND_ENTRIES;
 use anyccl_transport::RING_DEPTH;
 
 use crate::commands::list::{Command, CommandList};
-use crate::commands::work::Work;
+use crate::commands::work::{Operation, Work};
 
 /// A message takes four checks. Finding what overlaps takes the square of the works in a round.
 const MOST_MESSAGES: usize = MOST_ROUND_ENTRIES / 4;
@@ -20,7 +20,7 @@ const MOST_WORKS: usize = 256;
 
 pub type Round<'a> = Vec<&'a Command>;
 
-/// At least one round. `None` if the CPU has a part in the call, or the call is too long.
+/// At least one round. `None` if the CPU has a part in the call, or the call is too long or compressed.
 pub fn split(list: &CommandList) -> Option<Vec<Round<'_>>> {
     let commands = || list.order.iter().map(|&(_, lane, nth)| &list.lanes[lane].commands[nth]);
     let receives = || commands().flat_map(|command| &command.takes.receives);
@@ -40,6 +40,8 @@ pub fn split(list: &CommandList) -> Option<Vec<Round<'_>>> {
         || receives().count() > MOST_MESSAGES
         || commands().map(|command| command.device.len()).sum::<usize>() > MOST_WORKS
         || commands().any(needs_cpu)
+        || (commands().flat_map(|command| &command.device))
+            .any(|work| matches!(work.operation, Operation::Quantize(_)))
     {
         return None;
     }

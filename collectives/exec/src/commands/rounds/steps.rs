@@ -7,6 +7,7 @@ use anyccl_transport::{RING_DEPTH, Ring};
 use super::split::Round;
 use crate::Resources;
 use crate::commands::list::Messages;
+use crate::commands::work::Operation;
 use crate::device::{Arena, required};
 use crate::device_queue::Port;
 use crate::stream::GateWords;
@@ -69,7 +70,12 @@ pub fn encode(
                 }
             }
             for work in &command.device {
-                table.add(work.reduction, &work.sources, &work.destinations, work.bytes);
+                let reduction = match work.operation {
+                    Operation::Copy => None,
+                    Operation::Fold(reduction) => Some(reduction),
+                    Operation::Quantize(_) => unreachable!("such a call is not split into rounds"),
+                };
+                table.add(reduction, &work.sources, &work.destinations, work.bytes);
             }
         }
         // The CPU must know that the call has begun before the stream can wait in it.

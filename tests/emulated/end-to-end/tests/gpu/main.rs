@@ -2,6 +2,7 @@
 
 mod bits;
 mod choices;
+mod compression;
 mod costs;
 mod crowding;
 mod driver_calls;
