@@ -1,6 +1,7 @@
 //! Compressed calls give the same bits whoever quantizes them.
 
-use anyccl::{Algorithm, Collective, Compression, DataType, ReduceOp, raw};
+use anyccl::{Algorithm, Collective, Compression, DataType, Error, ReduceOp, raw};
+use emulated_graph::Graph;
 use emulated_scenario::passes_with;
 use fastrand::Rng;
 
@@ -72,4 +73,26 @@ fn so_does_a_device_that_needs_the_cpus_help() {
             assert!(results(Compression::Fp8, &["xpu", "host", "xpu"], &hosts) == expected);
         });
     }
+}
+
+#[test]
+fn a_compressed_call_is_quantized_by_the_device_and_cannot_be_captured() {
+    passes_with(&[MANY_QUEUES], || {
+        on_ranks(&config().compress(Compression::Fp8), &["cuda", "rocm"], |rank| {
+            let count = 1 << 16;
+            let buffer = rank.upload(&vec![1.05f32; count]);
+            let mut call = sum(buffer, count);
+            call.data_type = DataType::F32;
+            let captured = Graph::capture(&rank.stream, || rank.enqueue(&[call.clone()]));
+            let Err(Error::Unsupported(why)) = captured else { panic!("it was not refused") };
+            assert!(why.contains("ANYCCL_COMPRESS"), "{why}");
+            let before = cuda_counter("kernels");
+            rank.meet();
+            rank.run(&call, true).unwrap();
+            rank.meet();
+            // A fold, and one for each of the two messages in either direction.
+            assert_eq!(cuda_counter("kernels") - before, 5);
+            assert_eq!(rank.download::<f32>(buffer, count), vec![2.0; count]);
+        });
+    });
 }
