@@ -196,7 +196,7 @@ impl Communicator {
         }
     }
 
-    /// The most that [compression](Config::compress) adds to the error of such a call, as a share of the
+    /// The most that [compression](crate::Config::compress) adds to the error of such a call, as a share of the
     /// sum of each rank's largest nearby input. It is 0 for a call that is not compressed.
     #[doc(hidden)]
     pub fn compression_error(
