@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyccl_hal::{HostKernels, Sink};
+use anyccl_hal::{HostKernels, QuantizedCopy, Sink};
 use anyccl_plan::{Action, Buffer, Chunk, Move, Op, Operand, Piece, Place, Program};
 use anyccl_transport::payload::{Backing, Origin, ZERO_COPY_BYTES};
 use anyccl_transport::{LinkError, Watch};
@@ -41,6 +41,7 @@ struct OnLink {
 #[derive(Debug)]
 pub struct HostOp {
     instruction: Move,
+    is_verbatim: bool,
     reads: Box<[InBuffer]>,
     writes: Box<[InBuffer]>,
     receives: Box<[OnLink]>,
@@ -80,6 +81,7 @@ impl HostOp {
         }
         Self {
             instruction: instruction.clone(),
+            is_verbatim: instruction.is_verbatim(),
             reads: reads.into(),
             writes: writes.into(),
             receives: receives.into(),
@@ -122,9 +124,7 @@ impl HostOp {
         unsafe {
             match self.len {
                 0 if op.pass > 0 => Ok(None),
-                ZERO_COPY_BYTES.. if self.instruction.chunks == 1 => {
-                    self.run_long(op, shared, links, watch)
-                }
+                ZERO_COPY_BYTES.. if self.is_verbatim => self.run_long(op, shared, links, watch),
                 _ => self.run::<false>(op, shared, links, watch),
             }
         }
@@ -202,16 +202,14 @@ impl HostOp {
         let sinks = self.prepare_sends(origin, links);
         // A copy within this rank can wait until the messages are on their way, if they do not need it.
         let is_source = |origin: Origin<'_>| origin.start == self.sources[0];
-        let defers = is_copy
-            && self.receives.is_empty()
-            && self.instruction.chunks == 1
-            && origin.is_none_or(is_source);
+        let defers =
+            is_copy && self.receives.is_empty() && self.is_verbatim && origin.is_none_or(is_source);
         let deferred = if defers { self.writes.len() } else { 0 };
         // SAFETY: the operands point at `len` bytes of the caller's buffers, scratch and payloads.
         unsafe {
-            match self.instruction.chunks {
-                1 => self.apply(shared, deferred..sinks, len),
-                _ => self.apply_to_each_piece(op, shared, sinks),
+            match self.is_verbatim {
+                true => self.apply(shared, deferred..sinks, len),
+                false => self.apply_to_each_piece(op, shared, sinks),
             }
         }
 
@@ -309,12 +307,25 @@ impl HostOp {
             self.locate(op, piece);
             self.aim(shared);
             // SAFETY: the operands were good for the whole message, and this is one part of it.
-            unsafe { self.apply(shared, 0..sinks, piece.bytes) };
+            unsafe {
+                if let Action::Quantize(quantization) = self.instruction.action {
+                    let copy = QuantizedCopy {
+                        quantization,
+                        is_source_plain: self.receives.is_empty(),
+                        plain_destinations: self.writes.len(),
+                    };
+                    let count = shared.arguments.elements(piece.bytes);
+                    shared.kernels.quantize(&copy, self.sources[0], &self.sinks[..sinks], count);
+                } else {
+                    self.apply(shared, 0..sinks, piece.bytes);
+                }
+            }
+            let in_message = self.instruction.bytes_in_message(piece.bytes);
             for &OnLink { place, .. } in &self.receives {
-                self.sources[place] = self.sources[place].wrapping_add(piece.bytes);
+                self.sources[place] = self.sources[place].wrapping_add(in_message);
             }
             for sink in &mut self.sinks[self.writes.len()..sinks] {
-                sink.ptr = sink.ptr.wrapping_add(piece.bytes);
+                sink.ptr = sink.ptr.wrapping_add(in_message);
             }
         }
     }
