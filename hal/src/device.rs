@@ -266,6 +266,12 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
+    /// Where it is on the PCI bus, as in `0000:3b:00.0`. The plug-in table has no entry for it.
+    #[doc(hidden)]
+    fn pci_address(&self) -> Option<&str> {
+        None
+    }
+
     /// Describes an allocation so that a peer, in this process or another, can import it.
     ///
     /// # Safety

@@ -5,8 +5,10 @@
 
 mod backoff;
 pub mod descriptor;
+mod files;
 mod fork;
 mod mutex;
+pub mod numa;
 mod pages;
 mod pci;
 mod prefetch;
@@ -27,5 +29,5 @@ pub use prefetch::{prefetch_for_reading, prefetch_for_writing};
 pub use random::random;
 pub use readable::cpu_can_read;
 pub use signals::{keeping_signal_handlers, with_signals_blocked, without_sigpipe};
-pub use thread::{Worker, is_thread_named, spawn};
-pub use topology::HostTopology;
+pub use thread::{Worker, is_thread_named, spawn, spawn_on};
+pub use topology::{CpuQuota, Distance, HostTopology, Nic, NumaNode, Placement, RankSite};

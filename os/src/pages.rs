@@ -8,7 +8,7 @@ use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::Origin;
+use crate::{Origin, numa};
 
 /// A mapping that starts as zeros. Pages that nothing has touched take no memory.
 #[derive(Debug)]
@@ -30,7 +30,7 @@ impl Pages {
 
     /// Pages for this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        Self::map(None, len, Self::WRITABLE)
+        Self::map(None, len, Self::WRITABLE).map(Self::near_devices)
     }
 
     /// Pages, and the descriptor with which a peer can [`attach`](Self::attach) them.
@@ -44,7 +44,7 @@ impl Pages {
         let _ = fs::fchmod(&file, Mode::RUSR | Mode::WUSR);
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::map(Some(file.as_fd()), len, Self::WRITABLE)?, file))
+        Ok((Self::map(Some(file.as_fd()), len, Self::WRITABLE)?.near_devices(), file))
     }
 
     /// Maps a peer's pages, which must be `len` long.
@@ -73,6 +73,12 @@ impl Pages {
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
         let start = NonNull::new(start.cast()).ok_or_else(|| io::Error::other("mapped at null"))?;
         Ok(Self { start, len, origin: Origin::here() })
+    }
+
+    /// Otherwise they would lie wherever the thread ran that first touched or pinned them.
+    fn near_devices(self) -> Self {
+        numa::of_process().inspect(|&node| numa::prefer(node, self.start, self.len));
+        self
     }
 
     /// The first byte.

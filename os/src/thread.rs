@@ -10,20 +10,32 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::sync_channel;
 use std::thread::{self, Thread};
 
-use crate::{Local, with_signals_blocked};
+use crate::{Local, numa, with_signals_blocked};
 
 const STACK_BYTES: usize = 2 << 20;
 const MOST_NAME_BYTES: usize = 15;
 
 type Body = Box<dyn FnOnce() + Send>;
 
-/// Starts a thread that takes none of the application's signals.
+/// Starts a thread that takes none of the application's signals, on the NUMA node of the process's devices.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<Worker> {
+    spawn_on(numa::of_process(), name, body)
+}
+
+/// The same on a given node, for a thread that serves one rank.
+pub fn spawn_on(
+    node: Option<u32>,
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<Worker> {
+    let cpus = node.and_then(numa::narrowed_affinity);
     let name = CString::new(&name.as_bytes()[..name.len().min(MOST_NAME_BYTES)])?;
     let (report, started) = sync_channel(1);
     let id = create(Box::new(move || {
         // SAFETY: the name is a C string that is short enough.
         unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        // A sandbox may forbid it, and the thread works anywhere.
+        let _ = cpus.map(|cpus| rustix::thread::sched_setaffinity(None, &cpus));
         let _ = report.send(thread::current());
         body();
     }))?;

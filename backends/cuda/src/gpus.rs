@@ -84,6 +84,7 @@ fn describe(api: &Api, ordinal: c_int, wiring: &Wiring<'_>) -> Outcome<(Gpu, Cap
         let gpu = Gpu {
             handle,
             info: DeviceInfo::new(Api::NAME, index, name, uuid, memory),
+            pci_address: wiring.gpus[index].pci_address.clone(),
             multiprocessors,
             hardware_queues: hardware_queues(
                 Api::QUEUES_VARIABLE,

@@ -98,6 +98,10 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         peers::link(self.context, peer)
     }
 
+    fn pci_address(&self) -> Option<&str> {
+        Some(&self.context.gpu.pci_address)
+    }
+
     unsafe fn export(&self, ptr: NonNull<u8>) -> Result<ExportedMemory> {
         // SAFETY: as promised.
         Ok(unsafe { sharing::export(self.context, ptr.as_ptr() as Address) }?)

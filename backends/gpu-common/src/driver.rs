@@ -56,6 +56,8 @@ pub struct Gpu {
     pub handle: c_int,
     /// What the application is told.
     pub info: DeviceInfo,
+    /// As [`anyccl_hal::Device::pci_address`].
+    pub pci_address: String,
     /// How many multiprocessors, or compute units, it has.
     pub multiprocessors: u32,
     /// As [`anyccl_hal::Device::hardware_queues`].

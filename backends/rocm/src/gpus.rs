@@ -128,6 +128,7 @@ pub fn describe(all: &[Facts]) -> Result<Vec<Gpu>> {
     let gpu = |facts: &Facts| Gpu {
         handle: facts.info.index as c_int,
         info: facts.info.clone(),
+        pci_address: facts.pci_address.clone(),
         multiprocessors: facts.compute_units,
         hardware_queues: hardware_queues(
             QUEUES_VARIABLE,

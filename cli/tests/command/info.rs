@@ -8,6 +8,9 @@ fn json_lists_the_host_backend_and_both_transports() {
     assert_eq!(info["version"], anyccl::VERSION);
     assert_eq!(info["host_isa"], anyccl_host::Isa::best().to_string());
     assert_eq!(info["selected"], json!({"backend": "host", "device": 0}));
+    let cpus = rustix::thread::sched_getaffinity(None).unwrap().count() as usize;
+    assert_eq!(info["topology"]["cpus"].as_array().unwrap().len(), cpus);
+    assert_eq!(info["topology"]["devices"][0]["backend"], "host");
     let find = |list: &str, name: &str| {
         info[list].as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap()
     };

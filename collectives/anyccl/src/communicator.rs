@@ -80,7 +80,8 @@ impl Communicator {
         let job_rank = Some(context.endpoint.job_ranks()[context.rank]);
         let settings = Box::new(Settings { job_rank, ..settings.clone() });
         let parent_ranks = (0..context.size).collect();
-        let (progress, windows) = (Local::new(Progress::default()), Local::new(Mutex::default()));
+        let progress = Local::new(Progress::on_node(device.node));
+        let windows = Local::new(Mutex::default());
         let (matcher, window_count) = (Local::new(Matcher::default()), AtomicU32::new(0));
         let comm = Self {
             progress,

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use anyccl_control::PeerAccess;
+use anyccl_control::{PeerAccess, allows_nic};
 use anyccl_exec::stream::Observer;
 use anyccl_exec::{Allocation, DeviceProber, Resources};
 use anyccl_hal::{self as hal, Backend, DeviceInfo, MemoryKind};
+use anyccl_os::{HostTopology, Placement, RankSite, numa};
 
 use crate::config::Settings;
 use crate::{Config, Result};
@@ -26,6 +27,19 @@ fn select(settings: &Settings) -> Result<hal::Selected> {
     Ok(hal::plugin::select(&linked, &settings.backend, &settings.plugin_search)?)
 }
 
+fn place(device: Option<&str>, local_rank: usize, interfaces: Option<&str>) -> Placement {
+    let (affinity, is_wanted) = (&numa::affinity(), &|nic: &_| allows_nic(interfaces, nic));
+    HostTopology::get().place(&RankSite { device, affinity, local_rank, is_wanted })
+}
+
+impl Config {
+    /// The node and the NICs that a rank would have, with the device at a PCI address or with none.
+    #[doc(hidden)]
+    pub fn placement(&self, device: Option<&str>, local_rank: usize) -> Result<Placement> {
+        Ok(place(device, local_rank, self.resolve()?.interfaces.as_deref()))
+    }
+}
+
 /// An open device. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Device {
@@ -34,6 +48,10 @@ pub struct Device {
     claims: Arc<[([u8; 16], bool)]>,
     /// As [`PeerAccess::links`].
     links: Arc<[([u8; 16], hal::PeerLink)]>,
+    /// That of the rank for which it was opened.
+    local_rank: usize,
+    /// Its NUMA node, if it is on the PCI bus of a machine with several.
+    pub(crate) node: Option<u32>,
 }
 
 impl Device {
@@ -72,7 +90,13 @@ impl Device {
         let claims = selected.devices().iter().map(claim).collect::<Result<_>>()?;
         let link = |peer: &DeviceInfo| Some((peer.uuid, hal.peer_link(Some(peer))?));
         let links = selected.devices().iter().filter_map(link).collect();
-        Ok(Self { hal, claims, links })
+        let node = hal.pci_address().and_then(|address| HostTopology::get().node_of(address));
+        Ok(Self { hal, claims, links, local_rank, node })
+    }
+
+    /// The node and the NICs of a rank that this thread starts on it, with that `ANYCCL_IFNAME`.
+    pub(crate) fn placement(&self, interfaces: Option<&str>) -> Placement {
+        place(self.hal.pci_address(), self.local_rank, interfaces)
     }
 
     /// Describes the device.
@@ -118,6 +142,7 @@ pub(crate) struct Equipment {
 
 impl Equipment {
     pub fn new(device: Device) -> Self {
+        device.node.into_iter().for_each(numa::add_device);
         Self { resources: Arc::new(Resources::new(device.hal.clone())), device }
     }
 

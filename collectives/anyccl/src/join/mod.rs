@@ -178,6 +178,7 @@ fn profile(settings: &Settings, equipment: &Equipment) -> Profile {
         extra_transports: settings.extra_transports.clone(),
         rdma: settings.rdma,
         interfaces: settings.interfaces.clone(),
+        placement: equipment.device.placement(settings.interfaces.as_deref()),
         host_id: settings.host_id.clone(),
         timeout: settings.timeout,
         crowded: false,

@@ -164,6 +164,11 @@ impl Endpoint {
         self.comm.peers.takes_turns(self.rank())
     }
 
+    /// How many NICs the host with the least bandwidth has, and the bytes per second of each, if all say.
+    pub fn worst_nics(&self) -> Option<(u32, u64)> {
+        self.comm.peers.worst_nics()
+    }
+
     /// Whether ranks outnumber cores on this machine.
     pub fn is_crowded(&self) -> bool {
         self.comm.peers.machine_of(self.rank()).1

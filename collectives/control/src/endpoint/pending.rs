@@ -60,7 +60,7 @@ impl PendingEndpoint {
     ) -> Result<Self, Failure> {
         let listener = match profile.transport {
             TransportKind::Shm => Listener::unix(),
-            _ => Listener::on_interfaces(profile.interfaces.as_deref()),
+            _ => Listener::for_rank(profile.interfaces.as_deref(), &profile.placement),
         }?;
         let fabric = match may_need_fabric {
             true => open_fabric(&profile, listener.address())?,

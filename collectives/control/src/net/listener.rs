@@ -4,7 +4,7 @@ use std::io;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 
-use anyccl_os::random;
+use anyccl_os::{Placement, random};
 use socket2::SockAddr;
 
 use super::address::{Address, unix_address};
@@ -57,8 +57,13 @@ impl Listener {
 
     /// Listens on a Unix socket, and on the interfaces in `names`, or on all.
     pub fn on_interfaces(names: Option<&str>) -> Result<Self, Failure> {
+        Self::for_rank(names, &Placement::default())
+    }
+
+    /// The same, with a rank's own NICs first.
+    pub fn for_rank(names: Option<&str>, placement: &Placement) -> Result<Self, Failure> {
         let mut listener = Self::unix()?;
-        for ip in interfaces::addresses(names)? {
+        for ip in interfaces::addresses(names, placement)? {
             match listener.add_tcp((ip, 0).into()) {
                 // The address has gone, or is not ready yet.
                 Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {}

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyccl_os::{HostTopology, Nic, Placement, numa};
 use anyccl_transport::transports::FabricAddress;
 use anyccl_transport::{SlotSize, Transport, TransportKind};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::probe::why_unshared;
 use super::reach::{PeerAccess, Reach};
 use crate::net::address::Address;
 use crate::net::id::{Id, id_of, machine_id, place_id, process_id};
+use crate::net::interfaces::allows_nic;
 
 /// How a rank wants to take part.
 #[derive(Clone, Debug)]
@@ -32,6 +33,8 @@ pub struct Profile {
     pub rdma: bool,
     /// The interfaces to listen on, separated by commas, or `None` for all.
     pub interfaces: Option<String>,
+    /// Its NUMA node, and the machine's NICs with its own first.
+    pub placement: Placement,
     /// Ranks with different labels count as being on different hosts.
     pub host_id: String,
     /// How long start-up may go without progress.
@@ -78,6 +81,7 @@ impl Profile {
             extra_transports: Vec::new(),
             rdma: true,
             interfaces: None,
+            placement: Placement::default(),
             host_id: String::new(),
             timeout: Duration::ZERO,
             crowded: false,
@@ -99,6 +103,10 @@ pub struct PeerInfo {
     pub(crate) reach: Option<Box<Reach>>,
     /// The cores that it may run on, as a bit mask.
     pub(super) cores: Vec<u64>,
+    /// The cgroup whose CPU quota it shares, and how many whole CPUs that is.
+    pub(super) quota: Option<(u64, u32)>,
+    /// Its host's NICs for TCP, and for RDMA.
+    pub(super) nics: [Option<Nics>; 2],
     pub(crate) backend: String,
     pub(super) slot_size: Option<SlotSize>,
     pub(super) hostname: String,
@@ -110,6 +118,15 @@ pub struct PeerInfo {
     pub(super) unshared: Option<String>,
     pub(super) crowded: bool,
     pub(super) agreed: Vec<(String, String)>,
+}
+
+/// How many NICs a host has, and the megabytes per second of each.
+pub(super) type Nics = (u16, u32);
+
+fn nics_of(profile: &Profile, serve: fn(&Nic) -> bool) -> Option<Nics> {
+    let is_usable = |nic: &Nic| serve(nic) && allows_nic(profile.interfaces.as_deref(), nic);
+    let (count, bytes_per_second) = profile.placement.capacity(is_usable)?;
+    Some((count.try_into().ok()?, (bytes_per_second / 1_000_000).try_into().ok()?))
 }
 
 impl PeerInfo {
@@ -138,6 +155,11 @@ impl PeerInfo {
                 .flatten(),
             address,
             cores: allowed_cores(),
+            quota: HostTopology::get().quota().map(|it| (it.group, it.whole_cpus() as u32)),
+            nics: [
+                nics_of(profile, |nic| nic.interface.is_some()),
+                nics_of(profile, |nic| nic.rdma_device.is_some()),
+            ],
             crowded: profile.crowded,
             agreed,
         }
@@ -179,8 +201,7 @@ impl PeerInfo {
 
 fn allowed_cores() -> Vec<u64> {
     let mut words = Vec::new();
-    let Ok(allowed) = sched_getaffinity(None) else { return words };
-    for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+    for core in numa::affinity() {
         words.resize(core / 64 + 1, 0);
         words[core / 64] |= 1 << (core % 64);
     }

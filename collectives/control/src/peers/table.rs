@@ -179,6 +179,15 @@ impl PeerTable {
         })?
     }
 
+    /// How many NICs the host with the least bandwidth has, and the bytes per second of each. `None` if a
+    /// host does not say.
+    pub fn worst_nics(&self) -> Option<(u32, u64)> {
+        let nics = |info: &PeerInfo| info.nics[usize::from(self.network == TransportKind::Ofi)];
+        let total = |(count, each): (u16, u32)| (u64::from(count) * u64::from(each), count);
+        let (count, each) = self.infos.iter().map(nics).min_by_key(|it| it.map(total))??;
+        (count > 0 && each > 0).then(|| (count.into(), u64::from(each) * 1_000_000))
+    }
+
     /// Takes the probe's outcome. Only the first counts.
     pub fn set_failed_probes(&self, pairs: impl Iterator<Item = [u32; 2]>) {
         let _ = self.failed_probes.set(pairs.collect());
@@ -275,7 +284,11 @@ fn crowded(infos: &[&PeerInfo]) -> bool {
     let union =
         |word| infos.iter().filter_map(|info| info.cores.get(word)).fold(0u64, |a, b| a | b);
     let cores: u32 = (0..words).map(|word| union(word).count_ones()).sum();
-    infos.len() > cores as usize || infos.iter().any(|info| info.crowded)
+    let mut sharers = HashMap::new();
+    let exceeds_quota = infos.iter().filter_map(|info| info.quota).any(|(group, cpus)| {
+        *sharers.entry(group).and_modify(|ranks| *ranks += 1).or_insert(1) > cpus
+    });
+    infos.len() > cores as usize || exceeds_quota || infos.iter().any(|info| info.crowded)
 }
 
 #[cfg(test)]
@@ -301,6 +314,8 @@ mod tests {
             clone_index: 0,
             unshared: None,
             cores: vec![cores],
+            quota: None,
+            nics: [None; 2],
             crowded: false,
             agreed: Vec::new(),
         }
@@ -312,6 +327,26 @@ mod tests {
         let peers = PeerTable::new(infos, TransportKind::Auto).unwrap();
         assert_eq!([peers.machine_of(0), peers.machine_of(3)], [(2, false), (2, true)]);
         assert!(peers.is_crowded_anywhere());
+    }
+
+    #[test]
+    fn or_the_cpus_of_a_quota_that_they_share() {
+        let is_crowded = |quotas: [(u64, u32); 3]| {
+            let infos = quotas.map(|quota| PeerInfo { quota: Some(quota), ..info(0, u64::MAX) });
+            PeerTable::new(infos.into(), TransportKind::Auto).unwrap().is_crowded_anywhere()
+        };
+        assert!(is_crowded([(7, 2); 3]) && is_crowded([(7, 4), (8, 0), (7, 4)]));
+        assert!(!is_crowded([(7, 3); 3]) && !is_crowded([(7, 2), (8, 1), (7, 2)]));
+    }
+
+    #[test]
+    fn the_host_with_the_least_bandwidth_gives_the_nics() {
+        let worst = |hosts: [_; 2]| {
+            let infos = hosts.map(|it| PeerInfo { nics: [it, Some((1, 1))], ..info(0, 1) });
+            PeerTable::new(infos.into(), TransportKind::Tcp).unwrap().worst_nics()
+        };
+        assert_eq!(worst([Some((1, 50_000)), Some((2, 12_500))]), Some((2, 12_500_000_000)));
+        assert_eq!([worst([Some((8, 50_000)), None]), worst([Some((0, 9)); 2])], [None; 2]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use anyccl_os::{Worker, lock, spawn};
+use anyccl_os::{Worker, lock, numa, spawn_on};
 use anyccl_transport::{Doorbell, Watch};
 
 use super::{Batch, OnEnd};
@@ -83,9 +83,15 @@ struct Inbox {
 pub struct Progress {
     engine: OnceLock<Arc<Engine>>,
     thread: Mutex<Option<Worker>>,
+    node: Option<u32>,
 }
 
 impl Progress {
+    /// One whose thread keeps to the NUMA node of its rank's device, in a process that may have several.
+    pub fn on_node(node: Option<u32>) -> Self {
+        Self { engine: OnceLock::new(), thread: Mutex::default(), node }
+    }
+
     /// Starts the engine if need be.
     #[inline]
     pub fn engine(&self) -> Result<&Arc<Engine>> {
@@ -106,7 +112,8 @@ impl Progress {
         let problem = |error| Error::System(format!("cannot start the progress thread: {error}"));
         let engine = Arc::new(Engine::new().map_err(problem)?);
         let theirs = engine.clone();
-        *thread = Some(spawn("anyccl-progress", move || theirs.run()).map_err(problem)?);
+        let node = self.node.or_else(numa::of_process);
+        *thread = Some(spawn_on(node, "anyccl-progress", move || theirs.run()).map_err(problem)?);
         Ok(self.engine.get_or_init(|| engine))
     }
 

@@ -1,15 +1,19 @@
 //! `anyccl info`.
 
+mod topology;
+
 use std::fmt;
 use std::path::PathBuf;
 
 use anyccl::hal::{self, DeviceInfo};
 use anyccl::{Config, Device, Keyword, Transport};
 use anyccl_host::Isa;
+use anyccl_os::{HostTopology, numa};
 use serde::Serialize;
 
 use crate::failure::Result;
 use crate::{devices, output};
+use topology::{PlacedDevice, Topology};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,13 +24,15 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let selected = Device::open(&Config::new());
+    let backends: Vec<_> = anyccl::backends().iter().map(|it| Backend::probe(&**it)).collect();
+    let placed = backends.iter().flat_map(Backend::placed_devices).collect();
     let report = Report {
         version: anyccl::VERSION,
         selected: selected.as_ref().ok().map(|device| Selected {
             backend: device.info().backend.clone(),
             device: device.info().index,
         }),
-        backends: anyccl::backends().iter().map(|backend| Backend::probe(&**backend)).collect(),
+        backends,
         plugins: Plugin::probe_all(),
         transports: (Transport::ALL.iter())
             .filter(|&&transport| transport != Transport::Auto)
@@ -34,6 +40,7 @@ pub fn main(args: &Args) -> Result<()> {
                 Availability::new(transport.name(), anyccl::probe_transport(*transport).err())
             })
             .collect(),
+        topology: Topology::new(HostTopology::get(), numa::affinity(), placed),
         host_isa: Isa::best().name(),
     };
     let printed =
@@ -50,6 +57,7 @@ struct Report {
     backends: Vec<Backend>,
     plugins: Vec<Plugin>,
     transports: Vec<Availability>,
+    topology: Topology,
     host_isa: &'static str,
 }
 
@@ -83,6 +91,15 @@ struct Backend {
 impl Backend {
     fn unavailable(name: &str, error: &hal::Error) -> Self {
         Self { availability: Availability::new(name, Some(error.to_string())), devices: Vec::new() }
+    }
+
+    /// Opening the selected device reports a bad setting.
+    fn placed_devices(&self) -> impl Iterator<Item = PlacedDevice> {
+        self.devices.iter().filter_map(|DeviceReport { index, pci_address, .. }| {
+            let address = pci_address.as_deref();
+            let placement = Config::new().placement(address, *index).ok()?;
+            Some(PlacedDevice::new(&self.availability.name, *index, address, &placement))
+        })
     }
 
     fn probe(backend: &dyn hal::Backend) -> Self {
@@ -134,6 +151,8 @@ struct DeviceReport {
     name: String,
     uuid: String,
     memory_bytes: u64,
+    #[serde(skip)]
+    pci_address: Option<String>,
     /// The backend's devices whose memory this one can map.
     peer_access: Vec<usize>,
     /// What joins it to those others, where the backend says.
@@ -166,8 +185,9 @@ impl LinkReport {
 
 impl DeviceReport {
     fn probe(backend: &dyn hal::Backend, own: &DeviceInfo, all: &[DeviceInfo]) -> Self {
-        let (mut peer_access, mut links) = (Vec::new(), Vec::new());
+        let (mut peer_access, mut links, mut pci_address) = (Vec::new(), Vec::new(), None);
         let asked = backend.open(own.index).and_then(|device| {
+            pci_address = device.pci_address().map(String::from);
             for peer in all {
                 if device.can_access_peer(peer)? {
                     peer_access.push(peer.index);
@@ -182,6 +202,7 @@ impl DeviceReport {
             name: own.name.clone(),
             uuid: devices::uuid(own),
             memory_bytes: own.memory_bytes,
+            pci_address,
             peer_access,
             links: LinkReport::group(links),
             error: asked.err().map(|error| error.to_string()),
@@ -205,6 +226,7 @@ impl fmt::Display for Report {
         }
         writeln!(f, "\nTransports")?;
         self.transports.iter().try_for_each(|transport| writeln!(f, "  {transport}"))?;
+        write!(f, "\nTopology\n{}", self.topology)?;
         writeln!(f, "\nHost kernels: {}", self.host_isa)?;
         match &self.selected {
             Some(Selected { backend, device }) => {

@@ -1,4 +1,4 @@
-//! The caches of machines that are given as file trees.
+//! How the last-level caches are shared.
 
 use std::fs;
 
