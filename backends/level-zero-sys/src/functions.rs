@@ -99,6 +99,9 @@ functions! {
         fn zeInitDrivers(
             *mut u32, *mut ze_driver_handle_t, *mut ze_init_driver_type_desc_t,
         ) -> ze_result_t;
+        fn zeDevicePciGetPropertiesExt(
+            ze_device_handle_t, *mut ze_pci_ext_properties_t,
+        ) -> ze_result_t;
         fn zeDriverGetDefaultContext(ze_driver_handle_t) -> ze_context_handle_t;
         fn zeCommandListIsImmediate(ze_command_list_handle_t, *mut ze_bool_t) -> ze_result_t;
         fn zeCommandListGetDeviceHandle(

@@ -65,6 +65,7 @@ fn c_type(rust_type: &str) -> String {
     }
     match rust_type {
         "u8" | "u32" | "u64" => format!("uint{}_t", &rust_type[1..]),
+        "i32" | "i64" => format!("int{}_t", &rust_type[1..]),
         "usize" => "size_t".into(),
         other => other.trim_start_matches("c_").into(),
     }

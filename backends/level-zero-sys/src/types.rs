@@ -62,6 +62,23 @@ structs! { structs:
         totalSize: u64,
         name: [c_char; ZE_MAX_DEVICE_NAME],
     }
+    ze_pci_address_ext_t {
+        domain: u32,
+        bus: u32,
+        device: u32,
+        function: u32,
+    }
+    ze_pci_speed_ext_t {
+        genVersion: i32,
+        width: i32,
+        maxBandwidth: i64,
+    }
+    ze_pci_ext_properties_t = ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES {
+        stype: ze_structure_type_t,
+        pNext: *mut c_void,
+        address: ze_pci_address_ext_t,
+        maxSpeed: ze_pci_speed_ext_t,
+    }
     ze_native_kernel_uuid_t {
         id: [u8; ZE_MAX_NATIVE_KERNEL_UUID_SIZE],
     }

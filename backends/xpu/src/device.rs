@@ -189,6 +189,10 @@ unsafe impl Device for XpuDevice {
         &self.info
     }
 
+    fn pci_address(&self) -> Option<&str> {
+        self.gpu.pci_address.as_deref()
+    }
+
     fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<NonNull<u8>> {
         self.context.memory.allocate(self.gpu, bytes, kind)
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyccl_hal::{DataType, DeviceInfo};
 use level_zero_sys::*;
 
-use crate::call::{Outcome, list, output, text};
+use crate::call::{Outcome, check, list, output, text};
 use crate::watchdog;
 
 /// The backend's.
@@ -31,6 +31,8 @@ pub struct Gpu {
     pub name: String,
     pub uuid: [u8; 16],
     pub memory_bytes: u64,
+    /// It only steers the choice of NICs, so a driver that will not say is no error.
+    pub pci_address: Option<String>,
     /// Larger allocations need an extension.
     pub allocation_limit: u64,
     pub engines: Vec<Engine>,
@@ -66,11 +68,17 @@ impl Gpu {
             let threads = (properties.numSlices.saturating_mul(properties.numSubslicesPerSlice))
                 .saturating_mul(properties.numEUsPerSubslice)
                 .saturating_mul(properties.numThreadsPerEU);
+            let pci = api.zeDevicePciGetPropertiesExt.and_then(|ask| {
+                output(|out| check("zeDevicePciGetPropertiesExt", ask(handle, out))).ok()
+            });
             let gpu = Self {
                 handle,
                 name: text(&properties.name),
                 uuid: properties.uuid.id,
                 memory_bytes: memories.iter().map(|memory| memory.totalSize).sum(),
+                pci_address: pci.map(|ze_pci_ext_properties_t { address: it, .. }| {
+                    format!("{:04x}:{:02x}:{:02x}.{:x}", it.domain, it.bus, it.device, it.function)
+                }),
                 allocation_limit: properties.maxMemAllocSize,
                 engines: compute_engines(handle, &groups),
                 max_groups: NonZeroU32::new(threads / THREADS_PER_GROUP).unwrap_or(NonZeroU32::MIN),

@@ -47,6 +47,18 @@ fn info_shows_peer_access_and_why_a_backend_is_unavailable() {
 }
 
 #[test]
+fn info_shows_where_each_gpu_is_on_the_pci_bus() {
+    let info = emulated("info --json").finish().json();
+    let devices = info["topology"]["devices"].as_array().unwrap();
+    for (name, address) in
+        [("cuda", "e3e3:02:00.0"), ("rocm", "e3e3:81:00.0"), ("xpu", "e3e4:02:00.0")]
+    {
+        let second = devices.iter().find(|it| it["backend"] == name && it["index"] == 1);
+        assert_eq!(second.unwrap()["pci_address"], address);
+    }
+}
+
+#[test]
 fn info_shows_what_joins_the_gpus() {
     let info = |words, devices, nvlink| {
         emulated(words).env("EMULATED_DEVICES", devices).env("EMULATED_NVLINK", nvlink)

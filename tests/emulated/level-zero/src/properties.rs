@@ -8,6 +8,8 @@ use crate::driver::{self, call};
 use crate::program::SPIRV_VERSION;
 
 const INTEL: u32 = 0x8086;
+/// No real device is there.
+const PCI_DOMAIN: u32 = 0xe3e4;
 
 /// It differs only in the unit of the timer's resolution.
 const PROPERTIES_1_2: ze_structure_type_t = 0x2_0006;
@@ -167,6 +169,20 @@ pub extern "C" fn zeDeviceGetExternalMemoryProperties(
             memoryAllocationExportTypes: ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF,
             ..Default::default()
         };
+        Ok(())
+    })
+}
+
+pub extern "C" fn zeDevicePciGetPropertiesExt(
+    device: ze_device_handle_t,
+    properties: Option<&mut ze_pci_ext_properties_t>,
+) -> ze_result_t {
+    call("zeDevicePciGetPropertiesExt", |driver| {
+        let bus = driver.device(device)?.index as u32 + 1;
+        let properties = given(properties)?;
+        plain(properties.stype, properties.pNext, ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES)?;
+        properties.address = ze_pci_address_ext_t { domain: PCI_DOMAIN, bus, ..Default::default() };
+        properties.maxSpeed = ze_pci_speed_ext_t { genVersion: -1, width: -1, maxBandwidth: -1 };
         Ok(())
     })
 }

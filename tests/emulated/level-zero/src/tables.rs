@@ -63,6 +63,7 @@ tables! {
         11 sycl::zeDeviceGetP2PProperties
         12 properties::zeDeviceCanAccessPeer
         13 properties::zeDeviceGetStatus
+        17 properties::zeDevicePciGetPropertiesExt (3)
         18 sycl::zeDeviceGetRootDevice (7)
     }
     zeGetContextProcAddrTable {
