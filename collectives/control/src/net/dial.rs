@@ -26,9 +26,37 @@ const HEAD_START_CONNECTED: Duration = Duration::from_secs(1);
 const LONGEST_CONNECT: Duration = Duration::from_secs(20);
 
 thread_local! {
-    /// Addresses that have led to a listener on another host, with that host's network, and whether
-    /// they have done so more than once.
-    static PROVEN: RefCell<HashMap<(Id, IpAddr), bool>> = RefCell::default();
+    /// Addresses that have led to a listener on another host, with that host's network.
+    static PROVEN: RefCell<HashMap<(Id, IpAddr), Wins>> = RefCell::default();
+}
+
+/// For each address that those listeners put first, whether one has won more than once. The ranks of a
+/// host put different NICs first, and one's winner must not draw the others' traffic.
+type Wins = HashMap<Option<IpAddr>, bool>;
+
+fn first_choice(address: &Address) -> Option<IpAddr> {
+    address.tcp.iter().map(SocketAddr::ip).find(|ip| !ip.is_loopback())
+}
+
+fn note_win(address: &Address, to: SocketAddr) {
+    PROVEN.with_borrow_mut(|all| {
+        let wins = all.entry((address.network, to.ip())).or_default();
+        wins.entry(first_choice(address)).and_modify(|is_again| *is_again = true).or_default();
+    });
+}
+
+/// In the order in which they are tried.
+fn ways_to(address: &Address, is_near: bool) -> Vec<SocketAddr> {
+    let record = |to: &SocketAddr| {
+        let key = (address.network, to.ip());
+        PROVEN.with_borrow(|all| all.get(&key)?.get(&first_choice(address)).copied())
+    };
+    let mut ways = address.tcp.clone();
+    ways.retain(|to| is_near || !to.ip().is_loopback());
+    // One slow answer must not cost a better network its place for good.
+    let is_settled = ways.iter().any(|to| record(to) == Some(true));
+    ways.sort_by_key(|to| (!to.ip().is_loopback(), is_settled && record(to).is_none()));
+    ways
 }
 
 /// One who calls listeners.
@@ -73,20 +101,14 @@ impl Dialer {
 
     /// Loopback is the best way to a listener that `is_near`, and no way at all to another.
     pub async fn over_tcp(&self, address: &Address, is_near: bool) -> Result<Socket, DialErrors> {
-        let record = |to: &SocketAddr| {
-            PROVEN.with_borrow(|all| all.get(&(address.network, to.ip())).copied())
+        let is_proven = |to: &SocketAddr| {
+            PROVEN.with_borrow(|all| all.contains_key(&(address.network, to.ip())))
         };
-        let is_proven = |to: &SocketAddr| record(to).is_some();
-        let mut ways = address.tcp.clone();
-        ways.retain(|to| is_near || !to.ip().is_loopback());
-        // One slow answer must not cost a better network its place for good.
-        let is_settled = ways.iter().any(|to| record(to) == Some(true));
-        ways.sort_by_key(|to| (!to.ip().is_loopback(), is_settled && !is_proven(to)));
+        let ways = ways_to(address, is_near);
         match self.race(&ways, is_proven).await {
             Ok((socket, to)) => {
-                let is_again = is_proven(&to);
-                if !is_near && (is_again || !is_own(to)) {
-                    PROVEN.with_borrow_mut(|all| all.insert((address.network, to.ip()), is_again));
+                if !is_near && (is_proven(&to) || !is_own(to)) {
+                    note_win(address, to);
                 }
                 Ok(socket)
             }
@@ -253,6 +275,19 @@ mod tests {
             }
         });
         address
+    }
+
+    #[test]
+    fn an_address_that_has_won_twice_comes_first_for_listeners_with_the_same_first_choice() {
+        let [a, b, c] = [1, 2, 3].map(|nic| SocketAddr::from(([192, 0, 2, nic], 1)));
+        let listener =
+            |tcp: [_; 3]| Address { network: [9; 8], name: [0; 8], unix: true, tcp: tcp.into() };
+        let (one, other) = (listener([a, b, c]), listener([b, c, a]));
+        for expected in [[a, b, c], [c, a, b]] {
+            note_win(&one, c);
+            assert_eq!(ways_to(&one, false), expected);
+            assert_eq!(ways_to(&other, false), [b, c, a]);
+        }
     }
 
     /// A port that is taken, and where nobody listens.
