@@ -46,7 +46,7 @@ impl HostTopology {
     #[inline]
     pub fn get() -> &'static Self {
         static TOPOLOGY: OnceLock<HostTopology> = OnceLock::new();
-        TOPOLOGY.get_or_init(|| Self::read(Path::new("/")))
+        once(&TOPOLOGY, || Self::read(Path::new("/")))
     }
 
     /// Reads the machine whose `sys` and `proc` folders are in `root`. What it does not say takes a default.
@@ -124,7 +124,7 @@ impl HostTopology {
     /// Where a rank's threads and buffers belong, and which NICs it takes.
     pub fn place(&self, site: &RankSite<'_>) -> Placement {
         if let Some(device) = site.device.and_then(|address| self.pci.find(address)) {
-            let all = self.pci_devices.get_or_init(|| self.pci.list());
+            let all = once(&self.pci_devices, || self.pci.list());
             return Placement::of_device(&device, all, &self.nics, site.is_wanted);
         }
         let has_cpu = |it: &&NumaNode| self.usable(site.affinity).any(|cpu| it.cpus.contains(&cpu));
@@ -138,4 +138,13 @@ impl HostTopology {
     fn usable(&self, affinity: &[usize]) -> impl Iterator<Item = usize> {
         affinity.iter().copied().filter(|cpu| self.cpuset().is_none_or(|set| set.contains(cpu)))
     }
+}
+
+/// It reads outside the cell's lock, which a child that is forked meanwhile would find taken for good.
+#[inline]
+fn once<T>(cell: &OnceLock<T>, read: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let value = read();
+        cell.get_or_init(|| value)
+    })
 }
