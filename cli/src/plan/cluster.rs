@@ -17,7 +17,7 @@ pub struct Cluster {
     /// The hosts, as in 4x8 (four with 8 CPU ranks), 3,1,2 or 2x4:cuda+2:xpu
     #[arg(long = "hosts", value_name = "HOSTS", value_parser = topology)]
     pub topology: Topology,
-    /// Each host's network link, as BANDWIDTH[,LATENCY[,OVERHEAD]] [default: 10Gbit,20us,4us]
+    /// Each NIC, as BANDWIDTH[,LATENCY[,OVERHEAD]] [default: 10Gbit,20us,4us]
     #[arg(long, value_name = "SPEED", value_parser = speed)]
     network: Option<Speed>,
     /// Shared memory [default: 10GB,200ns,50ns]
@@ -29,6 +29,9 @@ pub struct Cluster {
     /// What `anyccl info` reports of the GPUs, as switch, mesh or bus and a bandwidth: switch,450GB
     #[arg(long, value_name = "LINKS", value_parser = peer_links)]
     peer_links: Option<(Interconnect, u64)>,
+    /// What `anyccl info` reports of each host's NICs, as a count and the bandwidth of one: 8,400Gbit
+    #[arg(long, value_name = "NICS", value_parser = nics)]
+    nics: Option<(u32, u64)>,
     /// The most that one message carries [default: 128K, or 2M with any device]
     #[arg(long, value_name = "SIZE", value_parser = slice)]
     slice_bytes: Option<SlotSize>,
@@ -40,6 +43,7 @@ impl Cluster {
         let usual = SlotSize::usual(self.topology.has_devices());
         let model =
             Model { slot_bytes: self.slice_bytes.unwrap_or(usual).bytes(), ..Model::default() };
+        let model = self.nics.map_or(model, |(nics, speed)| model.with_nics(nics, speed));
         self.peer_links.map_or(model, |(wiring, speed)| model.with_peer_links(wiring, speed))
     }
 
@@ -132,6 +136,17 @@ fn peer_links(text: &str) -> Parsed<(Interconnect, u64)> {
     Ok((wiring, speed(rate)?.bytes_per_second))
 }
 
+fn nics(text: &str) -> Parsed<(u32, u64)> {
+    let count = |text: &str| text.trim().parse::<u16>().ok().filter(|&count| count > 0);
+    match text.split(',').collect::<Vec<_>>()[..] {
+        [first, rate] => {
+            count(first).map(|count| Ok((count.into(), speed(rate)?.bytes_per_second)))
+        }
+        _ => None,
+    }
+    .unwrap_or_else(|| Err("expected a count and a bandwidth, as in 8,400Gbit".into()))
+}
+
 /// Units match exactly, since `Gb` and `GB` are eight times apart.
 fn quantity(text: &str, units: &[(&str, f64)]) -> Parsed<u64> {
     let number = text.trim().trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
@@ -181,6 +196,14 @@ mod tests {
         assert_eq!(peer_links("switch, 450GB"), Ok((Interconnect::Switch, 450_000_000_000)));
         for bad in ["", "switch", "ring,1GB", "bus,0GB", "mesh,1GB,1us"] {
             assert!(peer_links(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn nics_are_a_count_and_a_bandwidth() {
+        assert_eq!(nics("8, 400Gbit"), Ok((8, 50_000_000_000)));
+        for bad in ["", "8", "0,1GB", "x,1GB", "70000,1GB", "8,0GB", "8,1GB,1us"] {
+            assert!(nics(bad).is_err(), "{bad}");
         }
     }
 

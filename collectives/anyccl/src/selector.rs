@@ -15,6 +15,7 @@ use crate::{Error, Keyword, Result, Transport};
 
 fn model_for(endpoint: &Endpoint) -> Model {
     let model = Model { slot_bytes: endpoint.slot_size().bytes(), ..Model::default() };
+    let model = endpoint.worst_nics().map_or(model, |(nics, speed)| model.with_nics(nics, speed));
     endpoint.worst_peer_link().map_or(model, |(wiring, speed)| model.with_peer_links(wiring, speed))
 }
 

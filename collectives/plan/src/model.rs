@@ -26,8 +26,8 @@ const FREE_LINKS: u32 = 32;
 /// The speed of one class of links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkModel {
-    /// How fast one rank writes or reads such a link. For the network, it is how fast a host sends
-    /// for all of its ranks, and receives meanwhile.
+    /// How fast one rank writes or reads such a link. For the network, it is how fast one NIC
+    /// sends, and receives meanwhile.
     pub bytes_per_second: u64,
     /// How long a message is under way, whatever its size.
     pub latency: Duration,
@@ -48,6 +48,8 @@ pub struct Model {
     pub memory: LinkModel,
     /// Between hosts.
     pub network: LinkModel,
+    /// How many NICs a host has. Its ranks share them out evenly.
+    pub nics: u32,
     /// The most that a message holds: at least 8 bytes for each rank.
     pub slot_bytes: usize,
 }
@@ -66,6 +68,7 @@ impl Default for Model {
             packet_bytes: 0,
             memory: link(10_000, 200, 50),
             network: link(1_250, 20_000, 4_000),
+            nics: 1,
             slot_bytes: 128 << 10,
         }
     }
@@ -78,6 +81,12 @@ impl Model {
         let device =
             LinkModel { bytes_per_second, latency: KERNEL_EXCHANGE, overhead: Duration::ZERO };
         Self { device, interconnect, packet_bytes: KERNEL_PACKET_BYTES, ..self }
+    }
+
+    /// The same, for hosts with so many NICs of this speed.
+    #[must_use]
+    pub fn with_nics(self, nics: u32, bytes_per_second: u64) -> Self {
+        Self { nics, network: LinkModel { bytes_per_second, ..self.network }, ..self }
     }
 
     /// The speed of a class.
@@ -108,9 +117,15 @@ impl Model {
         if on_device { 0 } else { Picos::from(count.saturating_sub(FREE_LINKS)) * LINK_SHARE }
     }
 
-    /// How long a message takes up the network link of the host at each end.
-    pub(crate) fn on_wire(&self, class: LinkClass, bytes: usize) -> Picos {
-        if class == LinkClass::Network { self.network.transfer(bytes) } else { 0 }
+    /// How many network links a host of so many ranks has. A rank's NICs count as one.
+    pub(crate) fn wires(&self, ranks: u32) -> u32 {
+        self.nics.min(ranks).max(1)
+    }
+
+    /// How long a message takes up one of those.
+    pub(crate) fn on_wire(&self, class: LinkClass, bytes: usize, ranks: u32) -> Picos {
+        let time = if class == LinkClass::Network { self.network.transfer(bytes) } else { 0 };
+        time * Picos::from(self.wires(ranks)) / Picos::from(self.nics.max(1))
     }
 
     pub(crate) fn latency(&self, class: LinkClass) -> Picos {

@@ -154,6 +154,10 @@ impl Topology {
         self.islands.iter().any(|island| island.on_device)
     }
 
+    pub(crate) fn has_only_devices(&self) -> bool {
+        self.islands.iter().all(|island| island.on_device)
+    }
+
     pub(crate) fn island_of(&self, rank: u32) -> &Island {
         self.island_at(self.positions[rank as usize])
     }

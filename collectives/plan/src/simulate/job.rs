@@ -15,6 +15,9 @@ pub struct SimulatedJob {
 pub struct Rank {
     pub program: Program,
     pub host: usize,
+    pub ranks_on_host: u32,
+    /// Its network link, which goes by the position of the first rank that uses it.
+    pub wire: usize,
     pub on_device: bool,
     /// The channels that leave on each of the Program's links, and those that arrive.
     pub outgoing: Vec<u32>,

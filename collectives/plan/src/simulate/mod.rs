@@ -5,6 +5,7 @@ mod timeline;
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyccl_hal::Keyword;
 
@@ -102,7 +103,10 @@ impl Simulation {
             let incoming = program.links.iter().map(|it| channel(it, it.peer, rank)).collect();
             let island = topology.island_of(rank);
             let (host, on_device) = (island.host as usize, island.on_device);
-            ranks.push(Rank { program, host, on_device, outgoing, incoming });
+            let Range { start, end } = topology.hosts[host].positions;
+            let (ranks_on_host, nth) = (end - start, topology.positions[rank as usize] - start);
+            let wire = (start + nth % model.wires(ranks_on_host)) as usize;
+            ranks.push(Rank { program, host, ranks_on_host, wire, on_device, outgoing, incoming });
         }
         let least_slot = 8 * ranks[0].program.widest as usize;
         if model.slot_bytes < least_slot {
@@ -138,6 +142,15 @@ impl Simulation {
         Prediction { seconds: picos / PICOS_PER_SECOND as f64, busiest_host_bytes, bytes }
     }
 
+    /// The payload that each rank sends to the network in such a call.
+    pub fn network_bytes_by_rank(&self, bytes: usize) -> Vec<u128> {
+        let (geometry, mut sent) = (self.geometry(bytes), vec![0; self.job.ranks.len()]);
+        for (Channel { sender, class, .. }, bytes) in self.sends(&geometry) {
+            sent[sender as usize] += if class == LinkClass::Network { bytes } else { 0 };
+        }
+        sent
+    }
+
     /// It serves every rank, since chunks with one index have one length.
     fn geometry(&self, bytes: usize) -> Geometry {
         let (program, ranks) = (&self.job.ranks[0].program, self.shape.ranks as usize);
@@ -154,22 +167,25 @@ impl Simulation {
     fn traffic(&self, geometry: &Geometry) -> ([u128; LinkClass::ALL.len()], u128) {
         let mut by_class = [0; LinkClass::ALL.len()];
         let mut by_host = vec![[0; 2]; self.job.hosts];
-        for Rank { program, host, outgoing, .. } in &self.job.ranks {
-            for instruction in &program.moves {
-                let chunks = 0..instruction.chunks;
-                let bytes: u128 =
-                    chunks.map(|it| geometry.chunk_bytes(instruction, it) as u128).sum();
-                for link in links(program.destinations(instruction)) {
-                    let Channel { receiver, class, .. } =
-                        self.job.channels[outgoing[link] as usize];
-                    by_class[class as usize] += bytes;
-                    if class == LinkClass::Network {
-                        by_host[*host][0] += bytes;
-                        by_host[self.job.ranks[receiver as usize].host][1] += bytes;
-                    }
-                }
+        for (Channel { sender, receiver, class }, bytes) in self.sends(geometry) {
+            by_class[class as usize] += bytes;
+            if class == LinkClass::Network {
+                by_host[self.job.ranks[sender as usize].host][0] += bytes;
+                by_host[self.job.ranks[receiver as usize].host][1] += bytes;
             }
         }
         (by_class, by_host.into_iter().flatten().max().unwrap_or(0))
+    }
+
+    /// What each move sends on each of its channels, in all passes together.
+    fn sends(&self, geometry: &Geometry) -> impl Iterator<Item = (Channel, u128)> {
+        self.job.ranks.iter().flat_map(move |Rank { program, outgoing, .. }| {
+            program.moves.iter().flat_map(move |instruction| {
+                let chunks = 0..instruction.chunks;
+                let bytes = chunks.map(|it| geometry.chunk_bytes(instruction, it) as u128).sum();
+                links(program.destinations(instruction))
+                    .map(move |link| (self.job.channels[outgoing[link] as usize], bytes))
+            })
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! When each move of each rank runs.
 //!
-//! A rank runs as far as the messages that it has allow. Only a host's network link is contended,
+//! A rank runs as far as the messages that it has allow. Only the network links are contended,
 //! so only messages on the network wait in a queue of events, which is served once no rank can run.
 
 use std::cmp::Reverse;
@@ -17,7 +17,7 @@ pub struct Timeline<'a> {
     passes: usize,
     ranks: Vec<Progress>,
     rings: Vec<Ring>,
-    /// When each host's network link is next free to send, and to receive.
+    /// When each network link is next free to send, and to receive.
     wires: Vec<[Picos; 2]>,
     runnable: Vec<u32>,
     flights: BinaryHeap<Reverse<Flight>>,
@@ -56,6 +56,8 @@ struct Flight {
     has_left: bool,
     channel: u32,
     bytes: usize,
+    /// The soonest that it can have arrived, since its sender's link may be the slower.
+    last_byte_at: Picos,
 }
 
 impl<'a> Timeline<'a> {
@@ -72,7 +74,7 @@ impl<'a> Timeline<'a> {
             passes,
             ranks: simulation.ranks.iter().map(start).collect(),
             rings: vec![Ring::default(); simulation.channels.len()],
-            wires: vec![[0; 2]; simulation.hosts],
+            wires: vec![[0; 2]; simulation.ranks.len()],
             runnable: (0..simulation.ranks.len() as u32).collect(),
             flights: BinaryHeap::new(),
             launched: 0,
@@ -176,6 +178,7 @@ impl<'a> Timeline<'a> {
                         has_left,
                         channel,
                         bytes,
+                        last_byte_at: end,
                     }));
                 }
                 class => self.deliver(channel, end + model.latency(class)),
@@ -188,16 +191,16 @@ impl<'a> Timeline<'a> {
     fn fly(&mut self, flight: Flight) {
         let SimulatedJob { model, channels, ranks, .. } = self.simulation;
         let Channel { sender, receiver, class } = channels[flight.channel as usize];
-        let host = ranks[if flight.has_left { receiver } else { sender } as usize].host;
-        let free = &mut self.wires[host][usize::from(flight.has_left)];
+        let rank = &ranks[if flight.has_left { receiver } else { sender } as usize];
+        let free = &mut self.wires[rank.wire][usize::from(flight.has_left)];
         let start = flight.at.max(*free);
-        let end = start + model.on_wire(class, flight.bytes);
+        let end = start + model.on_wire(class, flight.bytes, rank.ranks_on_host);
         *free = end;
         if flight.has_left {
-            self.deliver(flight.channel, end);
+            self.deliver(flight.channel, end.max(flight.last_byte_at));
         } else {
-            let at = start + model.latency(class);
-            self.flights.push(Reverse(Flight { at, has_left: true, ..flight }));
+            let [at, last_byte_at] = [start, end].map(|it| it + model.latency(class));
+            self.flights.push(Reverse(Flight { at, last_byte_at, has_left: true, ..flight }));
         }
     }
 

@@ -26,7 +26,9 @@ pub struct Estimator<'a> {
     /// How many strands advance side by side, and how many such waves there are.
     strands: u32,
     waves: u32,
-    /// How many messages of a round share a network link.
+    /// The fewest ranks on a host, and the most.
+    host_sizes: [u32; 2],
+    /// How many messages of a round leave one host.
     sharers: u32,
     /// The ranks in the larger half of the groups.
     larger_half: u32,
@@ -58,6 +60,7 @@ impl<'a> Estimator<'a> {
             fewest: 1,
             strands: 1,
             waves: 1,
+            host_sizes: [fewest, most],
             sharers: most,
             larger_half: ranks.div_ceil(2),
         };
@@ -107,7 +110,7 @@ impl<'a> Estimator<'a> {
         let cut = |chunks: u32| bytes.div_ceil(chunks as usize);
         let (part, half) = (cut(ranks), groups.div_ceil(2));
         match (self.collective, self.algorithm) {
-            (AllReduce, RecursiveDoubling) => self.in_turn(bytes, 1, |it| self.doubling(it)),
+            (AllReduce, RecursiveDoubling) => self.in_turn(cut(strands), 1, |it| self.doubling(it)),
             (AllReduce, HalvingDoubling) => {
                 2 * self.in_turn(cut(strands * groups), half, |it| self.halving(it, groups))
             }
@@ -153,7 +156,7 @@ impl<'a> Estimator<'a> {
     /// One way round.
     fn ring(&self, slice: usize) -> Picos {
         // Strands hide each other's waits, except in the last round.
-        let last = self.hop(slice, 1, 1) + times(self.sharers - 1, self.wire(slice));
+        let last = self.hop(slice, 1, 1) + self.wires(self.sharers, slice) - self.wire(slice);
         let round = self.round(slice, 1, 1, true);
         times(self.groups - 2, round) + round.max(last) + self.collecting(slice, 1)
     }
@@ -201,7 +204,7 @@ impl<'a> Estimator<'a> {
     fn all_pairs(&self, slice: usize) -> Picos {
         let waits = if self.algorithm == Algorithm::Pairwise { self.ranks - 1 } else { 1 };
         let work = times(self.ranks - 1, self.ends(2, slice) + self.chunks(2));
-        let wire = times(self.sharers * (self.ranks - self.sharers), self.wire(slice));
+        let wire = times(self.ranks - self.sharers, self.wires(self.sharers, slice));
         times(waits, self.model.latency(self.between)) + work.max(wire)
     }
 
@@ -232,7 +235,7 @@ impl<'a> Estimator<'a> {
                 + times(self.strands - own, self.near(bytes) + self.chunks(chunks));
         }
         let smallest = times(self.strands.div_ceil(self.fewest), self.ends(1 + fan, bytes));
-        work.max(smallest).max(times(self.sharers * fan, self.wire(bytes)))
+        work.max(smallest).max(times(fan, self.wires(self.sharers, bytes)))
     }
 
     /// A host's agents collect a message's worth from its ranks, or spread it.
@@ -255,7 +258,16 @@ impl<'a> Estimator<'a> {
     }
 
     fn wire(&self, bytes: usize) -> Picos {
-        self.model.on_wire(self.between, bytes)
+        self.wires(1, bytes)
+    }
+
+    /// How long the slowest host's NICs take for so many messages, which its ranks send in turn.
+    fn wires(&self, count: u32, bytes: usize) -> Picos {
+        let [on_smallest, on_largest] = self.host_sizes.map(|ranks| {
+            let each = self.model.on_wire(self.between, bytes, ranks);
+            times(count.div_ceil(self.model.wires(ranks)), each)
+        });
+        on_smallest.max(on_largest)
     }
 
     fn chunks(&self, count: u32) -> Picos {

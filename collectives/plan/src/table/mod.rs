@@ -35,6 +35,10 @@ const RELAYED_PART_BYTES: usize = 4 * KIB;
 const LARGEST_POWER: u32 = 40;
 /// Above this size, the traffic between islands costs more than a hierarchical plan's extra rounds.
 const FLAT_BYTES: usize = 256 * KIB;
+/// Up to this size two hosts of devices exchange their whole sums, which is no more bytes and one crossing
+/// less. The model leaves out that each crossing goes from a kernel to the CPU and back. Above it, that
+/// matters less than folding each element on both hosts.
+const ONE_CROSSING_BYTES: usize = 1024 * KIB;
 
 /// What the user asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -239,6 +243,12 @@ fn fastest(collective: Collective, topology: &Topology, model: &Model) -> Rule {
         return Rule::always(algorithms[0]);
     }
     let estimators = algorithms.map(|it| Estimator::new(it, collective, topology, model));
+    if collective == AllReduce && topology.hosts.len() == 2 && topology.has_only_devices() {
+        let cost = |nth: usize, bytes| estimators[nth.max(1)].cost(bytes);
+        let Rule { up_to: [_, medium], flat_up_to, .. } = by_time(algorithms, cost);
+        let up_to = [ONE_CROSSING_BYTES, medium.max(ONE_CROSSING_BYTES)];
+        return Rule { up_to, algorithms, flat_up_to };
+    }
     let mut rule = by_time(algorithms, |nth, bytes| estimators[nth].cost(bytes));
     if matches!(collective, Gather | Scatter | AllToAll) && topology.hosts.len() > 1 {
         rule.up_to[0] = rule.up_to[0].min(RELAYED_PART_BYTES * topology.order.len());

@@ -17,7 +17,7 @@ fn calls(topology: &Topology) -> impl Iterator<Item = (Algorithm, Shape)> {
 }
 
 /// Hosts of islands of consecutive ranks.
-fn of_sizes(hosts: &[&[usize]]) -> Topology {
+pub fn of_sizes(hosts: &[&[usize]]) -> Topology {
     seated((0..).zip(hosts).flat_map(|(host, sizes)| {
         (0..).zip(*sizes).flat_map(move |(island, &size)| vec![(host, island); size])
     }))

@@ -6,6 +6,7 @@ mod files;
 mod geometry;
 mod hierarchical;
 mod lower;
+mod nics;
 mod ordering;
 mod scale;
 mod simulation;

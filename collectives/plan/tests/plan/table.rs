@@ -153,8 +153,7 @@ fn the_choice_is_nearly_the_fastest_in_the_simulator() {
     let slow = Model { network: link(125_000_000, 50_000), ..usual };
     let fast = Model { network: link(12_500_000_000, 2_000), ..usual };
     let for_devices = Model { slot_bytes: 2 << 20, ..usual };
-    let mut misses = Vec::new();
-    for (name, topology, model) in [
+    let clusters = [
         ("2x2", in_blocks(&[2, 2]), usual),
         ("2x2, slow", in_blocks(&[2, 2]), slow),
         ("8x4", round_robin(&[4; 8]), usual),
@@ -165,12 +164,39 @@ fn the_choice_is_nearly_the_fastest_in_the_simulator() {
         ("32x1, slow", in_blocks(&[1; 32]), slow),
         ("one host", Topology::single(24), usual),
         ("4 hosts of two vendors", dealt(32, 4, 2), for_devices),
-    ] {
+    ];
+    let collectives =
+        [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce, Gather, Scatter, AllToAll];
+    let misses = misses(clusters, &collectives);
+    // Of 960 calls. The closed forms can put a crossover one size off.
+    assert!(misses.len() <= 5, "{}", misses.join("\n"));
+}
+
+/// A gather or a scatter has only its root's NICs.
+#[test]
+fn so_it_is_on_hosts_with_several_nics() {
+    let cpus = Model::default();
+    let gpus = Model { slot_bytes: 2 << 20, ..cpus }
+        .with_peer_links(Interconnect::Switch, 450_000_000_000);
+    let clusters = [
+        ("4x4, 4 NICs", in_blocks(&[4; 4]), cpus.with_nics(4, 1_250_000_000)),
+        ("6x8 GPUs, 8 NICs", dealt(48, 6, 1), gpus.with_nics(8, 12_500_000_000)),
+    ];
+    let misses = misses(clusters, &[AllReduce, ReduceScatter, AllGather, Broadcast, Reduce]);
+    // Of 120 calls.
+    assert!(misses.len() <= 2, "{}", misses.join("\n"));
+}
+
+/// The calls for which the choice takes 25% longer than the best. None may take 50% longer.
+fn misses<const N: usize>(
+    clusters: [(&str, Topology, Model); N],
+    collectives: &[Collective],
+) -> Vec<String> {
+    let mut misses = Vec::new();
+    for (name, topology, model) in clusters {
         let table = DecisionTable::new(&topology, &model, Policy::default());
         let is_nested = (2..topology.ranks() as usize).contains(&topology.hosts().len());
-        for collective in
-            [AllReduce, ReduceScatter, AllGather, Broadcast, Reduce, Gather, Scatter, AllToAll]
-        {
+        for &collective in collectives {
             let shape = shape(collective, topology.ranks());
             let chosen = |bytes| table.choose(collective, bytes, None);
             let sizes = (0..12).map(|step| 256 << (2 * step));
@@ -203,8 +229,7 @@ fn the_choice_is_nearly_the_fastest_in_the_simulator() {
             }
         }
     }
-    // Of 960 calls. The closed forms can put a crossover one size off.
-    assert!(misses.len() <= 5, "{}", misses.join("\n"));
+    misses
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! How the data is shared among strands, and the strands among each host's ranks.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::program::RING_DEPTH;
@@ -9,6 +10,8 @@ use crate::{Algorithm, Collective, MAX_RANKS, Plan, Step, Topology};
 pub const MOST_PER_RANK: u32 = RING_DEPTH as u32 / 2;
 /// With this many messages under way, a host's network link stays busy while some are folded.
 const ENOUGH_FOR_A_HOST: u32 = 8;
+/// Each is a link on every rank of its host, which a small call should not open by the hundred.
+const MOST_FOR_SMALL_CALLS: u32 = 16;
 
 /// How many strands advance side by side.
 pub fn wave(algorithm: Algorithm, collective: Collective, topology: &Topology, root: u32) -> u32 {
@@ -18,12 +21,31 @@ pub fn wave(algorithm: Algorithm, collective: Collective, topology: &Topology, r
         fewest = fewest.min(topology.island_at(root).positions.len() as u32);
     }
     match (algorithm, collective) {
+        // A device sends to all of its peers at once, so more agents cost it nothing, and bring their NICs.
+        (HierarchicalDoubling, AllReduce) if hosts > 1 && topology.has_only_devices() => {
+            fewest.min(MOST_FOR_SMALL_CALLS)
+        }
         (HierarchicalDoubling | HierarchicalTree, _) | (_, Gather | Scatter) => 1,
         _ if hosts == 1 => most.min(MOST_PER_RANK * fewest),
         (HierarchicalHalving, AllReduce) => fewest,
         (HierarchicalHalving, _) => 1,
-        _ => most.max(ENOUGH_FOR_A_HOST).min(MOST_PER_RANK * fewest).min(MAX_RANKS as u32 / hosts),
+        _ => {
+            let limit = (MOST_PER_RANK * fewest).min(MAX_RANKS as u32 / hosts);
+            let enough = most.max(ENOUGH_FOR_A_HOST).min(limit);
+            if collective.splits() { most_even(topology, enough, limit) } else { enough }
+        }
     }
+}
+
+/// The number of strands, from `least` to `most`, that the ranks of every host can share most evenly.
+/// A host's busiest rank keeps its other NICs waiting.
+fn most_even(topology: &Topology, least: u32, most: u32) -> u32 {
+    let sizes: BTreeSet<_> = topology.hosts.iter().map(|it| it.positions.len() as u32).collect();
+    // In thousandths of the mean, for each size of host, the smallest first: that has the most to do.
+    let busiest = |strands: u32| {
+        sizes.iter().map(move |&size| 1000 * strands.next_multiple_of(size) / strands)
+    };
+    (least..=most).min_by_key(|&it| (busiest(it).next(), busiest(it).max())).unwrap_or(least)
 }
 
 /// What a strand is.
