@@ -25,7 +25,8 @@ pub enum Spin {
     OnOne,
 }
 
-/// Polls until there is an outcome: spinning at first, then yielding, then sleeping.
+/// Polls until there is an outcome: spinning at first, then yielding, then sleeping. A round that asks
+/// to stay awake only ever yields.
 #[inline(always)]
 pub fn drive<T>(
     spin: Spin,
@@ -45,9 +46,9 @@ pub fn drive<T>(
         if let Poll::Ready(outcome) = poll(&mut watch) {
             return outcome;
         }
-        let moved = watch.progress() != before;
+        let (moved, stays_awake) = (watch.progress() != before, watch.take_stay_awake());
         if watch.is_armed() {
-            watch.sleep(if moved { Duration::ZERO } else { sleep }, doorbell);
+            watch.sleep(if moved || stays_awake { Duration::ZERO } else { sleep }, doorbell);
         }
         if moved {
             backoff.reset();
@@ -56,6 +57,9 @@ pub fn drive<T>(
                 sleep = Duration::ZERO;
                 watch.arm();
             }
+        } else if stays_awake {
+            backoff.reset();
+            thread::yield_now();
         } else if let Pause::Sleep(duration) = backoff.pause() {
             sleep = duration;
             watch.arm();

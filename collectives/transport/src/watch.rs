@@ -16,6 +16,8 @@ use crate::Connection;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The same for a wait that nothing will signal at all.
 const LONGEST_BLIND_SLEEP: Duration = Duration::from_millis(1);
+/// The same where the wait may end in a transfer that nothing else can start.
+const LONGEST_NAP: Duration = Duration::from_micros(100);
 /// A sleep on no more sockets than this allocates nothing.
 const USUAL_SOCKETS: usize = 8;
 
@@ -27,6 +29,8 @@ const USUAL_SOCKETS: usize = 8;
 pub struct Watch {
     armed: bool,
     blind: bool,
+    naps: bool,
+    stays_awake: bool,
     progress: u64,
     pub(crate) patience: u32,
     sockets: ManuallyDrop<Sockets>,
@@ -49,7 +53,8 @@ impl Watch {
     /// on. That sees a message sooner than another round would, but holds up any other work.
     #[inline]
     pub fn with_patience(patience: u32) -> Self {
-        Self { armed: false, blind: false, progress: 0, patience, sockets: Default::default() }
+        let (armed, blind, naps, stays_awake) = Default::default();
+        Self { armed, blind, naps, stays_awake, progress: 0, patience, sockets: Default::default() }
     }
 
     /// Changes that.
@@ -73,6 +78,22 @@ impl Watch {
     #[inline]
     pub fn poll_on_timer(&mut self) {
         self.blind |= self.armed;
+    }
+
+    /// Notes such a wait that should not be overslept by much.
+    pub fn nap(&mut self) {
+        self.naps |= self.armed;
+    }
+
+    /// Notes one that should not be overslept at all.
+    pub fn stay_awake(&mut self) {
+        self.stays_awake = true;
+    }
+
+    /// Whether a round has asked for that since the last time.
+    #[inline]
+    pub fn take_stay_awake(&mut self) -> bool {
+        mem::take(&mut self.stays_awake)
     }
 
     /// Whether the sleep after this round will be short, for such a wait.
@@ -117,6 +138,7 @@ impl Watch {
     /// rings. With a limit of zero it only finds out which peers have hung up.
     pub fn sleep(&mut self, limit: Duration, doorbell: Option<&Doorbell>) {
         let limit = limit.min(if self.blind { LONGEST_BLIND_SLEEP } else { LONGEST_SLEEP });
+        let limit = if mem::take(&mut self.naps) { limit.min(LONGEST_NAP) } else { limit };
         self.merge_sockets();
         let sockets = self.sockets.iter().map(|(socket, events)| PollFd::new(socket, *events));
         let mut polled: SmallVec<[_; USUAL_SOCKETS]> = sockets

@@ -174,7 +174,12 @@ impl Endpoint {
         self.comm.peers.machine_of(self.rank()).1
     }
 
-    /// Whether they do on any machine. All ranks get the same answer.
+    /// The whole CPUs of this rank's quota, if it has one, for each rank that shares it.
+    pub fn cpu_quota_per_rank(&self) -> Option<u32> {
+        self.comm.peers.cpu_quota_per_rank(self.rank())
+    }
+
+    /// Whether ranks outnumber cores on any machine. All ranks get the same answer.
     pub fn is_crowded_anywhere(&self) -> bool {
         self.comm.peers.is_crowded_anywhere()
     }

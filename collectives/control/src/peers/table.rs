@@ -256,6 +256,14 @@ impl PeerTable {
         self.machines[&self.infos[rank as usize].machine]
     }
 
+    /// The whole CPUs of the quota of `rank`, if it has one, for each rank that shares it.
+    pub fn cpu_quota_per_rank(&self, rank: u32) -> Option<u32> {
+        let own = &self.infos[rank as usize];
+        let (_, cpus) = own.quota?;
+        let shares = |it: &&PeerInfo| (it.machine, it.quota) == (own.machine, own.quota);
+        Some(cpus / self.infos.iter().filter(shares).count() as u32)
+    }
+
     pub fn is_crowded_anywhere(&self) -> bool {
         self.machines.values().any(|&(_, crowded)| crowded)
     }
@@ -331,10 +339,13 @@ mod tests {
 
     #[test]
     fn or_the_cpus_of_a_quota_that_they_share() {
-        let is_crowded = |quotas: [(u64, u32); 3]| {
+        let table = |quotas: [(u64, u32); 3]| {
             let infos = quotas.map(|quota| PeerInfo { quota: Some(quota), ..info(0, u64::MAX) });
-            PeerTable::new(infos.into(), TransportKind::Auto).unwrap().is_crowded_anywhere()
+            PeerTable::new(infos.into(), TransportKind::Auto).unwrap()
         };
+        let shares = [0, 1].map(|rank| table([(7, 5), (8, 3), (7, 5)]).cpu_quota_per_rank(rank));
+        assert_eq!(shares, [Some(2), Some(3)]);
+        let is_crowded = |quotas| table(quotas).is_crowded_anywhere();
         assert!(is_crowded([(7, 2); 3]) && is_crowded([(7, 4), (8, 0), (7, 4)]));
         assert!(!is_crowded([(7, 3); 3]) && !is_crowded([(7, 2), (8, 1), (7, 2)]));
     }

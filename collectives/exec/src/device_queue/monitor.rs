@@ -32,6 +32,7 @@ pub struct Monitor {
 #[derive(Debug, Default)]
 struct State {
     links: Vec<(Arc<Port>, Mapped<LinkWords>)>,
+    uses_network: bool,
     begun: u64,
     ended: u64,
     moves: u64,
@@ -48,6 +49,8 @@ pub struct KernelProgress {
     pub running: Option<(u64, Fingerprint)>,
     /// The rank that this waits for, if any, or why it cannot go on.
     pub awaited: std::result::Result<Option<u32>, Fault>,
+    /// Whether it has a link whose messages only the CPU can carry.
+    pub uses_network: bool,
 }
 
 impl Monitor {
@@ -92,7 +95,9 @@ impl Monitor {
     }
 
     pub fn follow(&self, port: Arc<Port>, words: Mapped<LinkWords>) {
-        lock(&self.followed).links.push((port, words));
+        let mut state = lock(&self.followed);
+        state.uses_network |= !port.is_shared;
+        state.links.push((port, words));
     }
 
     /// Tells the kernel that the calls up to `number` have ended.
@@ -138,7 +143,7 @@ impl Monitor {
             let number = running.map(|(number, _)| number as u32);
             Ok(awaited.or(serve_link(port, words, number, has_moved, watch)?))
         });
-        KernelProgress { ended, running, awaited }
+        KernelProgress { ended, running, awaited, uses_network: state.uses_network }
     }
 
     /// Gives the last call that it has come to. The kernel does not wait for this, so the oldest may be gone.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use anyccl_control::Awaited;
 use anyccl_hal::Keyword;
@@ -14,29 +15,44 @@ use crate::device::FreeGuard;
 use crate::device_queue::{DeviceQueue, KernelProgress};
 use crate::{CallId, RankContext, Result, Task};
 
+/// For this long after a call over the network, a graph is taken to be in use and not idle.
+const REPLAY_EXPECTED_FOR: Duration = Duration::from_secs(1);
+
 /// It keeps its communicator's links and memory alive, and outlasts the launches by a moment.
 pub struct Proxy {
     context: Arc<RankContext>,
     queues: Vec<(Collective, usize)>,
     free_guard: Option<FreeGuard>,
+    last_transfer: Option<Instant>,
+}
+
+/// What the kernel is at in one queue.
+#[derive(Default)]
+struct Activity {
+    is_running: bool,
+    /// Whether it has a launch of which it has yet to be heard to the end.
+    is_launched: bool,
+    uses_network: bool,
 }
 
 impl Proxy {
     pub fn new(context: &Arc<RankContext>) -> Self {
-        Self { context: context.clone(), queues: Vec::new(), free_guard: None }
+        Self { context: context.clone(), queues: Vec::new(), free_guard: None, last_transfer: None }
     }
 
-    /// Says whether the kernel is in a call of this queue, or has yet to be heard of in one.
-    fn follow(&self, kind: Collective, peer: usize, watch: &mut Watch) -> Result<bool> {
+    fn follow(&self, kind: Collective, peer: usize, watch: &mut Watch) -> Result<Activity> {
         let queue = self.context.queue(kind, peer);
-        let Some(monitor) = queue.state::<DeviceQueue>().monitor.get() else { return Ok(false) };
+        let Some(monitor) = queue.state::<DeviceQueue>().monitor.get() else {
+            return Ok(Activity::default());
+        };
         let operation = |call: &Fingerprint| match kind.is_point_to_point() {
             true => kind,
             false => Collective::ALL.get(usize::from(call.operation)).copied().unwrap_or(kind),
         };
         let before = watch.progress();
         let log_start = |number, call: &_| queue.log_start(number, call, operation(call));
-        let KernelProgress { ended, running, awaited } = monitor.poll(&queue.log, watch, log_start);
+        let KernelProgress { ended, running, awaited, uses_network } =
+            monitor.poll(&queue.log, watch, log_start);
         queue.tickets.serve_after(ended);
         monitor.serve(queue.tickets.served());
         let (number, call) = running.unwrap_or((ended, Fingerprint::default()));
@@ -45,7 +61,26 @@ impl Proxy {
         if running.is_some() {
             queue.log_poll(watch, before, Some(awaited.map_or(Awaited::Device, Awaited::Peer)));
         }
-        Ok(running.is_some() || ended < monitor.last_launched())
+        let is_launched = ended < monitor.last_launched();
+        Ok(Activity { is_running: running.is_some(), is_launched, uses_network })
+    }
+
+    /// A kernel cannot wake a thread. So the proxy stays awake during a call over the network, and looks
+    /// often while one may begin, which is whenever the work before it on the stream ends.
+    fn pace(&mut self, queues: &[Activity], may_spin: bool, watch: &mut Watch) {
+        let over_network = || queues.iter().filter(|queue| queue.uses_network);
+        if over_network().any(|queue| queue.is_running) {
+            self.last_transfer = Some(Instant::now());
+            if may_spin {
+                watch.stay_awake();
+            }
+        }
+        let is_recent = |last: Instant| last.elapsed() < REPLAY_EXPECTED_FOR;
+        if over_network().any(|queue| queue.is_launched)
+            || self.last_transfer.is_some_and(is_recent)
+        {
+            watch.nap();
+        }
     }
 
     /// A lost device ends no launch.
@@ -81,11 +116,12 @@ impl Task for Proxy {
         drop(over);
 
         // A launch may be seen to end just before its last call is.
-        let mut is_in_call = false;
+        let (mut is_in_call, mut activities) = (false, Vec::new());
         if !has_failed {
             let followed = self.queues.iter().map(|&(kind, peer)| self.follow(kind, peer, watch));
-            let checked = followed.collect::<Result<Vec<_>>>().and_then(|running| {
-                is_in_call = running.contains(&true);
+            let checked = followed.collect::<Result<Vec<_>>>().and_then(|followed| {
+                is_in_call = followed.iter().any(|queue| queue.is_running || queue.is_launched);
+                activities = followed;
                 is_busy |= is_in_call;
                 // An idle graph has lost no call, so the program's other communicators are not held up.
                 if is_busy { context.status() } else { context.status_between_calls() }
@@ -112,6 +148,12 @@ impl Task for Proxy {
         let mut state = lock(&launches.state);
         state.has_proxy =
             is_in_call || !(was_last && state.once.is_empty() && state.graphs.is_empty());
-        if state.has_proxy { Poll::Pending } else { Poll::Ready(Ok(())) }
+        if !state.has_proxy {
+            return Poll::Ready(Ok(()));
+        }
+        let may_spin = launches.proxy_may_spin;
+        drop(state);
+        self.pace(&activities, may_spin, watch);
+        Poll::Pending
     }
 }

@@ -15,6 +15,7 @@ mod holds;
 mod kernel;
 mod kernel_failures;
 mod leaks;
+mod network;
 mod peer_access;
 mod pinned;
 mod programs;

@@ -30,11 +30,16 @@ pub fn config() -> Config {
 }
 
 /// Rank `r` has device `r` of its backend, modulo their number.
+/// One that is named as in `cuda@b` is on a host of that name.
 pub fn connect(config: &Config, backends: &[&str]) -> Vec<Communicator> {
     let id = config.unique_id().unwrap();
     let join = |(rank, &backend): (usize, &&str)| {
         let id = UniqueId::from_bytes(&id.to_bytes()).unwrap();
-        config.clone().rank(rank, backends.len()).rendezvous(id).backend(backend).connect_async()
+        let config = match backend.split_once('@') {
+            Some((backend, host)) => config.clone().backend(backend).host_id(host),
+            None => config.clone().backend(backend),
+        };
+        config.rank(rank, backends.len()).rendezvous(id).connect_async()
     };
     let joining: Vec<_> = backends.iter().enumerate().map(join).collect();
     joining.into_iter().map(|joining| joining.wait().unwrap()).collect()
