@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use anyccl::{Algorithm, Collective, Config};
+use anyccl::{Algorithm, Collective, Config, Error};
 use anyccl_os::HostTopology;
 use emulated_scenario::passes_with;
 
@@ -86,5 +86,23 @@ fn a_proxy_is_awake_during_a_call_and_sleeps_while_its_gpu_computes() {
         hold.into_iter().for_each(Hold::open);
         rank.stream.synchronize().unwrap();
         assert!(is_so);
+    });
+}
+
+/// A thread otherwise looks at deadlines only as it goes to sleep.
+#[test]
+fn a_proxy_that_stays_awake_still_finds_a_peer_that_never_calls() {
+    passes_with(&[], || {
+        on_ranks(&config(), &["cuda@a", "cuda@b"], |rank| {
+            let buffer = rank.upload(&pattern(rank.number(), KIB));
+            rank.run(&sum(buffer, KIB), true).unwrap();
+            rank.meet();
+            rank.comm.set_timeout(Duration::from_secs(2)).unwrap();
+            let outcome = (rank.number() == 0).then(|| rank.run(&sum(buffer, KIB), true));
+            rank.meet();
+            if let Some(outcome) = outcome {
+                assert!(matches!(outcome, Err(Error::Timeout(_))), "{outcome:?}");
+            }
+        });
     });
 }
