@@ -164,12 +164,22 @@ impl Endpoint {
         self.comm.peers.takes_turns(self.rank())
     }
 
+    /// How many NICs the host with the least bandwidth has, and the bytes per second of each, if all say.
+    pub fn worst_nics(&self) -> Option<(u32, u64)> {
+        self.comm.peers.worst_nics()
+    }
+
     /// Whether ranks outnumber cores on this machine.
     pub fn is_crowded(&self) -> bool {
         self.comm.peers.machine_of(self.rank()).1
     }
 
-    /// Whether they do on any machine. All ranks get the same answer.
+    /// The whole CPUs of this rank's quota, if it has one, for each rank that shares it.
+    pub fn cpu_quota_per_rank(&self) -> Option<u32> {
+        self.comm.peers.cpu_quota_per_rank(self.rank())
+    }
+
+    /// Whether ranks outnumber cores on any machine. All ranks get the same answer.
     pub fn is_crowded_anywhere(&self) -> bool {
         self.comm.peers.is_crowded_anywhere()
     }

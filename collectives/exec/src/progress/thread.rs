@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use anyccl_os::{Worker, lock, spawn};
+use anyccl_os::{Worker, lock, numa, spawn_on};
 
 use super::Engine;
 use crate::{Error, RankContext, Result, Spin};
@@ -16,6 +16,7 @@ pub struct Progress {
     engine: OnceLock<Arc<Engine>>,
     thread: Mutex<Option<Arc<ProgressThread>>>,
     pool: Arc<Mutex<Vec<Weak<ProgressThread>>>>,
+    node: Option<u32>,
 }
 
 struct ProgressThread {
@@ -24,10 +25,16 @@ struct ProgressThread {
 }
 
 impl Progress {
+    /// One whose thread keeps to the NUMA node of its rank's device, in a process that may have several.
+    pub fn on_node(node: Option<u32>) -> Self {
+        Self { engine: OnceLock::new(), thread: Mutex::default(), pool: Arc::default(), node }
+    }
+
     /// One that takes its thread from the same pool as `other`. It is only for ranks on the CPU, whose
     /// calls never wait for a driver.
     pub fn sharing_with(other: &Self) -> Self {
-        Self { engine: OnceLock::new(), thread: Mutex::default(), pool: other.pool.clone() }
+        let (pool, node) = (other.pool.clone(), other.node);
+        Self { engine: OnceLock::new(), thread: Mutex::default(), pool, node }
     }
 
     /// Starts the engine if need be.
@@ -53,7 +60,7 @@ impl Progress {
             match least_shared.filter(|_| pool.len() >= MOST_THREADS).and_then(Weak::upgrade) {
                 Some(thread) => thread,
                 None => {
-                    let thread = Arc::new(ProgressThread::start()?);
+                    let thread = Arc::new(ProgressThread::start(self.node)?);
                     pool.push(Arc::downgrade(&thread));
                     thread
                 }
@@ -89,11 +96,12 @@ impl Drop for Progress {
 }
 
 impl ProgressThread {
-    fn start() -> Result<Self> {
+    fn start(node: Option<u32>) -> Result<Self> {
         let problem = |error| Error::System(format!("cannot start the progress thread: {error}"));
         let engine = Arc::new(Engine::new().map_err(problem)?);
         let theirs = engine.clone();
-        let worker = spawn("anyccl-progress", move || theirs.run()).map_err(problem)?;
+        let node = node.or_else(numa::of_process);
+        let worker = spawn_on(node, "anyccl-progress", move || theirs.run()).map_err(problem)?;
         Ok(Self { engine, worker })
     }
 }
