@@ -14,6 +14,7 @@ mod pci;
 mod prefetch;
 mod random;
 mod readable;
+pub mod seccomp;
 mod signals;
 mod sparse_mutex;
 mod thread;

@@ -148,7 +148,11 @@ impl<'a> Trial<'a> {
             Some(graphs) => self.replay(&graphs.capture(|| self.submit(1))?, 1)?,
             None => repeat(1, 1, self.bench.stream, || self.submit(1))?,
         }
-        let tolerance = self.values.tolerance(self.bench.comm, self.call.collective, self.bytes);
+        let tolerance = self.values.tolerance(
+            self.bench.comm,
+            (self.call.collective, self.call.root),
+            self.bytes,
+        );
         let mut wrong = [0];
         for segment in &self.layout.recv {
             let (start, tolerance) = (self.output_start, tolerance(segment.series));

@@ -135,7 +135,7 @@ impl<'a> Player<'a> {
                         let (call, comm) = self.call_at(step)?;
                         let count = call.count.max(call.sends.iter().sum());
                         let bytes = count as usize * call.data_type.size();
-                        let tolerance = values.tolerance(comm, call.collective, bytes);
+                        let tolerance = values.tolerance(comm, (call.collective, call.root), bytes);
                         for part in &parts {
                             let tolerance = tolerance(part.series);
                             pass.wrong +=

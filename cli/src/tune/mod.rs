@@ -7,7 +7,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyccl::{Algorithm, Collective, Communicator, Config, DataType, Keyword};
+use anyccl::{Algorithm, Collective, Communicator, Compression, Config, DataType, Keyword};
 use anyccl_plan::{TunedRule, Tuning};
 use serde::Serialize;
 use tempfile::NamedTempFile;
@@ -65,7 +65,8 @@ pub fn main(args: &'static Args) -> Result<()> {
     args.manner.check()?;
     let cases = cases(args)?;
     // The defaults are what the others have to beat.
-    let config = Config::new().algorithm(None).algorithm_path("").tuning("");
+    let config =
+        Config::new().algorithm(None).algorithm_path("").tuning("").compress(Compression::Off);
     args.job.run(config, move |_, comm| run_rank(args, &cases, comm))
 }
 

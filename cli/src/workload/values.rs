@@ -63,10 +63,12 @@ impl Values {
     pub fn tolerance(
         &self,
         comm: &Communicator,
-        collective: Collective,
+        (collective, root): (Collective, usize),
         bytes: usize,
     ) -> impl Fn(Series) -> f64 {
-        let share = comm.compression_error(collective, bytes, (self.data_type, self.reduce_op(0)));
+        let root = if collective.has_root() { root as u32 } else { 0 };
+        let share =
+            comm.compression_error(collective, bytes, (self.data_type, self.reduce_op(0)), root);
         move |series| {
             let Some(op) = self.op.filter(|_| share > 0.0) else { return 0.0 };
             let weight = match op {

@@ -157,7 +157,8 @@ impl Communicator {
 
     /// The built-in algorithm for a call whose larger buffer has `bytes` bytes, and that
     /// [asks for](crate::Call::algorithm) `requested`, unless [a plan](Self::plan_for) fits it.
-    /// An average of integers keeps to those that [take one fold](Algorithm::folds_in_rank_order).
+    /// An average of integers keeps to those that [take one fold](Algorithm::folds_in_rank_order), and a
+    /// [compressed](Config::compress) call may run another.
     pub fn algorithm_for(
         &self,
         collective: Collective,
@@ -208,10 +209,15 @@ impl Communicator {
         collective: Collective,
         bytes: usize,
         (data_type, op): (DataType, ReduceOp),
+        root: u32,
     ) -> f64 {
         let selector = &self.context.selector;
-        let facts = Facts { collective, data_type, op, bytes, root: 0, asked: None };
-        let each = selector.quantization(facts).map_or(0.0, |it| it.relative_error());
+        let facts = Facts { collective, data_type, op, bytes, root, asked: None };
+        let is_built_in = matches!(selector.choose(facts), Choice::BuiltIn(_));
+        let each = selector
+            .quantization(facts)
+            .filter(|_| is_built_in)
+            .map_or(0.0, |it| it.relative_error());
         (1.0 + each).powi(selector.topology.most_quantizations() as i32) - 1.0
     }
 

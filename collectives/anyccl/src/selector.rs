@@ -25,11 +25,13 @@ pub fn selector_for(endpoint: &Endpoint, settings: &Settings) -> Selector {
         island: endpoint.backend_of(rank),
         on_device: endpoint.has_device(rank),
     }));
-    topology.oversubscribed = endpoint.is_crowded_anywhere();
+    // Stored tables know nothing of quotas, so the job's shape leaves those out.
+    topology.oversubscribed = endpoint.lacks_cores_anywhere();
     let (model, is_first_rank) = (model_for(endpoint), endpoint.rank() == 0);
     let mut transports = (0..endpoint.size()).map(|peer| endpoint.transport_to(peer));
     let transport = transports.find(|&it| it != Transport::Shm).unwrap_or(Transport::Shm).name();
     let job = JobShape::new(&topology, |it| endpoint.backend_of(it), transport, model.slot_bytes);
+    topology.oversubscribed = endpoint.is_crowded_anywhere();
 
     let policy =
         Policy { forced: settings.algorithm.built_in(), deterministic: settings.deterministic };

@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::fmt::Display;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyccl_control::{Endpoint, Failure, FailureKind, QueueId, Suspicion};
 use anyccl_hal::{Device, HostKernels};
-use anyccl_os::{Backoff, Origin};
+use anyccl_os::{Backoff, Origin, numa};
 use anyccl_plan::Collective;
 use anyccl_transport::Watch;
 
@@ -14,6 +16,9 @@ use crate::call::Call;
 use crate::device::registered::RegisteredBuffers;
 use crate::stream::Acknowledgement;
 use crate::{Error, OpQueue, PeerPiece, Resources, Result, Selector, Spin};
+
+/// It is the process's, since a split sees only some of the ranks that share its CPUs.
+static LACKS_SPARE_CPU: AtomicBool = AtomicBool::new(false);
 
 /// The settings that concern executors.
 pub struct Options {
@@ -122,6 +127,10 @@ impl RankContext {
         let (device, ranks) = (resources.device().clone(), endpoint.size());
         let (queues, sharers) = (device.hardware_queues(), endpoint.device_sharers());
         endpoint.is_crowded().then(Backoff::note_crowding);
+        if endpoint.cpu_quota_per_rank().is_some_and(|cpus| cpus < 2) || numa::affinity().len() == 1
+        {
+            LACKS_SPARE_CPU.store(true, Relaxed);
+        }
         let peer_queues = || (0..ranks).map(|_| OnceLock::new()).collect();
         // SAFETY: the device is shared, and so stays put for as long as it is kept here.
         let kernels = unsafe { &*Arc::as_ptr(&device) }.host_kernels();
@@ -190,6 +199,11 @@ impl RankContext {
             marks.iter().all(|(tickets, issued)| tickets.served() >= *issued)
                 && launches.iter().all(|have_ended| have_ended())
         }
+    }
+
+    /// Whether one of the library's threads can keep a CPU busy, beside the rank's own.
+    pub(crate) fn has_spare_cpu(&self) -> bool {
+        !LACKS_SPARE_CPU.load(Relaxed)
     }
 
     /// Whether the device may yet run a call by itself.

@@ -98,7 +98,11 @@ impl Case {
             _ => 24,
         };
         let rounding = f64::from(ranks) / f64::from(1 << precision);
-        let divisor = if self.op == ReduceOp::Avg { f64::from(ranks) } else { 1.0 };
+        let divisor = match self.op {
+            ReduceOp::Avg => f64::from(ranks),
+            ReduceOp::PreMulSum(_) => 2.0,
+            _ => 1.0,
+        };
         // Compared as integers, which is quick.
         let magnitude = |it: &f32| if it.is_finite() { it.abs().to_bits() } else { 0 };
         let mut is_lossy = false;
@@ -140,7 +144,8 @@ fn every_algorithm_keeps_to_the_bound_and_gives_all_ranks_the_same_bits() {
         for collective in [AllReduce, ReduceScatter, Reduce] {
             for &algorithm in Algorithm::ALL.iter().filter(|it| it.serves(collective)) {
                 let data_type = [DataType::F32, DataType::F16, DataType::Bf16][cases.len() % 3];
-                let op = if rng.bool() { ReduceOp::Sum } else { ReduceOp::Avg };
+                let ops = [ReduceOp::Sum, ReduceOp::Avg, ReduceOp::pre_mul_sum(0.5f32)];
+                let op = ops[rng.usize(..2 + usize::from(data_type == DataType::F32))];
                 let part = rng.usize(256 << 10..300 << 10).div_ceil(data_type.size() * hosts.len());
                 let count = part * hosts.len();
                 cases.push(Case { collective, algorithm: Some(algorithm), data_type, op, count });

@@ -184,6 +184,11 @@ impl Endpoint {
         self.comm.peers.is_crowded_anywhere()
     }
 
+    /// The same, whatever their CPU quotas.
+    pub fn lacks_cores_anywhere(&self) -> bool {
+        self.comm.peers.lacks_cores
+    }
+
     /// Starts to open a link, unless that has begun. The peer's control thread does its side.
     pub fn open(&self, link: LinkKey) {
         open_link(&self.comm, link);

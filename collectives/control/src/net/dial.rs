@@ -38,6 +38,10 @@ fn first_choice(address: &Address) -> Option<IpAddr> {
     address.tcp.iter().map(SocketAddr::ip).find(|ip| !ip.is_loopback())
 }
 
+fn is_proven(address: &Address, to: &SocketAddr) -> bool {
+    PROVEN.with_borrow(|all| all.contains_key(&(address.network, to.ip())))
+}
+
 fn note_win(address: &Address, to: SocketAddr) {
     PROVEN.with_borrow_mut(|all| {
         let wins = all.entry((address.network, to.ip())).or_default();
@@ -55,7 +59,12 @@ fn ways_to(address: &Address, is_near: bool) -> Vec<SocketAddr> {
     ways.retain(|to| is_near || !to.ip().is_loopback());
     // One slow answer must not cost a better network its place for good.
     let is_settled = ways.iter().any(|to| record(to) == Some(true));
-    ways.sort_by_key(|to| (!to.ip().is_loopback(), is_settled && record(to).is_none()));
+    // If the listener's own choice is silent, a way that is known to its host comes next.
+    let is_likely =
+        |to: &SocketAddr| Some(to.ip()) == first_choice(address) || is_proven(address, to);
+    ways.sort_by_key(|to| {
+        (!to.ip().is_loopback(), is_settled && record(to).is_none(), !is_likely(to))
+    });
     ways
 }
 
@@ -101,9 +110,7 @@ impl Dialer {
 
     /// Loopback is the best way to a listener that `is_near`, and no way at all to another.
     pub async fn over_tcp(&self, address: &Address, is_near: bool) -> Result<Socket, DialErrors> {
-        let is_proven = |to: &SocketAddr| {
-            PROVEN.with_borrow(|all| all.contains_key(&(address.network, to.ip())))
-        };
+        let is_proven = |to: &SocketAddr| is_proven(address, to);
         let ways = ways_to(address, is_near);
         match self.race(&ways, is_proven).await {
             Ok((socket, to)) => {
@@ -282,8 +289,8 @@ mod tests {
         let [a, b, c] = [1, 2, 3].map(|nic| SocketAddr::from(([192, 0, 2, nic], 1)));
         let listener =
             |tcp: [_; 3]| Address { network: [9; 8], name: [0; 8], unix: true, tcp: tcp.into() };
-        let (one, other) = (listener([a, b, c]), listener([b, c, a]));
-        for expected in [[a, b, c], [c, a, b]] {
+        let (one, other) = (listener([a, b, c]), listener([b, a, c]));
+        for expected in [[a, c, b], [c, a, b]] {
             note_win(&one, c);
             assert_eq!(ways_to(&one, false), expected);
             assert_eq!(ways_to(&other, false), [b, c, a]);

@@ -32,6 +32,8 @@ pub struct PeerTable {
     pub network: TransportKind,
     /// For each machine, how many ranks it has, and whether they outnumber their cores.
     machines: HashMap<Id, (usize, bool)>,
+    /// Whether ranks outnumber cores on any machine, whatever its quotas.
+    pub lacks_cores: bool,
     /// The pairs that have failed the probe, lower rank first, once all ranks know them.
     failed_probes: OnceLock<HashSet<[u32; 2]>>,
 }
@@ -51,8 +53,10 @@ impl PeerTable {
         let network = agree_on_network(&infos, transport)?;
         let mut by_machine = HashMap::<Id, Vec<&PeerInfo>>::new();
         infos.iter().for_each(|info| by_machine.entry(info.machine).or_default().push(info));
-        let machines =
-            by_machine.into_iter().map(|(id, infos)| (id, (infos.len(), crowded(&infos))));
+        let lacks_cores = by_machine.values().any(|infos| lack_cores(infos));
+        let machines = by_machine
+            .into_iter()
+            .map(|(id, infos)| (id, (infos.len(), lack_cores(&infos) || exceed_quota(&infos))));
         let has_devices = infos.iter().any(|info| info.reach.is_some());
         let chosen = infos.iter().filter_map(|info| info.slot_size).max();
         let slot_size = chosen.unwrap_or(SlotSize::usual(has_devices));
@@ -66,6 +70,7 @@ impl PeerTable {
         let (machines, failed_probes) = (machines.collect(), OnceLock::new());
         Ok(Self {
             machines,
+            lacks_cores,
             failed_probes,
             infos,
             job_ranks,
@@ -287,16 +292,19 @@ fn require_shared_memory(infos: &[PeerInfo]) -> Result<(), Failure> {
     )))
 }
 
-fn crowded(infos: &[&PeerInfo]) -> bool {
+fn lack_cores(infos: &[&PeerInfo]) -> bool {
     let words = infos.iter().map(|info| info.cores.len()).max().unwrap_or(0);
     let union =
         |word| infos.iter().filter_map(|info| info.cores.get(word)).fold(0u64, |a, b| a | b);
     let cores: u32 = (0..words).map(|word| union(word).count_ones()).sum();
+    infos.len() > cores as usize || infos.iter().any(|info| info.crowded)
+}
+
+fn exceed_quota(infos: &[&PeerInfo]) -> bool {
     let mut sharers = HashMap::new();
-    let exceeds_quota = infos.iter().filter_map(|info| info.quota).any(|(group, cpus)| {
+    infos.iter().filter_map(|info| info.quota).any(|(group, cpus)| {
         *sharers.entry(group).and_modify(|ranks| *ranks += 1).or_insert(1) > cpus
-    });
-    infos.len() > cores as usize || exceeds_quota || infos.iter().any(|info| info.crowded)
+    })
 }
 
 #[cfg(test)]
@@ -345,6 +353,7 @@ mod tests {
         };
         let shares = [0, 1].map(|rank| table([(7, 5), (8, 3), (7, 5)]).cpu_quota_per_rank(rank));
         assert_eq!(shares, [Some(2), Some(3)]);
+        assert!(!table([(7, 2); 3]).lacks_cores);
         let is_crowded = |quotas| table(quotas).is_crowded_anywhere();
         assert!(is_crowded([(7, 2); 3]) && is_crowded([(7, 4), (8, 0), (7, 4)]));
         assert!(!is_crowded([(7, 3); 3]) && !is_crowded([(7, 2), (8, 1), (7, 2)]));

@@ -105,8 +105,6 @@ pub struct KernelLaunches {
     pub is_preferred: bool,
     /// Whether another rank of the communicator is in this process.
     pub shares_process: bool,
-    /// Whether a container's CPU quota has room for the proxy beside the rank's own thread.
-    pub proxy_may_spin: bool,
     /// `None` if the device cannot map it.
     abort_word: OnceLock<Option<Mapped<AtomicU32>>>,
     /// From the first blocking call that the kernel takes.
@@ -181,7 +179,6 @@ impl KernelLaunches {
             is_preferred: options.prefers_kernel == Some(true)
                 || !endpoint.shares_device_with_another_process(),
             shares_process: endpoint.shares_process(),
-            proxy_may_spin: endpoint.cpu_quota_per_rank().is_none_or(|cpus| cpus >= 2),
             abort_word: OnceLock::new(),
             blocking_stream: OnceLock::new(),
             replays_stopped: Once::new(),

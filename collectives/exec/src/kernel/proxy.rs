@@ -17,6 +17,8 @@ use crate::{CallId, RankContext, Result, Task};
 
 /// For this long after a call over the network, a graph is taken to be in use and not idle.
 const REPLAY_EXPECTED_FOR: Duration = Duration::from_secs(1);
+/// A call that has stood still for this long is waiting for a late peer, and is not worth a core.
+const STALLED_AFTER: Duration = Duration::from_secs(10);
 
 /// It keeps its communicator's links and memory alive, and outlasts the launches by a moment.
 pub struct Proxy {
@@ -24,6 +26,8 @@ pub struct Proxy {
     queues: Vec<(Collective, usize)>,
     free_guard: Option<FreeGuard>,
     last_transfer: Option<Instant>,
+    /// In the present call over the network.
+    last_moved: Option<Instant>,
 }
 
 /// What the kernel is at in one queue.
@@ -37,7 +41,8 @@ struct Activity {
 
 impl Proxy {
     pub fn new(context: &Arc<RankContext>) -> Self {
-        Self { context: context.clone(), queues: Vec::new(), free_guard: None, last_transfer: None }
+        let (queues, free_guard, last_transfer, last_moved) = Default::default();
+        Self { context: context.clone(), queues, free_guard, last_transfer, last_moved }
     }
 
     fn follow(&self, kind: Collective, peer: usize, watch: &mut Watch) -> Result<Activity> {
@@ -67,13 +72,17 @@ impl Proxy {
 
     /// A kernel cannot wake a thread. So the proxy stays awake during a call over the network, and looks
     /// often while one may begin, which is whenever the work before it on the stream ends.
-    fn pace(&mut self, queues: &[Activity], may_spin: bool, watch: &mut Watch) {
+    fn pace(&mut self, queues: &[Activity], has_moved: bool, watch: &mut Watch) {
         let over_network = || queues.iter().filter(|queue| queue.uses_network);
         if over_network().any(|queue| queue.is_running) {
-            self.last_transfer = Some(Instant::now());
-            if may_spin {
+            let now = *self.last_transfer.insert(Instant::now());
+            self.last_moved.take_if(|_| has_moved);
+            let is_stalled = now - *self.last_moved.get_or_insert(now) >= STALLED_AFTER;
+            if !is_stalled && self.context.has_spare_cpu() {
                 watch.stay_awake();
             }
+        } else {
+            self.last_moved = None;
         }
         let is_recent = |last: Instant| last.elapsed() < REPLAY_EXPECTED_FOR;
         if over_network().any(|queue| queue.is_launched)
@@ -151,9 +160,8 @@ impl Task for Proxy {
         if !state.has_proxy {
             return Poll::Ready(Ok(()));
         }
-        let may_spin = launches.proxy_may_spin;
         drop(state);
-        self.pace(&activities, may_spin, watch);
+        self.pace(&activities, watch.progress() != before, watch);
         Poll::Pending
     }
 }

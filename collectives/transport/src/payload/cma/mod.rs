@@ -2,13 +2,12 @@
 //!
 //! It may refuse at any time. The receiver then declines the message, and the sender fills its slot.
 
-mod probe;
 #[cfg(test)]
 mod tests;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyccl_os::random;
+use anyccl_os::{random, seccomp};
 use libc::{iovec, pid_t};
 
 use crate::Connection;
@@ -38,7 +37,7 @@ impl Process {
     /// into, or if this process would be killed for reading.
     pub fn enable(flags: &CmaFlags, connection: &Connection) -> Option<Self> {
         let process = connection.peer_process()?;
-        probe::is_safe_to_try().then(|| {
+        is_safe_to_try().then(|| {
             flags.is_enabled.store(1, Relaxed);
             Self(process)
         })
@@ -61,4 +60,17 @@ impl Process {
         usize::try_from(read) == Ok(word.len() + len)
             && u64::from_ne_bytes(word) == flags.cookie.load(Relaxed)
     }
+}
+
+/// Whether this thread outlives a read, which may still fail.
+fn is_safe_to_try() -> bool {
+    fn read_nothing() {
+        // SAFETY: it has no ranges.
+        unsafe { libc::process_vm_readv(0, std::ptr::null(), 0, std::ptr::null(), 0, 0) };
+    }
+    thread_local! {
+        // SAFETY: that only makes a system call, which changes nothing.
+        static IS_SAFE: bool = unsafe { seccomp::survives(read_nothing) };
+    }
+    IS_SAFE.with(|&is_safe| is_safe)
 }

@@ -1,20 +1,23 @@
-//! Finding out whether a seccomp filter kills for `process_vm_readv`, without being killed.
+//! Finding out whether a seccomp filter kills for a system call, without being killed.
 
 use std::ffi::{c_int, c_void};
 use std::{fs, mem, ptr};
 
-use anyccl_os::with_signals_blocked;
+use crate::with_signals_blocked;
 
 /// Before this release of Linux, a fatal signal also ends the processes that share its victim's memory.
 const ISOLATES_SINCE: [u32; 2] = [5, 16];
 const STACK_BYTES: usize = 64 << 10;
 
-/// Whether this thread outlives the call, which may still fail.
-pub fn is_safe_to_try() -> bool {
-    thread_local! {
-        static IS_SAFE: bool = has_no_filter() || (isolates_a_child() && a_child_survives());
-    }
-    IS_SAFE.with(|&is_safe| is_safe)
+/// Whether this thread would outlive the system calls that `calls` makes, which may still fail.
+///
+/// # Safety
+///
+/// It does nothing but make system calls that change nothing, since it may run in a child that shares
+/// this memory.
+pub unsafe fn survives(calls: unsafe fn()) -> bool {
+    // SAFETY: the caller's promise.
+    has_no_filter() || (isolates_a_child() && unsafe { a_child_survives(calls) })
 }
 
 fn has_no_filter() -> bool {
@@ -35,9 +38,13 @@ fn isolates_a_child() -> bool {
 
 /// The child inherits the filter. As with `posix_spawn`, it shares this memory, so that starting it is
 /// quick and runs no fork handlers. Its end raises no `SIGCHLD`.
-fn a_child_survives() -> bool {
-    extern "C" fn try_the_call(_: *mut c_void) -> c_int {
-        // SAFETY: the calls change only this child's mask and limit, and the last reads nothing.
+///
+/// # Safety
+///
+/// As for [`survives`].
+unsafe fn a_child_survives(mut calls: unsafe fn()) -> bool {
+    extern "C" fn try_the_calls(calls: *mut c_void) -> c_int {
+        // SAFETY: these change only this child's mask and limit, and the argument points to the function.
         unsafe {
             // The application's handler must not get the filter's signal.
             let mut all = mem::zeroed();
@@ -45,7 +52,7 @@ fn a_child_survives() -> bool {
             libc::sigprocmask(libc::SIG_BLOCK, &all, ptr::null_mut());
             // Only this limit stops a core dump to a pipe too.
             libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 1, rlim_max: 1 });
-            libc::process_vm_readv(0, ptr::null(), 0, ptr::null(), 0, 0);
+            calls.cast::<unsafe fn()>().read()();
         }
         0
     }
@@ -53,7 +60,8 @@ fn a_child_survives() -> bool {
     let (top, flags) = (stack.as_mut_ptr_range().end.cast(), libc::CLONE_VM | libc::CLONE_VFORK);
     // SAFETY: this thread is suspended until the child has ended, and so keeps its stack for it.
     with_signals_blocked(|| unsafe {
-        let (child, mut status) = (libc::clone(try_the_call, top, flags, ptr::null_mut()), -1);
+        let (child, mut status) =
+            (libc::clone(try_the_calls, top, flags, (&raw mut calls).cast()), -1);
         child > 0 && libc::waitpid(child, &mut status, libc::__WCLONE) == child && status == 0
     })
 }
