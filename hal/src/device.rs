@@ -266,6 +266,21 @@ pub unsafe trait Device: Send + Sync {
         None
     }
 
+    /// What a network card's library calls the device, if running kernels would see what a card writes to
+    /// its memory. The plug-in table has no entry for this or the next.
+    #[doc(hidden)]
+    fn rdma_device(&self) -> Option<crate::RdmaDevice> {
+        None
+    }
+
+    /// Runs another library's `work` once, on this thread, with the device current as its vendor's API
+    /// understands that. After an error it has not run.
+    #[doc(hidden)]
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        work();
+        Ok(())
+    }
+
     /// Where it is on the PCI bus, as in `0000:3b:00.0`. The plug-in table has no entry for it.
     #[doc(hidden)]
     fn pci_address(&self) -> Option<&str> {

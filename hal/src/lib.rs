@@ -18,6 +18,7 @@ mod kernels;
 mod keyword;
 mod peer_link;
 pub mod plugin;
+mod rdma;
 mod rounds;
 mod select;
 
@@ -34,6 +35,8 @@ pub use kernels::{HostKernels, SharedFile, Sink};
 pub use keyword::{Keyword, UnknownKeyword};
 #[doc(hidden)]
 pub use peer_link::{Interconnect, PeerLink};
+#[doc(hidden)]
+pub use rdma::{MemoryApi, RdmaDevice};
 #[doc(hidden)]
 pub use rounds::{RoundLaunch, RoundStep};
 #[doc(hidden)]

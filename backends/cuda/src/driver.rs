@@ -44,6 +44,7 @@ unsafe impl Driver for Api {
     /// `CU_STREAM_PER_THREAD`.
     const PER_THREAD_STREAM: StreamHandle = StreamHandle(2);
     const COLLECTIVE_LIBRARY: &'static str = "libnccl.so.2";
+    const MEMORY_API: anyccl_hal::MemoryApi = anyccl_hal::MemoryApi::Cuda;
     const QUEUES_VARIABLE: &'static str = "CUDA_DEVICE_MAX_CONNECTIONS";
     const MOST_HARDWARE_QUEUES: usize = 32;
     const WAS_RESET: Failure = failure("cuCtxGetId", CONTEXT_IS_DESTROYED);

@@ -98,6 +98,19 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         peers::link(self.context, peer)
     }
 
+    fn rdma_device(&self) -> Option<anyccl_hal::RdmaDevice> {
+        let gpu = self.context.gpu;
+        let index = gpu.handle.try_into().ok().filter(|_| gpu.is_coherent_with_peers)?;
+        Some(anyccl_hal::RdmaDevice { api: D::MEMORY_API, index })
+    }
+
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.call(|_| {
+            work();
+            Ok(())
+        })
+    }
+
     fn pci_address(&self) -> Option<&str> {
         Some(&self.context.gpu.pci_address)
     }

@@ -178,6 +178,8 @@ pub unsafe trait Driver: Sync + 'static {
     const PER_THREAD_STREAM: StreamHandle;
     /// The file of the vendor's library that has NCCL's interface.
     const COLLECTIVE_LIBRARY: &'static str;
+    /// What a network card's library knows its memory by.
+    const MEMORY_API: anyccl_hal::MemoryApi;
     /// The variable that asks the driver for more hardware queues.
     const QUEUES_VARIABLE: &'static str;
     /// No setting gives a device more hardware queues than this.

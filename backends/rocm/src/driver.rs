@@ -125,6 +125,7 @@ unsafe impl Driver for Hip {
     const DEFAULT_STREAM: StreamHandle = StreamHandle(0);
     const PER_THREAD_STREAM: StreamHandle = StreamHandle(hipStreamPerThread);
     const COLLECTIVE_LIBRARY: &'static str = "librccl.so.1";
+    const MEMORY_API: anyccl_hal::MemoryApi = anyccl_hal::MemoryApi::Rocm;
     const QUEUES_VARIABLE: &'static str = gpus::QUEUES_VARIABLE;
     const MOST_HARDWARE_QUEUES: usize = gpus::MOST_HARDWARE_QUEUES;
     const WAS_RESET: Failure = Failure {

@@ -219,6 +219,15 @@ unsafe impl Device for XpuDevice {
         Ok(peer.backend == NAME && self.context.memory.can_access(self.gpu, peer.uuid)?)
     }
 
+    /// A card takes an allocation as one dma-buf.
+    fn rdma_device(&self) -> Option<anyccl_hal::RdmaDevice> {
+        let drivers = crate::driver::Driver::all().ok().filter(|_| self.gpu.shares_memory)?;
+        drivers.iter().zip(0..).find_map(|(driver, nth)| {
+            let index = driver.gpus.iter().position(|gpu| ptr::eq(gpu, self.gpu))? as u16;
+            Some(anyccl_hal::RdmaDevice { api: anyccl_hal::MemoryApi::LevelZero(nth), index })
+        })
+    }
+
     unsafe fn export(&self, ptr: NonNull<u8>) -> Result<ExportedMemory> {
         self.context.memory.export(ptr)
     }

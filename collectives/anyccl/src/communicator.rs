@@ -74,7 +74,7 @@ impl Communicator {
             release_on_failure: settings.release_on_failure,
             recorder: settings.trace.as_deref().map(recorder),
         };
-        endpoint.peer_access_warning().inspect(|it| log::emit(Level::Warn, format_args!("{it}")));
+        endpoint.take_warnings().iter().for_each(|it| log::emit(Level::Warn, format_args!("{it}")));
         endpoint.watch(reporter(crate::window::describe));
         let context = anyccl_exec::open(endpoint, resources, selector, options);
         let job_rank = Some(context.endpoint.job_ranks()[context.rank]);

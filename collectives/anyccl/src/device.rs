@@ -155,6 +155,7 @@ impl Equipment {
             link_to_hidden: self.device.hal.peer_link(None),
             exporter: self.resources.clone(),
             prober: Arc::new(DeviceProber::new(self.device.hal.clone())),
+            memory: settings.peer_access.then(|| self.resources.clone() as _),
         })
     }
 }

@@ -159,7 +159,13 @@ pub fn frames(bytes: &[u8]) {
     let (ours, _theirs) = hearing(&bytes);
     let (segment, _) = Segment::create(Tcp.memory(), SlotSize::FOR_CPUS).unwrap();
     let kind = TransportKind::Tcp;
-    let path = Path { kind, has_peer_access: false, fabric_address: &[], ids: [0; 2] };
+    let path = Path {
+        kind,
+        has_peer_access: false,
+        fabric_address: &[],
+        may_use_device_memory: false,
+        ids: [0; 2],
+    };
     let mut receiver = Link::open(&Tcp, &path, ours, &segment, true).unwrap().receiver;
     loop {
         match receiver.peek(&mut Watch::default()) {

@@ -6,12 +6,15 @@ use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::RawFd;
 use std::ptr::{NonNull, null_mut};
 
+use anyccl_hal::{MemoryApi, RdmaDevice};
 use anyccl_os::{keeping_signal_handlers, with_signals_blocked};
 
-use crate::choice::{Offer, Offers};
+use crate::card::Offer;
+use crate::choice::Offers;
 use crate::exit::Visit;
 use crate::library::Library;
 use crate::object::Object;
+use crate::options::configure;
 use crate::sys::*;
 use crate::{Error, Result, Wish};
 
@@ -27,9 +30,22 @@ pub struct Context(UnsafeCell<[usize; 8]>);
 #[derive(Clone, Copy, Debug)]
 pub struct Peer(u64);
 
+impl Peer {
+    /// For a link that will send and receive nothing.
+    pub const NONE: Self = Self(FI_ADDR_UNSPEC);
+}
+
 /// Memory that messages can use.
 #[derive(Clone, Copy, Debug)]
-pub struct Region(*mut c_void);
+pub struct Region {
+    descriptor: *mut c_void,
+    number: usize,
+}
+
+impl Region {
+    /// What memory has where the provider needs no registration.
+    pub const NONE: Self = Self { descriptor: null_mut(), number: usize::MAX };
+}
 
 // SAFETY: it is only a name, which is handed back to the endpoint.
 unsafe impl Send for Region {}
@@ -73,6 +89,8 @@ pub struct Endpoint {
     wait: Option<RawFd>,
     registration: c_int,
     most_receives: usize,
+    matches_sources: bool,
+    device: Option<RdmaDevice>,
     provider: String,
     interface: String,
     address: Vec<u8>,
@@ -87,7 +105,7 @@ impl Endpoint {
         let _visit = Visit::begin()?;
         // A provider may start threads, and take over signals.
         with_signals_blocked(|| {
-            keeping_signal_handlers(|| Self::open_among(Offers::roomy(wish)?, wish))
+            keeping_signal_handlers(|| Self::open_among(Offers::with_extras(wish)?, wish))
         })
     }
 
@@ -111,7 +129,10 @@ impl Endpoint {
                 let mut queue = fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, ..zeroed() };
                 Object::open("fi_cq_open", |new| (ops.cq_open)(domain.get(), &mut queue, new, none))
             };
-            let with_descriptor = open_queue(FI_WAIT_FD).ok().and_then(|queue| {
+            // CXI's descriptor can miss a completion, and psm3's needs a thread that polls.
+            let can_wait = !offer.has_layer("cxi") && !offer.has_layer("psm3");
+            let with_descriptor = can_wait.then(|| open_queue(FI_WAIT_FD).ok()).flatten();
+            let with_descriptor = with_descriptor.and_then(|queue| {
                 let mut fd: RawFd = -1;
                 (queue.control(FI_GETWAIT, (&raw mut fd).cast()) == 0).then_some((queue, Some(fd)))
             });
@@ -130,6 +151,7 @@ impl Endpoint {
             if let Ok(events) = &events {
                 endpoint.bind(events, 0);
             }
+            let device = configure(library, &endpoint, offer, wish.device);
             library.check("fi_enable", endpoint.control(FI_ENABLE, none))?;
             let (mut address, mut len) = (vec![0u8; MOST_ADDRESS_BYTES], MOST_ADDRESS_BYTES);
             let getname = (*(*endpoint.get()).cm).getname;
@@ -141,7 +163,9 @@ impl Endpoint {
             Ok(Self {
                 registration: (*(*info).domain_attr).mr_mode,
                 most_receives: Offer(&*info).most_receives(),
+                matches_sources: (*info).caps & FI_DIRECTED_RECV != 0,
                 regions: Vec::new(),
+                device,
                 is_closed: false,
                 _offers: offers,
                 _events: events.ok(),
@@ -209,32 +233,74 @@ impl Endpoint {
         self.registration & (FI_MR_LOCAL | FI_MR_ALLOCATED) == FI_MR_LOCAL | FI_MR_ALLOCATED
     }
 
-    /// Lets messages use `memory`.
+    /// The device whose memory it can [register](Self::register).
+    pub fn device(&self) -> Option<RdmaDevice> {
+        self.device
+    }
+
+    /// Lets messages use `memory`, which is the host's or else that device's.
     ///
     /// # Safety
     ///
-    /// It stays mapped until the endpoint is [closed](Self::close).
-    pub unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Result<Region> {
+    /// It stays mapped until the endpoint is [closed](Self::close), or the region is
+    /// [released](Self::release).
+    pub unsafe fn register(
+        &mut self,
+        memory: NonNull<[u8]>,
+        device: Option<RdmaDevice>,
+    ) -> Result<Region> {
         let _visit = self.visit()?;
-        if self.registration & FI_MR_LOCAL == 0 {
-            return Ok(Region(null_mut()));
+        if self.registration & FI_MR_LOCAL == 0 && device.is_none() {
+            return Ok(Region::NONE);
         }
         let (domain, start, len) = (&self.domain, memory.as_ptr().cast(), memory.len());
-        let (access, key) = (FI_SEND | FI_RECV, self.regions.len() as u64 + 1);
+        let (access, number) = (FI_SEND | FI_RECV, self.regions.len());
+        let (key, bytes) = (number as u64 + 1, libc::iovec { iov_base: start, iov_len: len });
         // SAFETY: the objects are open, and the caller vouches for the memory.
         unsafe {
-            let reg = (*(*domain.get()).mr).reg;
-            let region = Object::open("fi_mr_reg", |new| {
-                reg(domain.fid(), start, len, access, 0, key, 0, new, null_mut())
-            })?;
-            self.regions.push(region);
-            let region = &self.regions[self.regions.len() - 1];
+            let ops = &*(*domain.get()).mr;
+            let region = match device.map(name_of) {
+                None => Object::open("fi_mr_reg", |new| {
+                    (ops.reg)(domain.fid(), start, len, access, 0, key, 0, new, null_mut())
+                }),
+                Some((iface, device)) => Object::open("fi_mr_regattr", |new| {
+                    let (mr_iov, iov_count, requested_key) = (&raw const bytes, 1, key);
+                    let first = fi_mr_attr {
+                        mr_iov,
+                        iov_count,
+                        access,
+                        requested_key,
+                        iface,
+                        device,
+                        ..zeroed()
+                    };
+                    // Later versions have more members, for which the second one has zeros.
+                    (ops.regattr)(
+                        domain.fid(),
+                        [first, zeroed()].as_ptr(),
+                        FI_HMEM_DEVICE_ONLY,
+                        new,
+                    )
+                }),
+            }?;
             if self.registration & FI_MR_ENDPOINT != 0 {
                 self.library.check("fi_mr_bind", region.bind(&self.endpoint, 0))?;
                 self.library.check("fi_mr_enable", region.control(FI_ENABLE, null_mut()))?;
             }
-            Ok(Region((*region.get()).mem_desc))
+            let descriptor = (*region.get()).mem_desc;
+            self.regions.push(region);
+            Ok(Region { descriptor, number })
         }
+    }
+
+    /// Ends a registration, and says whether the provider has let go of the memory.
+    ///
+    /// # Safety
+    ///
+    /// The region is this endpoint's, and no operation uses it from now on.
+    #[must_use]
+    pub unsafe fn release(&mut self, region: Region) -> bool {
+        self.regions.get_mut(region.number).is_none_or(Object::close)
     }
 
     /// Starts to send, and says whether the provider took the message. It completes once it no
@@ -261,6 +327,7 @@ impl Endpoint {
     }
 
     /// Starts to receive the next message with this tag, and says whether the provider took that on.
+    /// If the provider can tell who has sent a message, no other's will do.
     ///
     /// # Safety
     ///
@@ -268,15 +335,17 @@ impl Endpoint {
     pub unsafe fn receive(
         &mut self,
         into: Buffer,
+        from: Peer,
         tag: u64,
         context: NonNull<Context>,
     ) -> Result<bool> {
         let _visit = self.visit()?;
         let (endpoint, (start, len, region)) = (self.endpoint.get(), parts_of(into));
+        let from = if self.matches_sources { from.0 } else { FI_ADDR_UNSPEC };
         // SAFETY: the caller's promise.
         self.was_taken("fi_trecv", unsafe {
             let recv = (*(*endpoint).tagged).recv;
-            recv(endpoint, start, len, region, FI_ADDR_UNSPEC, tag, 0, context.as_ptr().cast())
+            recv(endpoint, start, len, region, from, tag, 0, context.as_ptr().cast())
         })
     }
 
@@ -333,10 +402,12 @@ impl Endpoint {
     #[must_use]
     pub fn close(&mut self) -> bool {
         self.is_closed = true;
-        // Providers differ in whether an endpoint or the regions that are bound to it go first.
-        self.endpoint.close();
-        self.regions.retain_mut(|region| !region.close());
-        self.endpoint.close() && self.regions.is_empty()
+        // Regions that are bound to the endpoint must go first. Any other must outlast its receives.
+        let are_bound = self.registration & FI_MR_ENDPOINT != 0;
+        if are_bound || self.endpoint.close() {
+            self.regions.iter_mut().for_each(|region| _ = region.close());
+        }
+        self.endpoint.close() && self.regions.iter_mut().all(Object::close)
     }
 }
 
@@ -346,8 +417,18 @@ impl Drop for Endpoint {
     }
 }
 
+/// A device's `iface` and `device`.
+fn name_of(RdmaDevice { api, index }: RdmaDevice) -> (c_int, u64) {
+    match api {
+        MemoryApi::Cuda => (FI_HMEM_CUDA, index.into()),
+        MemoryApi::Rocm => (FI_HMEM_ROCR, index.into()),
+        MemoryApi::LevelZero(driver) => (FI_HMEM_ZE, u64::from(driver) << 16 | u64::from(index)),
+    }
+}
+
 fn parts_of(buffer: Buffer) -> (*mut c_void, usize, *mut c_void) {
-    let parts =
-        |(bytes, region): (NonNull<[u8]>, Region)| (bytes.as_ptr().cast(), bytes.len(), region.0);
+    let parts = |(bytes, region): (NonNull<[u8]>, Region)| {
+        (bytes.as_ptr().cast(), bytes.len(), region.descriptor)
+    };
     buffer.map_or((null_mut(), 0, null_mut()), parts)
 }

@@ -7,19 +7,30 @@
 //!
 //! This crate is internal to anyccl, and may change in any release.
 
+mod card;
 mod choice;
 mod endpoint;
 mod exit;
 mod library;
+mod locked_memory;
 mod object;
+mod options;
 mod sys;
 
-pub use choice::{TAG_BITS, Wish, may_have_rdma};
+pub use card::{Card, TAG_BITS};
+pub use choice::{Wish, may_have_rdma};
 pub use endpoint::{Buffer, Completion, Context, Endpoint, Idle, Peer, Region};
+pub use locked_memory::low_memory_limit;
 
 /// Why libfabric cannot be used, or what it refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
+
+impl From<Error> for String {
+    fn from(error: Error) -> Self {
+        error.0
+    }
+}
 
 type Result<T> = std::result::Result<T, Error>;

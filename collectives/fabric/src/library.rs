@@ -8,12 +8,16 @@ use anyccl_os::{keeping_signal_handlers, with_signals_blocked};
 
 use crate::exit::close_at_exit;
 use crate::sys::{fi_fabric_attr, fi_info, fid_fabric};
-use crate::{Error, Result};
+use crate::{Error, Result, locked_memory};
 
 const FILE: &str = "libfabric.so.1";
-/// The versions of its API whose rules this crate follows.
-const OLDEST: u32 = 1 << 16 | 11;
-const NEWEST: u32 = 1 << 16 | 17;
+/// The versions of its API whose rules this crate follows. Before 1.18, EFA does without RDMA on most cards.
+const OLDEST: u32 = version(1, 11);
+const NEWEST: u32 = version(1, 18);
+
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
 
 type GetInfo = unsafe extern "C" fn(
     u32,
@@ -25,9 +29,8 @@ type GetInfo = unsafe extern "C" fn(
 ) -> c_int;
 
 pub struct Library {
+    /// That of the file, which may be later than [that of the API](Self::api_version).
     pub version: u32,
-    /// Before 1.18, `ofi_rxm` over TCP frees a half-arrived remote read twice if its link is cut.
-    pub crashes_on_cut_reads: bool,
     pub getinfo: GetInfo,
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -60,8 +63,7 @@ impl Library {
                 return Err(Error(format!("libfabric {found} is too old; {needed} is needed")));
             }
             let this = Self {
-                version: version.min(NEWEST),
-                crashes_on_cut_reads: version < (1 << 16 | 18),
+                version,
                 getinfo: *library.get("fi_getinfo").map_err(unloadable)?,
                 dupinfo: *library.get("fi_dupinfo").map_err(unloadable)?,
                 freeinfo: *library.get("fi_freeinfo").map_err(unloadable)?,
@@ -70,12 +72,21 @@ impl Library {
             };
             // The first search loads the providers that are libraries of their own.
             let (none, mut list) = (std::ptr::null(), std::ptr::null_mut());
-            if (this.getinfo)(this.version, none, none, 0, std::ptr::null(), &mut list) == 0 {
+            if (this.getinfo)(this.api_version(), none, none, 0, std::ptr::null(), &mut list) == 0 {
                 (this.freeinfo)(list);
             }
             close_at_exit();
             Ok(this)
         }
+    }
+
+    pub fn api_version(&self) -> u32 {
+        self.version.min(NEWEST)
+    }
+
+    /// Before 1.18, `ofi_rxm` over TCP frees a half-arrived remote read twice if its link is cut.
+    pub fn crashes_on_cut_reads(&self) -> bool {
+        self.version < version(1, 18)
     }
 
     /// Turns a negative status into an error.
@@ -87,8 +98,9 @@ impl Library {
     }
 
     pub fn error(&self, call: &str, number: c_int) -> Error {
+        let number = number.saturating_abs();
         // SAFETY: it gives a string for any number.
-        let reason = unsafe { CStr::from_ptr((self.strerror)(number.saturating_abs())) };
-        Error(format!("libfabric's {call} failed: {}", reason.to_string_lossy()))
+        let reason = unsafe { CStr::from_ptr((self.strerror)(number)) }.to_string_lossy();
+        Error(format!("libfabric's {call} failed: {reason}{}", locked_memory::hint(number)))
     }
 }

@@ -37,11 +37,18 @@ macro_rules! declare {
 
 type Any = *mut c_void;
 
+// These came with versions 1.18 and 1.19, so the headers that are tested against may lack them.
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = FI_OPT_FI_HMEM_P2P + 2;
+pub const FI_OPT_SHARED_MEMORY_PERMITTED: c_int = FI_OPT_FI_HMEM_P2P + 3;
+
 declare! {
     const FI_TAGGED: u64 = 1 << 3;
     const FI_RECV: u64 = 1 << 10;
     const FI_SEND: u64 = 1 << 11;
     const FI_TRANSMIT_COMPLETE: u64 = 1 << 27;
+    const FI_HMEM_DEVICE_ONLY: u64 = 1 << 46;
+    const FI_HMEM: u64 = 1 << 47;
+    const FI_DIRECTED_RECV: u64 = 1 << 59;
     const FI_LOCAL_COMM: u64 = 1 << 51;
     const FI_REMOTE_COMM: u64 = 1 << 52;
     const FI_CONTEXT: u64 = 1 << 59;
@@ -51,6 +58,15 @@ declare! {
     const FI_MR_ALLOCATED: c_int = 1 << 5;
     const FI_MR_PROV_KEY: c_int = 1 << 6;
     const FI_MR_ENDPOINT: c_int = 1 << 9;
+    const FI_MR_HMEM: c_int = 1 << 10;
+    const FI_HMEM_CUDA: c_int = 1;
+    const FI_HMEM_ROCR: c_int = 2;
+    const FI_HMEM_ZE: c_int = 3;
+    const FI_OPT_ENDPOINT: c_int = 0;
+    const FI_OPT_FI_HMEM_P2P: c_int = 8;
+    const FI_HMEM_P2P_REQUIRED: c_int = 1;
+    const FI_BUS_PCI: c_int = 1;
+    const FI_LINK_DOWN: c_int = 1;
     const FI_SOCKADDR: u32 = 1;
     const FI_SOCKADDR_IN6: u32 = 3;
     const FI_EP_RDM: c_int = 3;
@@ -64,6 +80,7 @@ declare! {
     const FI_ENABLE: c_int = 6;
     const FI_EAGAIN: isize = 11;
     const FI_ENODATA: isize = 61;
+    const FI_ENOPROTOOPT: isize = 92;
     const FI_EAVAIL: isize = 259;
     const FI_ADDR_UNSPEC: u64 = u64::MAX;
 
@@ -82,6 +99,29 @@ declare! {
         ep_attr: *mut fi_ep_attr,
         domain_attr: *mut fi_domain_attr,
         fabric_attr: *mut fi_fabric_attr,
+        nic: *const fid_nic,
+    }
+    struct fid_nic {
+        fid: fid,
+        device_attr: Any,
+        bus_attr: *const fi_bus_attr,
+        link_attr: *const fi_link_attr,
+    }
+    struct fi_bus_attr {
+        bus_type: c_int,
+        attr: fi_pci_attr,
+    }
+    struct fi_pci_attr {
+        domain_id: u16,
+        bus_id: u8,
+        device_id: u8,
+        function_id: u8,
+    }
+    struct fi_link_attr {
+        address: Any,
+        mtu: usize,
+        speed: usize,
+        state: c_int,
     }
     struct fi_tx_attr {
         caps: u64,
@@ -174,6 +214,20 @@ declare! {
     struct fi_ops_mr {
         size: usize,
         reg: unsafe extern "C" fn(*mut fid, Any, usize, u64, u64, u64, u64, *mut *mut fid_mr, Any) -> c_int,
+        regv: Any,
+        regattr: unsafe extern "C" fn(*mut fid, *const fi_mr_attr, u64, *mut *mut fid_mr) -> c_int,
+    }
+    struct fi_mr_attr {
+        mr_iov: *const libc::iovec,
+        iov_count: usize,
+        access: u64,
+        offset: u64,
+        requested_key: u64,
+        context: Any,
+        auth_key_size: usize,
+        auth_key: Any,
+        iface: c_int,
+        device: u64,
     }
     struct fid_mr {
         fid: fid,
@@ -238,11 +292,17 @@ declare! {
 
     struct fid_ep {
         fid: fid,
-        ops: Any,
+        ops: *const fi_ops_ep,
         cm: *const fi_ops_cm,
         msg: Any,
         rma: Any,
         tagged: *const fi_ops_tagged,
+    }
+    struct fi_ops_ep {
+        size: usize,
+        cancel: Any,
+        getopt: Any,
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int,
     }
     struct fi_ops_cm {
         size: usize,

@@ -80,15 +80,16 @@ impl Connection {
         }
     }
 
-    /// Tells the peer that it may start to send over libfabric, and says whether that went.
-    pub(crate) fn greet(&self) -> Result<bool, LinkError> {
-        Ok(bytes_moved(net::send(self, &[0], SEND_FLAGS))? > 0)
+    /// Sends the byte with which a link over libfabric starts, and says whether that went.
+    pub(crate) fn greet(&self, byte: u8) -> Result<bool, LinkError> {
+        Ok(bytes_moved(net::send(self, &[byte], SEND_FLAGS))? > 0)
     }
 
-    /// Reads the peer's greeting, and says whether it was there.
-    pub(crate) fn take_greeting(&self) -> Result<bool, LinkError> {
-        let received = net::recv(self, &mut [0], RecvFlags::DONTWAIT);
-        Ok(bytes_moved(received.map(|(bytes, _)| bytes))? > 0)
+    /// Reads the peer's, if it is there.
+    pub(crate) fn take_greeting(&self) -> Result<Option<u8>, LinkError> {
+        let mut byte = [0];
+        let received = net::recv(self, &mut byte, RecvFlags::DONTWAIT);
+        Ok((bytes_moved(received.map(|(bytes, _)| bytes))? > 0).then_some(byte[0]))
     }
 
     /// Sends a descriptor, and says whether it went.

@@ -10,7 +10,7 @@ anyccl_hal::keywords! {
     #[non_exhaustive]
     pub enum TransportKind ("transport") {
         /// Shared memory within a host. Between hosts, libfabric if every rank has the same RDMA
-        /// provider, and else TCP.
+        /// provider and that passes a test, and else TCP.
         Auto = "auto",
         /// Shared memory.
         Shm = "shm",
@@ -30,6 +30,8 @@ pub struct Path<'a> {
     pub has_peer_access: bool,
     /// The peer's libfabric address, if it has one.
     pub fabric_address: &'a [u8],
+    /// Whether either end may come to keep its payloads in device memory, for its network card.
+    pub may_use_device_memory: bool,
     /// Numbers for the outgoing and the incoming direction, which only the job knows. Their low bits
     /// differ from those of any other direction that ends at the same rank.
     pub ids: [u64; 2],

@@ -182,6 +182,7 @@ fn profile(settings: &Settings, equipment: &Equipment) -> Profile {
         host_id: settings.host_id.clone(),
         timeout: settings.timeout,
         crowded: false,
+        warn: |warning| log::emit(Level::Warn, format_args!("{warning}")),
         agreed: vec![
             ("the library version".into(), VERSION.into()),
             ("ANYCCL_DETERMINISTIC".into(), u8::from(settings.deterministic).to_string()),

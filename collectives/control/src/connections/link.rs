@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyccl_transport::{ArenaPlace, Link, LinkError, Path, Segment, Transport, local_link};
 use tokio::time::sleep;
 
-use super::request::{answer_for_link, fail_for_lack, listener_key, open_stream, refusal};
+use super::request::{answer_for_link, direction_ids, fail_for_lack, open_stream, refusal};
 use crate::FailureKind;
 use crate::link_key::LinkKey;
 use crate::net::handshake::HandshakeError;
@@ -150,15 +150,13 @@ pub fn accept_link(
 
 /// The first transport that reaches a link's peer, and what it is told of the link.
 fn transport_of(comm: &CommState, link: LinkKey) -> (Path<'_>, &dyn Transport) {
-    // The secret keeps out strangers' messages, and those of an earlier job.
-    let secret = listener_key(comm, 0).number();
-    let id = |from: u32| secret ^ u64::from(from) << u16::BITS ^ u64::from(link.channel);
     let fabric = comm.peers.infos[link.peer as usize].fabric.as_ref();
     let path = Path {
         kind: comm.peers.transport_between(comm.rank, link.peer),
         has_peer_access: comm.peers.has_peer_access(comm.rank, link),
         fabric_address: fabric.map_or(&[], |address| &address.bytes),
-        ids: [comm.rank, link.peer].map(id),
+        may_use_device_memory: comm.peers.may_use_device_memory(comm.rank, link),
+        ids: direction_ids(comm, link),
     };
     let transport = comm.transports.iter().find(|transport| transport.reaches(&path));
     (path, &**transport.expect("the last transport reaches every peer"))

@@ -3,6 +3,8 @@
 //! For each pair that is in doubt, each rank writes a pattern into the other's device memory, and asks
 //! that rank whether it is there. Rank 0 collects the faults and tells all ranks. Every rank can see
 //! from the peer infos whether any pair is in doubt. If none is, nothing is sent.
+//!
+//! The outcome of [libfabric's test](super::fabric_probe) is agreed on in the same round.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -11,17 +13,20 @@ use std::time::Duration;
 
 use anyccl_hal::ExportedMemory;
 use anyccl_os::lock;
+use anyccl_transport::TransportKind;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::fabric_probe::{answer_trial, trial_limit, try_device_memory, try_fabric};
 use super::request::{connect_to, send_request};
 use crate::export::{Import, ImportRequest};
 use crate::net::clock::within;
 use crate::net::handshake::HandshakeError;
 use crate::net::socket::Socket;
 use crate::net::thread::run_blocking;
+use crate::peers::unusable;
 use crate::prober::{Pattern, ProbeFault, Prober};
-use crate::protocol::{MESSAGE_LIMIT, ProbeStep, Request};
+use crate::protocol::{Findings, MESSAGE_LIMIT, ProbeStep, Request};
 use crate::state::CommState;
 use crate::wording::names;
 use crate::{Failure, FailureKind};
@@ -35,20 +40,26 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// The longest encoding of an entry in an [`Outcome`].
 const ENTRY_BYTES: usize = 11;
 
-/// The pairs that have failed, lower rank first, each with whether that is conclusive.
-type Outcome = Result<BTreeMap<[u32; 2], bool>, Failure>;
+/// The pairs that have failed, lower rank first, each with whether that is conclusive. And whether the
+/// fabric has.
+type Outcome = Result<(BTreeMap<[u32; 2], bool>, bool), Failure>;
 /// By the writer and then the owner.
 type Faults = BTreeMap<[u32; 2], ProbeFault>;
 
-/// Ends once this rank knows which pairs are direct. Without `may_probe`, those in doubt are not.
+/// Ends once this rank knows which pairs are direct, and what joins hosts. Without `may_probe`, pairs in
+/// doubt are not direct.
 pub async fn settle_peer_access(comm: Arc<CommState>, may_probe: bool) -> Result<(), Failure> {
     let peers = &comm.peers;
     let in_doubt = peers.device_pairs().filter(|&[a, b]| peers.known_access(a, b).is_none());
     let pairs: Vec<_> = in_doubt.collect();
-    if may_probe && !pairs.is_empty() {
+    if comm.rank == 0 {
+        peers.why_not_fabric().inspect(|why| warn_of_tcp(&comm, why));
+    }
+    if may_probe && (!pairs.is_empty() || peers.partner_on_fabric(comm.rank).is_some()) {
         let _waiting = comm.app.wait();
         probe(&comm, &pairs).await?;
     }
+    try_device_memory(&comm).await;
     comm.peer_probe.end();
     Ok(())
 }
@@ -64,11 +75,15 @@ async fn probe(comm: &Arc<CommState>, pairs: &[[u32; 2]]) -> Result<(), Failure>
         }
     };
     let trials: JoinSet<_> = own_pairs().map(peer_in).map(try_one).collect();
-    let faults = trials.join_all().await.into_iter().flatten().collect();
-    let failed = match comm.rank {
-        0 => conclude(comm, pairs, faults).await,
-        _ => report(comm, pairs, faults).await,
+    let peer_access = trials.join_all().await.into_iter().flatten().collect();
+    let (failed, has_fabric_failed) = match comm.rank {
+        0 => conclude(comm, pairs, peer_access).await,
+        _ => report(comm, pairs, Findings { peer_access, fabric: try_fabric(comm).await }).await,
     }?;
+    if has_fabric_failed {
+        comm.peers.give_up_fabric();
+        comm.fabric.iter().for_each(|fabric| fabric.close());
+    }
     let reach = |rank: u32| comm.peers.infos[rank as usize].reach.as_ref();
     for pair in own_pairs().filter(|pair| failed.get(*pair) != Some(&false)) {
         if let (Some(own), Some(peers)) = (reach(comm.rank), reach(peer_in(pair))) {
@@ -77,6 +92,13 @@ async fn probe(comm: &Arc<CommState>, pairs: &[[u32; 2]]) -> Result<(), Failure>
     }
     comm.peers.set_failed_probes(failed.into_keys());
     Ok(())
+}
+
+/// How long rank 0 waits for all reports.
+fn reports_within(comm: &CommState, pairs: &[[u32; 2]]) -> Duration {
+    let for_pairs = (!pairs.is_empty()).then_some(PAIR_WITHIN);
+    let for_fabric = comm.peers.partner_on_fabric(comm.rank).map(|_| trial_limit(comm));
+    comm.timeout() + for_pairs.into_iter().chain(for_fabric).sum::<Duration>()
 }
 
 fn inconclusive(why: impl Display) -> ProbeFault {
@@ -126,20 +148,21 @@ pub async fn answer_probe(
             let pattern = Pattern::new(comm.id(), peer, comm.rank);
             socket.send(&on_device(comm, move |it| it.check(&pattern)).await, None).await?;
         }
-        ProbeStep::Report(faults) => {
-            drop(comm.peer_probe.reports.sender.send((peer, faults, socket)))
+        ProbeStep::Report(findings) => {
+            drop(comm.peer_probe.reports.sender.send((peer, findings, socket)))
         }
+        ProbeStep::Fabric => answer_trial(comm, peer, socket).await?,
     }
     Ok(())
 }
 
-async fn report(comm: &CommState, pairs: &[[u32; 2]], faults: Vec<(u32, ProbeFault)>) -> Outcome {
+async fn report(comm: &CommState, pairs: &[[u32; 2]], findings: Findings) -> Outcome {
     let exchange = async {
         let mut socket = connect_to(comm, 0).await?;
-        socket.send(&Request::PeerProbe(comm.rank, ProbeStep::Report(faults)), None).await?;
+        socket.send(&Request::PeerProbe(comm.rank, ProbeStep::Report(findings)), None).await?;
         Ok::<_, HandshakeError>(socket.receive(MESSAGE_LIMIT + ENTRY_BYTES * pairs.len()).await?)
     };
-    let (kind, problem) = match within(comm.timeout() + PAIR_WITHIN + ROOT_GRACE, exchange).await {
+    let (kind, problem) = match within(reports_within(comm, pairs) + ROOT_GRACE, exchange).await {
         Some(Ok(outcome)) => return outcome,
         Some(Err(error)) => (FailureKind::Remote, format!("was lost during start-up: {error}")),
         None => (FailureKind::Timeout, "stopped answering during start-up".into()),
@@ -149,7 +172,12 @@ async fn report(comm: &CommState, pairs: &[[u32; 2]], faults: Vec<(u32, ProbeFau
 
 /// Rank 0's part. A rank that ends meanwhile is left for the first call to find, as if it had ended later.
 async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFault)>) -> Outcome {
-    let mut faults: Faults = own.into_iter().map(|(owner, fault)| ([0, owner], fault)).collect();
+    let (mut faults, mut of_fabric) = (Faults::new(), BTreeMap::new());
+    let mut take_in = |writer, Findings { peer_access, fabric }| {
+        faults.extend(peer_access.into_iter().map(|(owner, fault)| ([writer, owner], fault)));
+        of_fabric.extend(fabric.map(|(partner, why)| ([writer, partner], why)));
+    };
+    take_in(0, Findings { peer_access: own, fabric: None });
     let (mut silent, mut sockets) = (comm.ranks().skip(1).collect::<BTreeSet<_>>(), Vec::new());
     let collect = async {
         let Some(mut inbox) = lock(&comm.peer_probe.reports.inbox).take() else { return };
@@ -157,8 +185,7 @@ async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFaul
         while let Some(&awaited) = silent.difference(&gone).next() {
             match timeout(LOOK_EVERY, inbox.recv()).await {
                 Ok(Some((writer, theirs, socket))) => {
-                    let theirs = theirs.into_iter().map(|(owner, fault)| ([writer, owner], fault));
-                    faults.extend(theirs);
+                    take_in(writer, theirs);
                     silent.remove(&writer);
                     sockets.push(socket);
                 }
@@ -166,7 +193,11 @@ async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFaul
             }
         }
     };
-    let outcome = match within(comm.timeout() + PAIR_WITHIN, collect).await {
+    // The others' clocks run while this rank tests the fabric.
+    let (fabric, collected) =
+        tokio::join!(try_fabric(comm), within(reports_within(comm, pairs), collect));
+    take_in(0, Findings { peer_access: Vec::new(), fabric });
+    let outcome = match collected {
         Some(()) => {
             let verdict = |&[a, b]: &[u32; 2]| {
                 let found = [[a, b], [b, a]].map(|way| faults.get(&way)).into_iter().flatten();
@@ -175,7 +206,9 @@ async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFaul
                 let has_died = silent.contains(&a) || silent.contains(&b);
                 Some(([a, b], if has_died { false } else { is_conclusive? }))
             };
-            Ok(pairs.iter().filter_map(verdict).collect())
+            of_fabric.retain(|pair, _| !pair.iter().any(|rank| silent.contains(rank)));
+            let failed = pairs.iter().filter_map(verdict).collect();
+            has_fabric_failed(comm, &of_fabric).map(|has_failed| (failed, has_failed))
         }
         None => {
             let problem = format!("{} stopped answering during start-up", names(&silent));
@@ -187,6 +220,32 @@ async fn conclude(comm: &CommState, pairs: &[[u32; 2]], own: Vec<(u32, ProbeFaul
     }
     warn(comm, &faults);
     outcome
+}
+
+/// An error if it has, and the ranks were told to use it.
+fn has_fabric_failed(
+    comm: &CommState,
+    faults: &BTreeMap<[u32; 2], String>,
+) -> Result<bool, Failure> {
+    // A rank that has met an error leaves its partner only to run out of time.
+    let first = faults.iter().min_by_key(|(_, why)| !why.starts_with("libfabric"));
+    let Some((pair, why)) = first else { return Ok(false) };
+    let [a, b] = pair.map(|rank| job_rank(comm, rank));
+    let provider = comm.fabric.as_ref().map_or("", |it| &it.address.provider);
+    let why = format!("{provider} failed a test between rank {a} and rank {b}: {why}");
+    if comm.peers.transport == TransportKind::Ofi {
+        return Err(unusable(why));
+    }
+    warn_of_tcp(comm, &why);
+    Ok(true)
+}
+
+fn warn_of_tcp(comm: &CommState, why: &str) {
+    lock(&comm.peer_probe.warnings).push(format!("using TCP in place of libfabric: {why}"));
+}
+
+fn job_rank(comm: &CommState, rank: u32) -> u32 {
+    comm.peers.job_ranks.get(rank as usize).copied().unwrap_or(rank)
 }
 
 /// The heartbeat tells all ranks of a death, but not of an orderly exit.
@@ -203,11 +262,10 @@ fn warn(comm: &CommState, faults: &Faults) {
         !matches!(fault, ProbeFault::Refused(_)) || claims(a, b) && claims(b, a)
     });
     let pairs: BTreeSet<_> = news.clone().map(|(&[a, b], _)| [a.min(b), a.max(b)]).collect();
-    let job_rank = |rank: u32| comm.peers.job_ranks.get(rank as usize).copied().unwrap_or(rank);
     if let Some((way, fault)) = news.into_iter().next() {
-        let ([from, to], count) = (way.map(job_rank), pairs.len());
+        let ([from, to], count) = (way.map(|rank| job_rank(comm, rank)), pairs.len());
         let plural = if count == 1 { "" } else { "s" };
-        let _ = comm.peer_probe.warning.set(format!(
+        lock(&comm.peer_probe.warnings).push(format!(
             "using host memory in place of peer access for {count} pair{plural} of ranks: \
              from rank {from} to rank {to}, {fault}"
         ));

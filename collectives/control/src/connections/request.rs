@@ -23,6 +23,14 @@ pub fn listener_key(comm: &CommState, rank: u32) -> Key {
     comm.key.derive(&comm.peers.infos[rank as usize].address.name)
 }
 
+/// See [`anyccl_transport::Path::ids`].
+pub fn direction_ids(comm: &CommState, link: LinkKey) -> [u64; 2] {
+    // The secret keeps out strangers' messages, and those of an earlier job.
+    let secret = listener_key(comm, 0).number();
+    [comm.rank, link.peer]
+        .map(|from| secret ^ u64::from(from) << u16::BITS ^ u64::from(link.channel))
+}
+
 /// Opens a connection that serves nothing else.
 pub async fn connect_to(comm: &CommState, peer: u32) -> Result<Socket, HandshakeError> {
     let [ours, PeerInfo { address, host, .. }] =

@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyccl_hal::Interconnect;
-use anyccl_transport::{LinkError, Receiver, Sender, SlotSize, TransportKind};
+use anyccl_transport::transports::DeviceSlots;
+use anyccl_transport::{LinkError, Receiver, Ring, Sender, SlotSize, TransportKind};
 
 pub use pending::PendingEndpoint;
 
@@ -108,9 +109,15 @@ impl Endpoint {
         self.comm.peers.worst_peer_link()
     }
 
-    /// On rank 0, why pairs that should have peer access do without it.
-    pub fn peer_access_warning(&self) -> Option<&str> {
-        self.comm.peer_probe.warning.get().map(String::as_str)
+    /// On rank 0, why the ranks do without peer access or libfabric that they should have.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut anyccl_os::lock(&self.comm.peer_probe.warnings))
+    }
+
+    /// Where the payloads of a link's ring lie, if a network card reaches them in this rank's device
+    /// memory. It is `None` until that is settled, which needs no call of the peer's.
+    pub fn device_slots(&self, ring: &Ring) -> Option<Option<DeviceSlots>> {
+        self.comm.fabric().map_or(Some(None), |fabric| fabric.device_slots(ring))
     }
 
     /// How long a call may wait with nothing moving.

@@ -64,9 +64,13 @@ impl PendingEndpoint {
         }?;
         let fabric = match may_need_fabric {
             true => open_fabric(&profile, listener.address())?,
-            false => None,
+            false => Ok(None),
         };
         let mut info = PeerInfo::new(&profile, listener.address().clone());
+        let fabric = fabric.unwrap_or_else(|why| {
+            info.no_fabric = Some(why);
+            None
+        });
         info.fabric = fabric.as_ref().map(|fabric| fabric.address.clone());
         let app = parent.clone().unwrap_or_else(process_application);
         info.job_rank = info.job_rank.or_else(|| app.job_rank());
@@ -86,11 +90,13 @@ impl PendingEndpoint {
 
     /// The same, for a communicator of some of `parent`'s ranks, whose hosts are already proved.
     pub fn under(parent: &Endpoint, profile: Profile) -> Result<Self, Failure> {
-        let CommState { peers, has_fabric, rank, app, .. } = &*parent.comm;
+        let CommState { peers, rank, app, .. } = &*parent.comm;
+        let has_fabric = parent.comm.fabric().is_some();
         let clone_index = peers.infos[*rank as usize].clone_index;
         let chooses_alike = [peers.transport, profile.transport] == [TransportKind::Auto; 2];
-        Self::open(profile, *has_fabric || !chooses_alike, Some(app.clone()))
-            .map(|new| Self { info: new.info.on_clone(clone_index), ..new })
+        let mut new = Self::open(profile, has_fabric || !chooses_alike, Some(app.clone()))?;
+        new.info.has_tested_fabric = has_fabric;
+        Ok(Self { info: new.info.on_clone(clone_index), ..new })
     }
 
     /// What its peers need to know.
@@ -112,7 +118,7 @@ impl PendingEndpoint {
         };
         let (rank, peers) = (rank as u32, PeerTable::new(infos, self.profile.transport)?);
         let is_on_fabric = |peer| peers.transport_between(rank, peer) == TransportKind::Ofi;
-        let fabric = self.fabric.filter(|_| (0..peers.size()).any(is_on_fabric));
+        let fabric = self.fabric.filter(|_| (0..peers.size()).any(is_on_fabric)).map(Arc::new);
         let has_parent = self.parent.is_some();
         let app = self.parent.unwrap_or_else(|| match peers.shares_process(rank) {
             true => Application::new(true),
@@ -122,7 +128,7 @@ impl PendingEndpoint {
             rank,
             pool: peers.pool_of(rank),
             peers,
-            has_fabric: fabric.is_some(),
+            fabric: fabric.clone(),
             transports: [self.profile.extra_transports, transports::all(fabric)].concat(),
             key,
             terms: self.terms,

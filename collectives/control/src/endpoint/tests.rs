@@ -137,6 +137,7 @@ fn pair_on(device: &Arc<BlockedDevice>) -> [Endpoint; 2] {
         link_to_hidden: None,
         exporter: device.clone(),
         prober: device.clone(),
+        memory: None,
     });
     let timeout = Duration::from_secs(600);
     let profile = Profile { reach, timeout, ..Profile::for_tests(TransportKind::Shm) };

@@ -79,6 +79,11 @@ pub fn allows_nic(names: Option<&str>, nic: &Nic) -> bool {
     }
 }
 
+/// The same for an interface.
+pub fn allows_interface(names: Option<&str>, interface: &str) -> bool {
+    Filter::parse(names.unwrap_or_default()).place_of(interface).is_some()
+}
+
 /// `nic_of` gives the place of an interface's NIC in the rank's list, whose first `own_nics` are its share.
 fn choose(
     mut interfaces: Vec<Interface>,

@@ -41,6 +41,8 @@ pub struct Profile {
     pub timeout: Duration,
     /// Whether it already knows that it has to share its core.
     pub crowded: bool,
+    /// Is told when one of its links does without something.
+    pub warn: fn(&str),
     /// The names and values of settings on which all ranks must agree.
     pub agreed: Vec<(String, String)>,
 }
@@ -85,6 +87,7 @@ impl Profile {
             host_id: String::new(),
             timeout: Duration::ZERO,
             crowded: false,
+            warn: |_| {},
             agreed: Vec::new(),
         }
     }
@@ -115,6 +118,10 @@ pub struct PeerInfo {
     pub(crate) host: Id,
     /// Tells apart hosts that a probe has shown to be clones.
     pub(crate) clone_index: u32,
+    /// Why it has no libfabric endpoint, if it has looked for one.
+    pub(crate) no_fabric: Option<String>,
+    /// Whether the communicator that it comes from has tested the fabric.
+    pub(crate) has_tested_fabric: bool,
     pub(super) unshared: Option<String>,
     pub(super) crowded: bool,
     pub(super) agreed: Vec<(String, String)>,
@@ -143,6 +150,8 @@ impl PeerInfo {
             job_rank: profile.job_rank,
             slot_size: profile.slot_size,
             fabric: None,
+            no_fabric: None,
+            has_tested_fabric: false,
             process: process_id(),
             pid: std::process::id(),
             hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),

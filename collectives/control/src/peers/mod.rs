@@ -1,5 +1,6 @@
 //! What the ranks tell each other about themselves, and what all conclude from it.
 
+mod cards;
 mod fabric;
 mod info;
 mod naming;
@@ -7,7 +8,7 @@ mod probe;
 mod reach;
 mod table;
 
-pub use fabric::open_fabric;
+pub use fabric::{open_fabric, unusable};
 pub use info::{PeerInfo, Profile, Terms};
 pub use naming::Naming;
 pub use probe::probe_transport;

@@ -1,8 +1,6 @@
 //! Whether each transport works here.
 
-use std::net::Ipv4Addr;
-
-use anyccl_transport::transports::Fabric;
+use anyccl_transport::transports::{Fabric, FabricOptions};
 use anyccl_transport::{RingMemory, Segment, SlotSize, TransportKind};
 
 use crate::net::address::Address;
@@ -23,7 +21,7 @@ pub fn probe_transport(kind: TransportKind) -> Result<(), String> {
             }
             outcome => outcome.map(drop).map_err(|failure| failure.message),
         },
-        TransportKind::Ofi => Fabric::open(false, &[Ipv4Addr::LOCALHOST.into()]).map(drop),
+        TransportKind::Ofi => Fabric::open(FabricOptions::ON_LOOPBACK).map(drop),
         _ => probe_transport(TransportKind::Shm).or_else(|_| probe_transport(TransportKind::Tcp)),
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyccl_hal::{Interconnect, Keyword, PeerLink};
 use anyccl_os::lock_global;
+use anyccl_transport::transports::DeviceMemory;
 use serde::{Deserialize, Serialize};
 
 use crate::export::Exporter;
@@ -36,6 +37,8 @@ pub struct PeerAccess {
     pub exporter: Arc<dyn Exporter>,
     /// What tests its access to others.
     pub prober: Arc<dyn Prober>,
+    /// What gives a network card its memory, unless that is forbidden.
+    pub memory: Option<Arc<dyn DeviceMemory>>,
 }
 
 /// What a rank tells the others about its device.

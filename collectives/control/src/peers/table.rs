@@ -1,13 +1,14 @@
 //! What all ranks conclude from each other's peer infos.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyccl_hal::Interconnect;
 use anyccl_transport::payload::NodePool;
 use anyccl_transport::{SlotSize, TransportKind};
 
-use super::fabric::agree_on_network;
+use super::fabric::{agree_on_network, partner_of, why_not_fabric};
 use super::info::PeerInfo;
 use crate::link_key::LinkKey;
 use crate::net::address::Address;
@@ -28,8 +29,9 @@ pub struct PeerTable {
     /// For the links that a rank may have to every other, where their slots are in host memory.
     pub all_pairs_slot_size: SlotSize,
     pub transport: TransportKind,
-    /// What carries data where memory is not shared.
-    pub network: TransportKind,
+    /// What carries data where memory is not shared, unless it is libfabric and fails its test.
+    network: TransportKind,
+    has_fabric_failed: AtomicBool,
     /// For each machine, how many ranks it has, and whether they outnumber their cores.
     machines: HashMap<Id, (usize, bool)>,
     /// The pairs that have failed the probe, lower rank first, once all ranks know them.
@@ -73,6 +75,7 @@ impl PeerTable {
             all_pairs_slot_size,
             transport,
             network,
+            has_fabric_failed: false.into(),
         })
     }
 
@@ -90,7 +93,40 @@ impl PeerTable {
         let [a, b] = [a, b].map(|rank| &self.infos[rank as usize]);
         let can_share = a.host == b.host && a.unshared.is_none() && b.unshared.is_none();
         let may_share = matches!(self.transport, TransportKind::Auto | TransportKind::Shm);
-        if can_share && may_share { TransportKind::Shm } else { self.network }
+        if can_share && may_share { TransportKind::Shm } else { self.network() }
+    }
+
+    /// What carries data where memory is not shared.
+    pub fn network(&self) -> TransportKind {
+        if self.has_fabric_failed.load(Ordering::Acquire) {
+            TransportKind::Tcp
+        } else {
+            self.network
+        }
+    }
+
+    /// Takes in that the fabric has failed its test, before any link is open.
+    pub fn give_up_fabric(&self) {
+        self.has_fabric_failed.store(true, Ordering::Release);
+    }
+
+    /// The rank with which `rank` tests the fabric. Either every rank has one, or none has.
+    pub fn partner_on_fabric(&self, rank: u32) -> Option<u32> {
+        let is_due = self.network == TransportKind::Ofi
+            && !self.infos.iter().all(|info| info.has_tested_fabric);
+        is_due.then(|| partner_of(rank, &Vec::from_iter(self.hosts())))?
+    }
+
+    /// Why ranks that are on several hosts have not agreed on libfabric, if any had looked for it.
+    pub fn why_not_fabric(&self) -> Option<String> {
+        why_not_fabric(&self.infos).filter(|_| self.hosts().any(|host| host != 0))
+    }
+
+    /// Whether a link's payloads may lie in device memory at either end, for a network card.
+    pub fn may_use_device_memory(&self, rank: u32, LinkKey { peer, channel }: LinkKey) -> bool {
+        let fabric = |rank: u32| self.infos[rank as usize].fabric.as_ref();
+        [rank, peer].into_iter().filter_map(fabric).any(|it| it.may_use_device_memory)
+            && !LinkKey::WINDOW_CHANNELS.contains(&channel)
     }
 
     /// Whether the two are CPUs that share memory.
@@ -107,6 +143,7 @@ impl PeerTable {
             job_rank: Some(self.job_ranks[rank as usize]),
             address: Address { name, tcp: Vec::new(), ..info.address },
             fabric: None,
+            no_fabric: None,
             // The ranks that a split leaves out still compete for the same cores.
             crowded: self.machine_of(rank).1,
             ..info.clone()
@@ -303,6 +340,8 @@ mod tests {
             job_rank: None,
             address: Address { network: [machine; 8], name: [0; 8], unix: true, tcp: Vec::new() },
             fabric: None,
+            no_fabric: None,
+            has_tested_fabric: false,
             process: [1; 8],
             pid: 1,
             hostname: String::new(),

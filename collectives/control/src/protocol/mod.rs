@@ -47,7 +47,7 @@ pub enum Request {
     Heartbeat(u32),
     /// Asks for this part of a window to be exported.
     Window(WindowPart),
-    /// A step in the probe of peer access, from this rank.
+    /// A step in the probe of peer access and of libfabric, from this rank.
     PeerProbe(u32, ProbeStep),
     /// Offers registered memory, in [`RegistrationStep`]s.
     Registration,
@@ -67,8 +67,17 @@ pub enum ProbeStep {
     Export,
     /// Asks whether the pattern is there.
     Check,
-    /// Tells rank 0 to which peers the sender's patterns did not cross. It answers once all have.
-    Report(Vec<(u32, ProbeFault)>),
+    /// Tells rank 0 what the sender has found. It answers once all have.
+    Report(Findings),
+    /// Asks for an exchange of patterns over libfabric, for which the sender is listening.
+    Fabric,
+}
+
+/// The peers to which a rank's patterns did not cross.
+#[derive(Serialize, Deserialize)]
+pub struct Findings {
+    pub peer_access: Vec<(u32, ProbeFault)>,
+    pub fabric: Option<(u32, String)>,
 }
 
 /// The answer to a request for a link or for memory.

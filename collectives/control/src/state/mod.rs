@@ -18,8 +18,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyccl_os::lock;
-use anyccl_transport::Transport;
 use anyccl_transport::payload::NodePool;
+use anyccl_transport::transports::Fabric;
+use anyccl_transport::{Transport, TransportKind};
 use tokio::sync::mpsc::UnboundedSender;
 
 use application::{Application, ApplicationComm};
@@ -73,7 +74,8 @@ pub struct CommState {
     pub peers: PeerTable,
     /// In the order in which a link tries them.
     pub transports: Vec<Arc<dyn Transport>>,
-    pub has_fabric: bool,
+    /// Its endpoint, even if that has failed its test.
+    pub fabric: Option<Arc<Fabric>>,
     pub pool: Option<Arc<NodePool>>,
     pub key: Key,
     pub terms: Arc<Terms>,
@@ -122,6 +124,11 @@ impl CommState {
     /// The manager through which `peer` is reached, and its number there.
     pub fn manager_for(&self, peer: u32) -> Option<(&Arc<ConnectionManager>, u32)> {
         Some((self.manager.get()?, self.managed_ranks.as_ref()?[peer as usize]))
+    }
+
+    /// Its libfabric endpoint, if links use that.
+    pub fn fabric(&self) -> Option<&Arc<Fabric>> {
+        self.fabric.as_ref().filter(|_| self.peers.network() == TransportKind::Ofi)
     }
 
     pub fn timeout(&self) -> Duration {

@@ -1,14 +1,15 @@
 //! How far the probe of peer access has come.
 
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use tokio::sync::{mpsc, watch};
 
 use crate::net::socket::Socket;
-use crate::prober::{ProbeFault, Prober};
+use crate::prober::Prober;
+use crate::protocol::Findings;
 
-/// A rank, the peers to which its patterns did not cross, and where it waits for the outcome.
-pub type Report = (u32, Vec<(u32, ProbeFault)>, Socket);
+/// A rank, what it has found, and where it waits for the outcome.
+pub type Report = (u32, Findings, Socket);
 
 pub struct Reports {
     pub sender: mpsc::UnboundedSender<Report>,
@@ -20,8 +21,8 @@ pub struct PeerProbe {
     pub prober: Option<Arc<dyn Prober>>,
     /// Few communicators have a probe.
     pub reports: LazyLock<Reports>,
-    /// Why some pairs use host memory, on rank 0.
-    pub warning: OnceLock<String>,
+    /// What the communicator does without, and why, on rank 0.
+    pub warnings: Mutex<Vec<String>>,
     has_ended: watch::Sender<bool>,
 }
 
@@ -31,7 +32,7 @@ impl PeerProbe {
             let (sender, inbox) = mpsc::unbounded_channel();
             Reports { sender, inbox: Mutex::new(Some(inbox)) }
         });
-        Self { prober, reports, warning: OnceLock::new(), has_ended: watch::Sender::new(false) }
+        Self { prober, reports, warnings: Mutex::default(), has_ended: watch::Sender::new(false) }
     }
 
     pub fn end(&self) {

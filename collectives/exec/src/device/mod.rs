@@ -9,6 +9,7 @@ mod counters;
 mod health;
 mod mapped;
 mod prober;
+mod rdma;
 mod reaper;
 pub(crate) mod registered;
 mod resources;

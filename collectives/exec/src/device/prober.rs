@@ -54,15 +54,15 @@ impl Drop for Imported {
 }
 
 /// It lasts for one step, so that it takes no hardware queue from the application's streams.
-struct Stream(Arc<dyn Device>, StreamHandle);
+pub struct Stream(pub Arc<dyn Device>, pub StreamHandle);
 
 impl Stream {
-    fn is_idle(&self) -> Result<bool, Error> {
+    pub fn is_idle(&self) -> Result<bool, Error> {
         // SAFETY: the handle is live.
         unsafe { self.0.query_stream(self.1) }
     }
 
-    fn wait(&self) -> Probed<()> {
+    pub fn wait(&self) -> Probed<()> {
         let (start, mut backoff) = (Instant::now(), Backoff::new(0));
         while !self.is_idle().map_err(inconclusive)? {
             if start.elapsed() > PATIENCE {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyccl_control::{Endpoint, LinkKey};
 use anyccl_kernels::{LINK_STATE_BYTES, LinkWords, Mailbox, SHORT_BYTES};
 use anyccl_os::Backoff;
+use anyccl_transport::transports::DeviceSlots;
 use anyccl_transport::{COUNTER_START, LinkError, RING_DEPTH, TransportKind};
 
 use super::monitor::Monitor;
@@ -32,6 +33,8 @@ impl Direction {
 pub struct DeviceLink {
     key: LinkKey,
     pub port: Arc<Port>,
+    /// Where its payloads lie, if a network card reads and writes them in this rank's device memory.
+    slots: Option<DeviceSlots>,
     /// See [`anyccl_kernels::Link::origin`].
     origin: u64,
     /// That, plus the messages that the calls so far have on it, whichever executor runs them. While
@@ -84,14 +87,15 @@ impl DeviceLink {
         };
         let end = wait(endpoint, key.peer, || take().map_err(|it| Fault::Link(key.peer, it)))?;
         let port = Arc::new(Port::new(key.peer, end));
+        let slots = wait(endpoint, key.peer, || Ok(endpoint.device_slots(&port.ring)))?;
         let mut ranks = [key.peer, endpoint.rank()];
         ranks.rotate_left(direction as usize);
         let name = ranks.into_iter().chain([key.channel.into()]).map(u64::from);
         let origin = (name.fold(endpoint.id(), mix) >> 4) * RING_DEPTH as u64;
-        Ok(Self { key, port, origin, count: origin, consumed: origin, for_kernel: None })
+        Ok(Self { key, port, slots, origin, count: origin, consumed: origin, for_kernel: None })
     }
 
-    /// Whether its payloads lie in device memory, which the CPU cannot reach.
+    /// Whether its payloads go straight from one device's memory to the other's.
     pub fn is_direct(&self) -> bool {
         !self.port.ring.holds_payloads()
     }
@@ -135,6 +139,9 @@ impl DeviceLink {
                 false => (self.key, slot * ring.slot_bytes()),
             };
             return Ok(Address::on_device(inbox(context, key, self.port.is_outgoing)?).plus(offset));
+        }
+        if let Some(place) = self.slots.and_then(|slots| slots.payload(slot, len)) {
+            return Ok(Address::on_device(place.as_ptr()));
         }
         let device =
             if for_device { context.resources.map_ring(ring)? } else { std::ptr::null_mut() };
@@ -202,7 +209,9 @@ impl DeviceLink {
             link.mailboxes = [inbox(context, self.key.mailbox(), false)? as u64, theirs];
             link.slot_stride = ring.slot_bytes() as u32;
         } else {
-            link.slots = start + ring.payload_offset(0, ring.slot_bytes()) as u64;
+            let in_ring = start + ring.payload_offset(0, ring.slot_bytes()) as u64;
+            let on_device = self.slots.and_then(|slots| slots.payload(0, ring.slot_bytes()));
+            link.slots = on_device.map_or(in_ring, |first| first.as_ptr() as u64);
             link.slot_stride = (ring.header_offset(1) - ring.header_offset(0)) as u32;
         }
         Ok((link, words))

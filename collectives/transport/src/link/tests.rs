@@ -14,8 +14,13 @@ use crate::{COUNTER_START, Fingerprint, LinkError, RING_DEPTH, TransportKind, Wa
 const SIZE: SlotSize = SlotSize::FOR_CPUS;
 const SLOT_BYTES: usize = SIZE.bytes();
 
-pub const PATH: Path<'_> =
-    Path { kind: TransportKind::Shm, has_peer_access: false, fabric_address: &[], ids: [0; 2] };
+pub const PATH: Path<'_> = Path {
+    kind: TransportKind::Shm,
+    has_peer_access: false,
+    fabric_address: &[],
+    may_use_device_memory: false,
+    ids: [0; 2],
+};
 
 pub fn shared_pair() -> (Link, Link) {
     let (a, b) = UnixStream::pair().unwrap();

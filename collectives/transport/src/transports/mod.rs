@@ -9,7 +9,7 @@ mod tcp;
 use std::sync::Arc;
 
 pub(crate) use loopback::Loopback;
-pub use ofi::{Fabric, FabricAddress, Ofi};
+pub use ofi::{Card, DeviceMemory, DeviceSlots, Fabric, FabricAddress, FabricOptions, Ofi, Trial};
 pub use peer_memory::PeerMemory;
 pub use shm::Shm;
 pub use tcp::Tcp;
@@ -17,6 +17,6 @@ pub use tcp::Tcp;
 use crate::Transport;
 
 /// A rank's transports, in the order in which a link tries them. The last reaches every peer.
-pub fn all(fabric: Option<Fabric>) -> Vec<Arc<dyn Transport>> {
-    vec![Arc::new(PeerMemory), Arc::new(Shm), Arc::new(Ofi(fabric.map(Arc::new))), Arc::new(Tcp)]
+pub fn all(fabric: Option<Arc<Fabric>>) -> Vec<Arc<dyn Transport>> {
+    vec![Arc::new(PeerMemory), Arc::new(Shm), Arc::new(Ofi(fabric)), Arc::new(Tcp)]
 }

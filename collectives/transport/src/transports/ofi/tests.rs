@@ -1,17 +1,17 @@
 //! Links whose ends open at different times, on the provider that `FI_PROVIDER` names.
 
-use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use super::*;
 use crate::link::tests::{PATH, open_private, try_receive, try_send};
-use crate::{Fingerprint, Link, RING_DEPTH};
+use crate::{Fingerprint, Link, LinkError, RING_DEPTH, SlotSize, Watch};
 
 const SIZE: SlotSize = SlotSize::FOR_CPUS;
 const DEADLINE: Duration = Duration::from_secs(60);
 
 fn open() -> Arc<Fabric> {
-    Arc::new(Fabric::open(false, &[Ipv4Addr::LOCALHOST.into()]).unwrap())
+    Arc::new(Fabric::open(FabricOptions::ON_LOOPBACK).unwrap())
 }
 
 /// Opens `first`'s end of a link, and gives the means to open `second`'s.
@@ -95,4 +95,36 @@ fn a_peer_that_leaves_before_its_end_is_open_is_gone() {
         early.sender.flush(&mut watch).err()
     });
     assert_eq!(failure, Some(LinkError::Closed));
+}
+
+#[test]
+#[ignore = "needs libfabric: ci/check-fabric runs it"]
+fn a_message_from_outside_the_job_is_not_taken_even_with_the_right_tag() {
+    let (ours, theirs, strangers) = (open(), open(), open());
+    let (mut writer, open_reader) = half_open(&theirs, &ours, 0);
+    let mut reader = open_reader();
+    let (socket, mut other_end) = UnixStream::pair().unwrap();
+    std::io::Write::write_all(&mut other_end, &[Way::Fabric as u8]).unwrap();
+    let path = Path { fabric_address: &ours.address.bytes, ids: [0, 1], ..PATH };
+    let mut stranger = open_private(&Ofi(Some(strangers)), &path, socket);
+    send(&mut stranger, b"stray");
+    // A provider need not acknowledge a message that it has no receive for.
+    is_flushed_within(Duration::from_millis(500), &mut stranger);
+    send(&mut writer, b"real");
+    assert_eq!(receive(&mut reader), b"real");
+}
+
+#[test]
+#[ignore = "needs the strict provider with three cards: ci/check-fabric runs it"]
+fn among_cards_the_one_that_is_placed_first_is_taken() {
+    for nearest in 0..3 {
+        let wanted = Card {
+            name: format!("mlx5_{nearest}"),
+            pci_address: Some(format!("fff0:0{nearest}:00.0")),
+            ip: Some([127, 0, 0, 1].into()),
+        };
+        let place_of = &|card: &Card| Ok(usize::from(*card != wanted));
+        let fabric = Fabric::open(FabricOptions { place_of, ..FabricOptions::ON_LOOPBACK });
+        assert_eq!(format!("{:?}", fabric.unwrap()), format!("{} (verbs;ofi_rxm)", wanted.name));
+    }
 }
