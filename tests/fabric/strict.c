@@ -1,15 +1,16 @@
 // A libfabric.so.1 for tests, which makes a software provider as demanding as hardware may be, and
-// aborts on a broken rule. It calls itself verbs, so that `auto` takes it.
+// aborts on a broken rule. It passes for the provider that STRICT_PROVIDER names in rules.h.
 //
-// It wants contexts, and registered memory that is resident, bound to the endpoint and enabled. It
-// has no wait object, refuses operations until the queue has been read, sends late and out of order,
-// completes out of order, lets only one thread in, and takes no message whose receive is not yet
-// posted. REAL is the path of the real library, LEDGER that of a file in which all processes count
-// their posted receives, and the variable STRICT_INTERFACE names the interface that passes for a card.
+// It wants contexts, and registered memory that is resident. It has no wait object, refuses operations
+// until the queue has been read, sends late and out of order, completes out of order, lets only one
+// thread in, and takes no message whose receive is not yet posted, nor a receive that is open to any
+// sender. REAL is the path of the real library, and LEDGER that of a file in which all processes count
+// their posted receives. docs/internals/testing.md lists the faults that STRICT_FAULT can name.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -22,15 +23,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-#define DISGUISE "verbs;"
-#define MR_MODES (FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT)
+#include "rules.h"
+#include "cards.h"
+
 #define SCRIBBLE 0xa5
 #define HELD 16
 #define LEDGER_BITS 22
-#define REQUIRE(rule) ((rule) ? (void)0 : broken(#rule))
-#define REAL_FUNCTION(name) ((__typeof__(name) *)dlsym(dlopen(REAL, RTLD_NOW), #name))
 // An object's table is a member of the state.
 #define STATE(table, member) container_of((table), struct state, member.ours)
 #define TABLE(type) struct { struct type ours, *real; }
@@ -42,6 +43,7 @@ struct send {
   fi_addr_t peer;
   uint64_t tag;
   void *context;
+  struct region *region;
 };
 
 struct state {
@@ -51,28 +53,19 @@ struct state {
   TABLE(fi_ops_cq) cq;
   TABLE(fi_ops_tagged) tagged;
   TABLE(fi_ops) ep_fid;
+  TABLE(fi_ops_ep) ep_ops;
   struct fid_ep *ep;
   struct fid_av *av;
   atomic_int *ledger;
   atomic_flag is_entered;
-  bool is_full;
-  unsigned seed, bound_regions, held_sends, held_completions;
+  bool is_full, is_enabled, is_closed, has_hmem, avoids_cuda, avoids_shared_memory, requires_p2p;
+  struct arrival *expected;
+  unsigned seed, bound_regions, device_regions, held_sends, held_completions;
   struct send sends[HELD];
   struct fi_cq_msg_entry completions[HELD];
 };
 
-struct region {
-  struct fid_mr mr;
-  struct state *state;
-  const char *start, *end;
-  uint64_t access;
-  bool is_bound, is_enabled;
-};
-
-static void broken(const char *rule) {
-  fprintf(stderr, "strict libfabric: broken rule: %s\n", rule);
-  abort();
-}
+#include "regions.h"
 
 static void enter(struct state *state) { REQUIRE(!atomic_flag_test_and_set(&state->is_entered)); }
 
@@ -97,14 +90,24 @@ static atomic_int *open_ledger(void) {
   return ledger;
 }
 
-// How many receives for `tag` at `peer`, or else here, no send has claimed. Two that share a
-// count can hide a fault, but cannot feign one.
-static atomic_int *unclaimed(struct state *state, const fi_addr_t *peer, uint64_t tag) {
-  struct sockaddr_in6 address;  // IPv4's port is in the same place.
+// That of `peer`, or else of this endpoint.
+static struct sockaddr_in6 address_of(struct state *state, const fi_addr_t *peer) {
+  struct sockaddr_in6 address = {0};  // IPv4's port is in the same place.
   size_t len = sizeof address;
   REQUIRE((peer ? fi_av_lookup(state->av, *peer, &address, &len)
                 : fi_getname(&state->ep->fid, &address, &len)) == 0);
-  uint64_t hash = (tag << 16 | address.sin6_port) * 0x9e3779b97f4a7c15;
+  return address;
+}
+
+static bool is_own(struct state *state, fi_addr_t peer) {
+  struct sockaddr_in6 ours = address_of(state, NULL), theirs = address_of(state, &peer);
+  return !memcmp(&ours, &theirs, sizeof ours);
+}
+
+// How many receives for `tag` at `peer`, or else here, no send has claimed. Two that share a
+// count can hide a fault, but cannot feign one.
+static atomic_int *unclaimed(struct state *state, const fi_addr_t *peer, uint64_t tag) {
+  uint64_t hash = (tag << 16 | address_of(state, peer).sin6_port) * 0x9e3779b97f4a7c15;
   return &state->ledger[hash >> (64 - LEDGER_BITS)];
 }
 
@@ -112,7 +115,7 @@ static atomic_int *unclaimed(struct state *state, const fi_addr_t *peer, uint64_
 static bool admits(struct state *state, const char *bytes, size_t len, const struct region *region,
                    uint64_t access, uint64_t tag, void *context) {
   REQUIRE(context && !is_scribbled(context) && tag >> 48 == 0);
-  if (len > 0) {
+  if (len > 0 && (region || provider()->mr_mode & FI_MR_LOCAL)) {
     REQUIRE(region && region->state == state && region->is_enabled && (region->access & access));
     REQUIRE(region->start <= bytes && bytes + len <= region->end);
   }
@@ -126,9 +129,10 @@ static ssize_t tagged_send(struct fid_ep *ep, const void *bytes, size_t len, voi
   enter(state);
   if (!admits(state, bytes, len, region, FI_SEND, tag, context) || state->held_sends == HELD)
     return leave(state, -FI_EAGAIN);
+  if (has_fault("refuse")) return leave(state, -FI_EIO);
   REQUIRE(atomic_fetch_sub(unclaimed(state, &peer, tag), 1) > 0);
   memset(context, SCRIBBLE, sizeof(struct fi_context2));
-  state->sends[state->held_sends++] = (struct send){bytes, len, peer, tag, context};
+  state->sends[state->held_sends++] = (struct send){bytes, len, peer, tag, context, region};
   return leave(state, 0);
 }
 
@@ -136,10 +140,12 @@ static ssize_t tagged_recv(struct fid_ep *ep, void *bytes, size_t len, void *reg
                            uint64_t tag, uint64_t ignore, void *context) {
   struct state *state = STATE(ep->tagged, tagged);
   enter(state);
+  REQUIRE(peer != FI_ADDR_UNSPEC && ignore == 0);
   if (!admits(state, bytes, len, region, FI_RECV, tag, context)) return leave(state, -FI_EAGAIN);
-  ssize_t status = state->tagged.real->recv(ep, bytes, len, NULL, peer, tag, ignore, context);
+  ssize_t status = state->tagged.real->recv(ep, destination(region, bytes), len, NULL, peer, tag, ignore, context);
   if (status) return leave(state, status);
   memset(context, SCRIBBLE, sizeof(struct fi_context2));
+  expect_arrival(region, bytes, context);
   atomic_fetch_add(unclaimed(state, NULL, tag), 1);
   return leave(state, 0);
 }
@@ -154,9 +160,14 @@ static ssize_t cq_read(struct fid_cq *cq, void *into, size_t count) {
   enter(state);
   REQUIRE(count > 0);
   state->is_full = false;
-  if (state->held_sends > 0) {
+  if (state->held_sends > 0 && !has_fault("silence")) {
     struct send *it = &state->sends[draw(state, state->held_sends)];
-    if (state->tagged.real->send(state->ep, it->bytes, it->len, NULL, it->peer, it->tag, it->context) == 0)
+    if (it->region && it->region->arrivals && is_own(state, it->peer)) flush(it->region);
+    // Only long messages take the path that is broken.
+    static const char zeros[1 << 20];
+    bool is_spoiled = has_fault("corrupt") && 128 << 10 < it->len && it->len <= sizeof zeros;
+    const void *bytes = is_spoiled ? zeros : source(it->region, it->bytes);
+    if (state->tagged.real->send(state->ep, bytes, it->len, NULL, it->peer, it->tag, it->context) == 0)
       *it = state->sends[--state->held_sends];
   }
   unsigned *held = &state->held_completions;
@@ -165,6 +176,7 @@ static ssize_t cq_read(struct fid_cq *cq, void *into, size_t count) {
   if (*held == 0) return leave(state, status);
   struct fi_cq_msg_entry *it = &state->completions[draw(state, *held)];
   give_back(it->op_context);
+  if (it->flags & FI_RECV) note_arrival(state, it->op_context, it->len);
   // Only a receive has a length.
   if (!(it->flags & FI_RECV)) it->len = SIZE_MAX;
   memcpy(into, it, sizeof *it);
@@ -172,57 +184,36 @@ static ssize_t cq_read(struct fid_cq *cq, void *into, size_t count) {
   return leave(state, 1);
 }
 
-static int region_close(struct fid *fid) {
-  struct region *region = (struct region *)fid;
-  region->state->bound_regions -= region->is_bound;
-  free(region);
-  return 0;
-}
-
-static int region_bind(struct fid *fid, struct fid *to, uint64_t flags) {
-  struct region *region = (struct region *)fid;
-  REQUIRE(to == &region->state->ep->fid && flags == 0 && !region->is_bound);
-  region->is_bound = true;
-  region->state->bound_regions++;
-  return 0;
-}
-
-static int region_control(struct fid *fid, int command, void *argument) {
-  struct region *region = (struct region *)fid;
-  REQUIRE(command == FI_ENABLE && !argument && region->is_bound);
-  region->is_enabled = true;
-  return 0;
-}
-
-static int mr_reg(struct fid *domain, const void *start, size_t len, uint64_t access, uint64_t offset,
-                  uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
-  static struct fi_ops ops = {
-      .size = sizeof ops, .close = region_close, .bind = region_bind, .control = region_control};
-  unsigned char is_resident = 0;
-  size_t page = getpagesize();
-  REQUIRE(offset == 0 && flags == 0 && mincore((char *)start + len - page, page, &is_resident) == 0);
-  REQUIRE(is_resident & 1);
-  struct region *region = malloc(sizeof *region);
-  *region = (struct region){.mr = {{FI_CLASS_MR, context, &ops}, region, ~key},
-                            .state = STATE(((struct fid_domain *)domain)->mr, mr),
-                            .start = start, .end = (const char *)start + len, .access = access};
-  *mr = &region->mr;
-  return 0;
-}
-
 static int ep_close(struct fid *fid) {
   struct state *state = STATE(fid->ops, ep_fid);
   enter(state);
-  return leave(state, state->bound_regions > 0 ? -FI_EBUSY : state->ep_fid.real->close(fid));
+  REQUIRE(state->bound_regions == 0);
+  state->is_closed = true;
+  return leave(state, state->ep_fid.real->close(fid));
 }
 
-// The real library must see what it offered.
-static struct fi_info *undisguised(const struct fi_info *info) {
-  struct fi_info *copy = fi_dupinfo(info);
-  char *name = copy->fabric_attr->prov_name;
-  memmove(name, name + strlen(DISGUISE), strlen(name) - strlen(DISGUISE) + 1);
-  copy->mode = copy->domain_attr->mr_mode = 0;
-  return copy;
+static int ep_control(struct fid *fid, int command, void *argument) {
+  struct state *state = STATE(fid->ops, ep_fid);
+  REQUIRE(command == FI_ENABLE && (state->avoids_shared_memory || !provider()->has_shared_memory));
+  state->is_enabled = true;
+  return has_fault("enable") ? -FI_EIO : state->ep_fid.real->control(fid, command, argument);
+}
+
+static int ep_setopt(struct fid *fid, int level, int name, const void *value, size_t len) {
+  struct state *state = STATE(fid->ops, ep_fid);
+  REQUIRE(level == FI_OPT_ENDPOINT && !state->is_enabled);
+  REQUIRE(len == (name == FI_OPT_FI_HMEM_P2P ? sizeof(int) : sizeof(bool)));
+  if (name == OPT_CUDA_API_PERMITTED) {
+    if (has_fault("needs-cuda")) return -FI_EOPNOTSUPP;
+    state->avoids_cuda = !*(const bool *)value;
+  } else if (name == OPT_SHARED_MEMORY_PERMITTED && provider()->has_shared_memory) {
+    state->avoids_shared_memory = !*(const bool *)value;
+  } else if (name == FI_OPT_FI_HMEM_P2P && provider()->has_p2p_option) {
+    state->requires_p2p = *(const int *)value == FI_HMEM_P2P_REQUIRED;
+  } else {
+    return -FI_ENOPROTOOPT;
+  }
+  return 0;
 }
 
 static int endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context) {
@@ -233,12 +224,14 @@ static int endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_
   TAKE_OVER(state->tagged, (*ep)->tagged)->send = tagged_send;
   state->tagged.ours.recv = tagged_recv;
   TAKE_OVER(state->ep_fid, (*ep)->fid.ops)->close = ep_close;
+  state->ep_fid.ours.control = ep_control;
+  TAKE_OVER(state->ep_ops, (*ep)->ops)->setopt = ep_setopt;
   return 0;
 }
 
 static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context) {
   struct state *state = STATE(domain->ops, domain);
-  REQUIRE(attr->format == FI_CQ_FORMAT_MSG);
+  REQUIRE(attr->format == FI_CQ_FORMAT_MSG && (attr->wait_obj == FI_WAIT_NONE || !provider()->has_unfit_wait_object));
   int status = attr->wait_obj == FI_WAIT_NONE ? state->domain.real->cq_open(domain, attr, cq, context) : -FI_ENOSYS;
   if (status == 0) TAKE_OVER(state->cq, (*cq)->ops)->read = cq_read;
   return status;
@@ -259,12 +252,14 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
   state->domain.ours.cq_open = cq_open;
   state->domain.ours.av_open = av_open;
   TAKE_OVER(state->mr, (*domain)->mr)->reg = mr_reg;
+  state->mr.ours.regattr = mr_regattr;
+  state->has_hmem = info->caps & FI_HMEM;
   return 0;
 }
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
   struct fi_fabric_attr real = *attr;
-  real.prov_name += strlen(DISGUISE);
+  for (struct card *card = cards; *card->interface; card++) real.prov_name = card->real_provider ?: real.prov_name;
   int status = REAL_FUNCTION(fi_fabric)(&real, fabric, context);
   if (status) return status;
   struct state *state = calloc(1, sizeof *state);
@@ -272,28 +267,3 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *con
   TAKE_OVER(state->fabric, (*fabric)->ops)->domain = open_domain;
   return 0;
 }
-
-int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
-               const struct fi_info *hints, struct fi_info **list) {
-  if (!hints || !(hints->mode & FI_CONTEXT2) || (hints->domain_attr->mr_mode & MR_MODES) != MR_MODES)
-    return -FI_ENODATA;
-  struct fi_info *plain = fi_dupinfo(hints);
-  plain->mode = plain->domain_attr->mr_mode = 0;
-  plain->domain_attr->name = strdup(getenv("STRICT_INTERFACE") ?: "lo");
-  int status = REAL_FUNCTION(fi_getinfo)(version, node, service, flags, plain, list);
-  fi_freeinfo(plain);
-  for (struct fi_info *info = status ? NULL : *list; info; info = info->next) {
-    char *name = info->fabric_attr->prov_name;
-    REQUIRE(asprintf(&info->fabric_attr->prov_name, DISGUISE "%s", name) > 0);
-    free(name);
-    info->mode = FI_CONTEXT2;
-    info->domain_attr->mr_mode = MR_MODES;
-    info->ep_attr->mem_tag_format = (1ULL << 48) - 1;
-  }
-  return status;
-}
-
-uint32_t fi_version(void) { return REAL_FUNCTION(fi_version)(); }
-struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL_FUNCTION(fi_dupinfo)(info); }
-void fi_freeinfo(struct fi_info *info) { REAL_FUNCTION(fi_freeinfo)(info); }
-const char *fi_strerror(int number) { return REAL_FUNCTION(fi_strerror)(number); }

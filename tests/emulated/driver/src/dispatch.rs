@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::vendor::Vendor;
 use crate::{call_name, capture_state, driver, launch};
 
-/// Exports calls that return a code, and `emulated_counter`. `$call(name, body)` runs each.
+/// Exports calls that return a code, `emulated_counter` and `emulated_dma_address`. `$call(name, body)` runs each.
 ///
 /// Handles and addresses are all `usize`, which on a 64-bit machine is passed as they are.
 #[macro_export]
@@ -28,6 +28,11 @@ macro_rules! exports {
         unsafe extern "C" fn emulated_counter(name: *const ::std::ffi::c_char) -> u64 {
             // SAFETY: It is a C string.
             unsafe { $crate::dispatch::counter(&$vendor, CALLS, name) }
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn emulated_dma_address(device: usize, address: usize, bytes: usize) -> *mut u8 {
+            $crate::dispatch::dma_address(device, address, bytes)
         }
     };
 }
@@ -54,6 +59,11 @@ fn inject(code: u32) -> Result {
         context.fail(error);
     }
     Err(error)
+}
+
+/// See [`emulated_machine::Memory::dma_address`]. The driver has started.
+pub fn dma_address(device: usize, address: usize, bytes: usize) -> *mut u8 {
+    driver::machine().memory.dma_address(device, address, bytes)
 }
 
 /// One of the counters that `docs/internals/emulation.md` lists.

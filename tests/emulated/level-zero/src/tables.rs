@@ -150,6 +150,12 @@ unsafe extern "C" fn emulated_counter(name: *const c_char) -> u64 {
     unsafe { driver.machine.ledger.exported_counter(name) }
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn emulated_dma_address(device: usize, address: usize, bytes: usize) -> *mut u8 {
+    let driver = driver::start(CALLS).unwrap_or_else(|cause| violation(cause));
+    driver.machine.memory.dma_address(device, address, bytes)
+}
+
 const INIT_FLAG_VPU_ONLY: ze_init_flags_t = 1 << 1;
 
 extern "C" fn zeInit(flags: ze_init_flags_t) -> ze_result_t {

@@ -354,6 +354,14 @@ impl Memory {
         }
     }
 
+    /// What `emulated_dma_address` gives: where a network card really reaches a range of the memory that
+    /// this process has allocated on `device`, or else null. Nothing is counted.
+    pub fn dma_address(&self, device: usize, address: usize, bytes: usize) -> *mut u8 {
+        let span =
+            self.span(address, bytes).ok().filter(|it| it.region.kind == Kind::Device(device));
+        span.map_or(std::ptr::null_mut(), |span| span.pointer("a network card"))
+    }
+
     /// Finds a range that the hardware lets `device` reach.
     pub fn resolve(
         &self,

@@ -7,6 +7,7 @@ mod crowding;
 mod driver_calls;
 mod errors;
 mod executors;
+mod fabric;
 mod failures;
 mod fences;
 mod graphs;
