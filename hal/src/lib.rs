@@ -19,6 +19,7 @@ mod keyword;
 mod peer_link;
 pub mod plugin;
 mod quantization;
+mod rdma;
 mod rounds;
 mod select;
 
@@ -38,6 +39,8 @@ pub use peer_link::{Interconnect, PeerLink};
 pub use quantization::Compression;
 #[doc(hidden)]
 pub use quantization::{Quantization, QuantizedCopy};
+#[doc(hidden)]
+pub use rdma::{MemoryApi, RdmaDevice};
 #[doc(hidden)]
 pub use rounds::{RoundLaunch, RoundStep};
 #[doc(hidden)]
