@@ -1,5 +1,6 @@
 """Hosts made of network namespaces. It must run under ci/check-cluster, which isolates it."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -69,56 +70,63 @@ def report_of(ranks: Sequence[Process]) -> Any:
 
 
 class Cluster(ExitStack):
-    """Hosts on one switch. They have one name, one kernel and one file system."""
+    """Hosts with an interface on each of some switches, which have a subnet each.
 
-    def __init__(self, hosts: int, ipv6: bool = False) -> None:
+    The hosts have one name, one kernel and one file system.
+    """
+
+    def __init__(self, hosts: int, ipv6: bool = False, links: int = 1) -> None:
         super().__init__()
-        self.hosts, self.ipv6 = hosts, ipv6
+        self.hosts, self.ipv6, self.links = hosts, ipv6, links
 
     def __enter__(self) -> "Cluster":
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        shell("ip link add switch up type bridge")
-        self.callback(shell, "ip link delete switch")
+        for link in range(self.links):
+            shell(f"ip link add switch{link} up type bridge")
+            self.callback(shell, f"ip link delete switch{link}")
         for host in range(self.hosts):
-            subnet = "64 nodad" if self.ipv6 else "24"
-            shell(f"""
-                ip netns add host{host}
-                ip link add port{host} up master switch type veth peer name eth0 netns host{host}
-                ip -n host{host} address add {self.address(host)}/{subnet} dev eth0
-                ip -n host{host} link set eth0 up
-                ip -n host{host} link set lo up
-            """)
-            self.callback(shell, f"ip link delete port{host}; ip netns delete host{host}")
+            shell(f"ip netns add host{host}; ip -n host{host} link set lo up")
+            self.callback(shell, f"ip netns delete host{host}")
+            for link in range(self.links):
+                subnet, port = "64 nodad" if self.ipv6 else "24", f"port{host}-{link}"
+                shell(f"""
+                    ip link add {port} up master switch{link} \\
+                        type veth peer name eth{link} netns host{host}
+                    ip -n host{host} address add {self.address(host, link)}/{subnet} dev eth{link}
+                    ip -n host{host} link set eth{link} up
+                """)
+                self.callback(shell, f"ip link delete {port}")
         self.wait_for_links()
         return self
 
     def wait_for_links(self) -> None:
         """The kernel notes a carrier up to a second late."""
         deadline = time.monotonic() + 30
-        for host in range(self.hosts):
-            while "state UP" not in shell(f"ip -n host{host} link show eth0") or (
-                "state forwarding" not in shell(f"bridge link show dev port{host}")
+        for host, link in itertools.product(range(self.hosts), range(self.links)):
+            while "state UP" not in shell(f"ip -n host{host} link show eth{link}") or (
+                "state forwarding" not in shell(f"bridge link show dev port{host}-{link}")
             ):
                 assert time.monotonic() < deadline, f"host {host} has no link"
                 time.sleep(0.02)
 
-    def address(self, host: int) -> str:
-        return f"fd00::{host + 1}" if self.ipv6 else f"10.0.0.{host + 1}"
+    def address(self, host: int, link: int = 0) -> str:
+        return f"fd0{link}::{host + 1}" if self.ipv6 else f"10.0.{link}.{host + 1}"
 
     def on(self, host: int, script: str) -> str:
         return shell(f"ip netns exec host{host} sh -ec '{script}'")
 
-    def cut(self, host: int) -> None:
-        """Drops its packets at the switch, so that neither side sees a link go down."""
-        shell(f"ip link set port{host} nomaster")
+    def cut(self, host: int, link: int = 0) -> None:
+        """Drops its packets at one switch, so that neither side sees a link go down."""
+        shell(f"ip link set port{host}-{link} nomaster")
 
-    def shape(self, rate: str) -> None:
-        """Limits what each host sends. The burst is a millisecond's worth at 1 Gbit/s."""
+    def shape(self, rate: str, link: int = 0) -> None:
+        """Limits what hosts send on one link. The burst is a millisecond's worth at 1 Gbit/s."""
         for host in range(self.hosts):
-            self.on(host, f"tc qdisc add dev eth0 root tbf rate {rate} burst 128k latency 20ms")
+            limit = f"tbf rate {rate} burst 128k latency 20ms"
+            self.on(host, f"tc qdisc add dev eth{link} root {limit}")
 
-    def bytes_sent(self, host: int) -> int:
-        return int(self.on(host, "cat /sys/class/net/eth0/statistics/tx_bytes"))
+    def bytes_sent(self, host: int, link: int = 0) -> int:
+        return int(self.on(host, f"cat /sys/class/net/eth{link}/statistics/tx_bytes"))
 
     def start(self, host: int, command: Sequence[str], **settings: str) -> Process:
         folder = Path(tempfile.mkdtemp(dir=self.folder))

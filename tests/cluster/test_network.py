@@ -7,7 +7,7 @@ import signal
 import time
 import unittest
 
-from cluster import Cluster, report_of
+from cluster import Cluster, report_of, shell
 
 MIB = 1 << 20
 BENCH = "bench -b 16 -e 1M -f 256 --iters 2 -w 1 --json"
@@ -149,6 +149,40 @@ class Traffic(unittest.TestCase):
             payload = 4 * 16 * MIB
             for host in range(2):
                 self.assertAlmostEqual(cluster.bytes_sent(host) / payload, 1, delta=0.1)
+
+
+class Striping(unittest.TestCase):
+    def shares(self, cluster, words="bench -b 16M -e 16M --iters 1 -w 0 --json", **settings):
+        """For each host, each link's share of the bytes that it has sent."""
+        self.assertEqual(report_of(cluster.start_ranks([0, 1], words, **settings))["wrong"], 0)
+        sent = [[cluster.bytes_sent(host, it) for it in range(cluster.links)] for host in range(2)]
+        return [[it / sum(each) for it in each] for each in sent]
+
+    def test_large_messages_take_every_link(self):
+        for ipv6, encrypt in (False, "auto"), (True, "0"):
+            with self.subTest(encrypt), Cluster(2, ipv6, links=4) as cluster:
+                for link in range(4):
+                    cluster.shape("100mbit", link)
+                for shares in self.shares(cluster, ANYCCL_ENCRYPT=encrypt):
+                    self.assertGreater(min(shares), 0.02, shares)
+
+    def test_small_messages_keep_to_one(self):
+        with Cluster(2, links=2) as cluster:
+            for shares in self.shares(cluster, "bench -b 16K -e 16K --iters 300 --json"):
+                self.assertGreater(max(shares), 0.99, shares)
+
+    def test_links_that_lead_nowhere_are_left_out(self):
+        with Cluster(2, links=4) as cluster:
+            cluster.cut(1, link=1)
+            # This one passes only short packets.
+            shell("ip link set port1-3 mtu 600")
+            for host in range(2):
+                add_dead_end(cluster, host, "docker0", "172.17.0.1/16")
+                cluster.on(host, "ip link set eth3 gso_max_segs 1")
+            cluster.shape("200mbit", 0)
+            cluster.shape("200mbit", 2)
+            for first, _, third, _ in self.shares(cluster):
+                self.assertGreater(min(first, third), 0.02)
 
 
 def add_dead_end(cluster, host, name, address):

@@ -205,9 +205,32 @@ def crowd(options: Options) -> list[str]:
 
 
 def tcp(options: Options) -> list[str]:
-    """loopback TCP, beside Open MPI"""
+    """loopback TCP, in the clear and encrypted, beside Open MPI"""
     peers: Peers = {"Open MPI": functools.partial(programs.open_mpi, transport="tcp")}
-    return compare(options, options.collectives or SUM, options.sizes or SIZES, peers, 2, "tcp")
+    collectives, sizes = options.collectives or SUM, options.sizes or SIZES
+    if options.against:
+        return compare(options, collectives, sizes, peers, 2, "tcp")
+    cells = grid(collectives, sizes)
+    turns = [
+        Turn(["env", f"ANYCCL_ENCRYPT={setting}", *programs.anyccl(2, "tcp")], (), cells, name)
+        for name, setting in (("anyccl", 0), ("encrypted", 1))
+    ]
+    turns.append(Turn(peers["Open MPI"](2), (), cells, "Open MPI"))
+
+    def report(placement: Placement) -> str:
+        rows = []
+        for name in collectives:
+            rows.append(time_row(placement, "encrypted", name, sizes))
+            for label, other in ("over Open MPI", "Open MPI"), ("over the clear", "anyccl"):
+                times = [
+                    [placement.time(it, name, size) for it in (other, "encrypted")]
+                    for size in sizes
+                ]
+                rows.append(ratio_row(f"speed {label}", (ratio(*it) for it in times)))
+        encrypted = table(["2 ranks, microseconds", *map(size_label, sizes)], rows)
+        return f"{beside(placement, ['Open MPI'], collectives, sizes)}\n{encrypted}"
+
+    return [report(it) for it in take(turns, options.rounds)]
 
 
 def gloo(options: Options) -> list[str]:

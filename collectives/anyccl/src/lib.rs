@@ -70,6 +70,7 @@ pub use anyccl_exec::{Error, Result};
 pub use anyccl_hal as hal;
 pub use anyccl_hal::{DataType, Keyword};
 pub use anyccl_plan::{Algorithm, Collective, MAX_RANKS};
+pub use anyccl_transport::Encryption;
 pub use anyccl_transport::TransportKind as Transport;
 #[doc(hidden)]
 pub use anyccl_xpu::XpuBackend;

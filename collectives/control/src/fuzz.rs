@@ -1,7 +1,7 @@
 //! What the fuzz targets run. Each takes any bytes, and panics only at a fault of the library's.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyccl_transport::transports::Tcp;
 use anyccl_transport::{
-    COUNTER_START, Link, LinkError, Path, Segment, SlotSize, Transport, TransportKind, Watch,
+    COUNTER_START, Cipher, Direction, Fingerprint, Link, LinkError, LinkSocket, Path, Segment,
+    SlotSize, Transport, TransportKind, Watch, cipher_pair,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
@@ -25,7 +26,7 @@ use crate::net::address::Address;
 use crate::net::handshake::{Key, as_acceptor, dial};
 use crate::net::manager::Opening;
 use crate::net::multiplexer::Frame;
-use crate::net::socket::{Socket, encode};
+use crate::net::socket::{Socket, encode, is_tampered};
 use crate::peers::{PeerInfo, PeerTable, Profile};
 use crate::protocol::{Answer, MESSAGE_LIMIT, Request};
 
@@ -70,11 +71,11 @@ fn address() -> Address {
     Address { network: [1; 8], name: [2; 8], unix: true, tcp: vec![([127, 0, 0, 1], 1).into()] }
 }
 
-/// Nobody gets through either side of a handshake without the key.
+/// Nobody gets through either side of a handshake without the key. The bytes choose its method.
 pub fn handshake(bytes: &[u8]) {
     let key = Key::new(b"key");
-    assert!(with_socket(bytes, async |socket| as_acceptor(socket, &key).await).is_err());
-    assert!(with_socket(bytes, async |socket| dial(socket, &key).await).is_err());
+    assert!(with_socket(bytes, async |socket| as_acceptor(socket, &key, false).await).is_err());
+    assert!(with_socket(bytes, async |socket| dial(socket, &key, false).await).is_err());
 }
 
 /// Whatever one endpoint can ask of another, or answer.
@@ -149,18 +150,61 @@ pub fn bootstrap_id(bytes: &[u8]) {
     }
 }
 
-/// The frames of a TCP link. No message holds bytes that were not sent.
+fn tcp_link(socket: OwnedFd, cipher: Option<Cipher>) -> Link {
+    let (segment, _) = Segment::create(Tcp.memory(), SlotSize::FOR_CPUS).unwrap();
+    let kind = TransportKind::Tcp;
+    let path = Path { kind, has_peer_access: false, fabric_address: &[], ids: [0; 2] };
+    Link::open_on(&Tcp, &path, (LinkSocket::with_cipher(socket, cipher), 0), &segment, true)
+        .unwrap()
+}
+
+/// An encrypted request and then a link's message, damaged. Each arrives as it was sent, or not at all.
+pub fn records(bytes: &[u8]) {
+    let payload = &bytes[..bytes.len().min(MOST_BYTES / 2)];
+    let ([senders, receivers], (near, mut far)) =
+        (cipher_pair().unwrap(), UnixStream::pair().unwrap());
+    let mut wire = Vec::new();
+    RUNTIME.block_on(async {
+        let mut socket = Socket::new(near.into()).unwrap();
+        socket.encrypt_with(senders);
+        socket.send_now(&"request").unwrap();
+        let (near, cipher) = socket.into_parts();
+        let (mut sender, watch) = (tcp_link(near, cipher).sender, &mut Watch::default());
+        // SAFETY: a new link has a slot, and the payload fits it.
+        unsafe { sender.send(payload.as_ptr(), payload.len(), &Fingerprint::default(), watch) }
+            .unwrap();
+    });
+    far.read_to_end(&mut wire).unwrap();
+    let (ours, _theirs) = hearing(&damaged(wire, bytes));
+    let (ours, cipher) = RUNTIME.block_on(async {
+        let mut socket = Socket::new(ours.into()).unwrap();
+        socket.encrypt_with(receivers);
+        let request = socket.receive::<String>(MESSAGE_LIMIT).await;
+        assert!(request.map_or_else(|error| is_tampered(&error), |it| it == "request"));
+        socket.into_parts()
+    });
+    let mut receiver = tcp_link(ours, cipher).receiver;
+    match receiver.peek(&mut Watch::default()).map(|it| it.expect("it has all arrived")) {
+        // SAFETY: the message is never released.
+        Ok(it) => assert!(unsafe { std::slice::from_raw_parts(it.payload, it.len) } == payload),
+        Err(error) => assert_eq!(error, LinkError::Tampered),
+    }
+}
+
+/// The fragments of a TCP link. No message holds bytes that were not sent.
 pub fn frames(bytes: &[u8]) {
     let heads = (1..=20).flat_map(|count| {
         let stamp = COUNTER_START.wrapping_add(count).to_le_bytes();
         stamp.into_iter().chain([0; 60])
     });
     let bytes = damaged(heads.take(bytes.len()).collect(), bytes);
-    let (ours, _theirs) = hearing(&bytes);
-    let (segment, _) = Segment::create(Tcp.memory(), SlotSize::FOR_CPUS).unwrap();
-    let kind = TransportKind::Tcp;
-    let path = Path { kind, has_peer_access: false, fabric_address: &[], ids: [0; 2] };
-    let mut receiver = Link::open(&Tcp, &path, ours, &segment, true).unwrap().receiver;
+    let mut was_sent = [false; 256];
+    bytes.iter().for_each(|&byte| was_sent[usize::from(byte)] = true);
+    // The second half comes on a stripe.
+    let (first, second) = bytes.split_at(bytes.len() / 2);
+    let [(ours, _theirs), (stripe, _their_stripe)] = [first, second].map(hearing);
+    let Link { mut receiver, connection, .. } = tcp_link(ours, None);
+    connection.add_stripe(Direction::Incoming, LinkSocket::with_cipher(stripe, None));
     loop {
         match receiver.peek(&mut Watch::default()) {
             Ok(message) => {
@@ -168,10 +212,7 @@ pub fn frames(bytes: &[u8]) {
                 // SAFETY: the message is valid until it is released, which is its last use.
                 unsafe {
                     let payload = std::slice::from_raw_parts(message.payload, message.len);
-                    assert!(
-                        payload.is_empty()
-                            || bytes.windows(message.len).any(|sent| sent == payload)
-                    );
+                    assert!(payload.iter().all(|&byte| was_sent[usize::from(byte)]));
                     receiver.release().unwrap();
                 }
             }

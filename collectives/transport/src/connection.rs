@@ -1,16 +1,41 @@
 //! A link's use of its socket.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex};
+use std::{fmt, io};
 
 use anyccl_os::descriptor::SEND_FLAGS;
+use anyccl_os::lock;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 
-use crate::{LinkError, LinkSocket, Ring};
+use crate::{Cipher, LinkError, LinkSocket, Ring};
+
+/// Which way a stripe carries data, as seen from this rank.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    /// To the peer.
+    Outgoing,
+    /// From it.
+    Incoming,
+}
+
+/// The further sockets of a TCP link. Each carries data one way, from the rank that dialed it.
+#[derive(Default)]
+struct Stripes {
+    /// For each direction, in the order in which they were added.
+    sockets: [Vec<Arc<Connection>>; 2],
+    ask: Option<Box<dyn FnOnce() + Send>>,
+    has_ended: bool,
+}
+
+impl fmt::Debug for Stripes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.sockets.fmt(f)
+    }
+}
 
 /// Over TCP the socket carries the messages, and beside libfabric a greeting. Over shared memory it
 /// wakes a sleeping peer, and passes the files that messages refer to. In each case the kernel closes it
@@ -22,12 +47,42 @@ pub struct Connection {
     tag: u64,
     /// The outgoing and the incoming ring, if the peer shares them.
     shared: Option<[Ring; 2]>,
+    stripes: Mutex<Stripes>,
 }
 
 impl Connection {
     pub(crate) fn new(socket: Arc<LinkSocket>, tag: u64, shared: Option<[Ring; 2]>) -> Self {
         socket.add_link(tag);
-        Self { socket, tag, shared }
+        Self { socket, tag, shared, stripes: Mutex::default() }
+    }
+
+    /// Has `ask` called, on the thread that sends, if this end comes to send enough for stripes to pay.
+    pub fn on_need_for_stripes(&self, ask: impl FnOnce() + Send + 'static) {
+        lock(&self.stripes).ask = Some(Box::new(ask));
+    }
+
+    pub(crate) fn ask_for_stripes(&self) {
+        let ask = lock(&self.stripes).ask.take();
+        ask.into_iter().for_each(|ask| ask());
+    }
+
+    /// Gives a TCP link another socket, unless the link has ended, and says whether it did. The end
+    /// that receives on it must add it first.
+    pub fn add_stripe(&self, direction: Direction, socket: Arc<LinkSocket>) -> bool {
+        let mut stripes = lock(&self.stripes);
+        if !stripes.has_ended {
+            stripes.sockets[direction as usize].push(Self::new(socket, 0, None).into());
+        }
+        !stripes.has_ended
+    }
+
+    /// The `nth` that was added in one direction.
+    pub(crate) fn stripe(&self, direction: Direction, nth: usize) -> Option<Arc<Self>> {
+        lock(&self.stripes).sockets[direction as usize].get(nth).cloned()
+    }
+
+    pub(crate) fn take_cipher(&self) -> Option<Cipher> {
+        lock(&self.socket.cipher).take()
     }
 
     /// Raises the abort word and wakes the peer. What has been sent can still be received.
@@ -44,6 +99,9 @@ impl Connection {
         else {
             // A child that was made without `fork` may have a copy, and closing would then tell nothing.
             let _ = net::shutdown(self, Shutdown::Write);
+            let mut stripes = lock(&self.stripes);
+            stripes.has_ended = true;
+            stripes.sockets[Direction::Outgoing as usize].iter().for_each(|it| it.announce_end());
             return;
         };
         // The peer has a fence between saying that it sleeps and looking at the rings.

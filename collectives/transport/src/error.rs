@@ -1,3 +1,5 @@
+use crate::Tampered;
+
 /// Why a link can move nothing more. Each message follows the words "rank N".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LinkError {
@@ -10,9 +12,18 @@ pub enum LinkError {
     /// The peer broke the protocol.
     #[error("sent something that is not a message")]
     Garbled,
+    /// Encrypted data failed authentication.
+    #[error("sent data that was changed on the network, and failed authentication")]
+    Tampered,
     /// The connection could not be made, or broke.
     #[error("cannot be reached: {0}")]
     Unreachable(String),
+}
+
+impl From<Tampered> for LinkError {
+    fn from(_: Tampered) -> Self {
+        Self::Tampered
+    }
 }
 
 impl LinkError {

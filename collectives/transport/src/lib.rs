@@ -8,6 +8,7 @@
 
 mod arena;
 mod connection;
+mod encryption;
 mod error;
 mod link;
 pub mod payload;
@@ -18,7 +19,10 @@ pub mod transports;
 mod watch;
 
 pub use arena::{Arena, ArenaPlace, ArenaRings};
-pub use connection::Connection;
+pub use connection::{Connection, Direction};
+pub use encryption::{
+    Cipher, Decryptor, Encryption, Encryptor, KeyExchange, Tampered, cipher_pair, encrypted_len,
+};
 pub use error::LinkError;
 pub use link::{Link, Message, Receiver, Sender, local_link};
 pub use ring::{

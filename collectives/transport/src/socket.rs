@@ -11,6 +11,8 @@ use anyccl_os::lock;
 use libc::pid_t;
 use rustix::net::{self, Shutdown};
 
+use crate::Cipher;
+
 /// For each open link, the descriptors that have come for it, in order. `None` for one that was lost.
 type Passed = HashMap<u64, VecDeque<Option<OwnedFd>>>;
 
@@ -24,19 +26,26 @@ pub struct LinkSocket {
     process: Option<pid_t>,
     hung_up: AtomicBool,
     passed: Mutex<Passed>,
+    /// If the connection is encrypted, until its transport takes this.
+    pub(crate) cipher: Mutex<Option<Cipher>>,
 }
 
 impl LinkSocket {
     pub(crate) fn own(fd: OwnedFd) -> Arc<Self> {
-        let (hung_up, passed) = Default::default();
-        Arc::new(Self { fd, is_shared: false, process: None, hung_up, passed })
+        Self::with_cipher(fd, None)
+    }
+
+    /// The socket of one link or stripe, with its cipher if it is encrypted.
+    pub fn with_cipher(fd: OwnedFd, cipher: Option<Cipher>) -> Arc<Self> {
+        let ((hung_up, passed), cipher) = (Default::default(), cipher.into());
+        Arc::new(Self { fd, is_shared: false, process: None, hung_up, passed, cipher })
     }
 
     /// A Unix socket for any number of links whose rings are shared with `process`, which is 0 if
     /// that has no number here.
     pub fn shared(fd: OwnedFd, process: pid_t) -> Arc<Self> {
-        let (hung_up, passed) = Default::default();
-        Arc::new(Self { fd, is_shared: true, process: Some(process), hung_up, passed })
+        let (hung_up, passed, cipher) = Default::default();
+        Arc::new(Self { fd, is_shared: true, process: Some(process), hung_up, passed, cipher })
     }
 
     /// Ends all its links, at both ends.

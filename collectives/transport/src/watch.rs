@@ -86,6 +86,12 @@ impl Watch {
         self.progress += 1;
     }
 
+    /// The same if `bytes` is not zero, which it gives back.
+    pub(crate) fn note_bytes(&mut self, bytes: usize) -> usize {
+        self.progress += u64::from(bytes > 0);
+        bytes
+    }
+
     /// A number that grows whenever something moves.
     #[inline]
     pub fn progress(&self) -> u64 {

@@ -56,7 +56,8 @@
     0,                       /* reserved */                                \
     ANYCCL_CONFIG_UNDEF_INT, /* rdma */                                    \
     ANYCCL_CONFIG_UNDEF_INT, /* peerAccess */                              \
-    ANYCCL_CONFIG_UNDEF_PTR  /* vendorLibrary */                           \
+    ANYCCL_CONFIG_UNDEF_PTR, /* vendorLibrary */                           \
+    ANYCCL_CONFIG_UNDEF_PTR  /* encrypt */                                 \
   }
 
 /** Marks a config that came from ANYCCL_CONFIG_INITIALIZER. */
@@ -234,6 +235,8 @@ typedef struct {
   int peerAccess;
   /** ANYCCL_VENDOR_LIBRARY: "off", "auto", or the path of a library such as NCCL. */
   const char *vendorLibrary;
+  /** ANYCCL_ENCRYPT: "auto" for TCP between hosts, "1" for every TCP connection, or "0". */
+  const char *encrypt;
 } anycclConfig_t;
 
 /**

@@ -7,7 +7,7 @@ use std::ptr;
 use std::time::Duration;
 
 use anyccl::hal::plugin;
-use anyccl::{Config, Keyword, Runner, Transport};
+use anyccl::{Config, Encryption, Keyword, Runner, Transport};
 
 use crate::failure::{Failure, Result};
 use crate::pointers::{self, non_negative, required};
@@ -73,6 +73,8 @@ pub struct anycclConfig_t {
     pub peerAccess: c_int,
     /// ANYCCL_VENDOR_LIBRARY: "off", "auto", or the path of a library such as NCCL.
     pub vendorLibrary: *const c_char,
+    /// ANYCCL_ENCRYPT: "auto" for TCP between hosts, "1" for every TCP connection, or "0".
+    pub encrypt: *const c_char,
     // A later field must not lie in padding, where the size could not show that it is set.
 }
 
@@ -102,6 +104,7 @@ impl anycclConfig_t {
         rdma: UNSET_INT,
         peerAccess: UNSET_INT,
         vendorLibrary: ptr::null(),
+        encrypt: ptr::null(),
     };
 
     /// Copies the fields that both the caller's release and this one know.
@@ -183,6 +186,9 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     }
     if let Some(name) = word(fields.transport, "config.transport")? {
         config = config.transport(Transport::parse(name).map_err(Failure::invalid)?);
+    }
+    if let Some(name) = word(fields.encrypt, "config.encrypt")? {
+        config = config.encrypt(Encryption::parse(name).map_err(Failure::invalid)?);
     }
     if let Some(names) = word(fields.interfaces, "config.interfaces")? {
         config = config.interfaces(names);

@@ -67,7 +67,7 @@ fn serve(store: &Bound<'_, PyAny>, (value, reply): Request) -> PyResult<()> {
 /// What is `None` comes from the environment. A rank whose start-up has a `failure` only tells the
 /// others, and raises.
 #[pyfunction]
-#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None, release_on_failure=None))]
+#[pyo3(signature = (*, place=None, url=None, store=None, backend=None, device=None, seconds=None, plans=Vec::new(), job_rank=None, subgroup=false, failure=None, release_on_failure=None, encrypt=None))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn connect(
     py: Python<'_>,
@@ -82,6 +82,7 @@ pub fn connect(
     subgroup: bool,
     failure: Option<String>,
     release_on_failure: Option<bool>,
+    encrypt: Option<&str>,
 ) -> PyResult<Communicator> {
     let (sender, mut messages) = mpsc::channel();
     let (mailbox, mut config) = (Arc::new(Mailbox(sender)), Config::new());
@@ -89,6 +90,10 @@ pub fn connect(
         plans.iter().map(|plan| plan.get().0.schedule().clone()).fold(config, Config::add_plan);
     config = job_rank.into_iter().fold(config, Config::job_rank).subgroup(subgroup);
     config = release_on_failure.into_iter().fold(config, Config::release_on_failure);
+    if let Some(word) = encrypt {
+        let encryption = word.parse().map_err(|it| Error::InvalidArgument(format!("{it}")));
+        config = config.encrypt(encryption.map_err(raise)?);
+    }
     if let Some((rank, size)) = place {
         config = config.rank(rank, size);
     }

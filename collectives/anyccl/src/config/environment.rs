@@ -19,6 +19,7 @@ const KNOWN: &[&str] = &[
     "ANYCCL_BACKEND",
     "ANYCCL_DETERMINISTIC",
     "ANYCCL_DEVICE",
+    "ANYCCL_ENCRYPT",
     "ANYCCL_HOST_ID",
     "ANYCCL_IFNAME",
     "ANYCCL_LOG",

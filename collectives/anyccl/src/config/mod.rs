@@ -31,7 +31,7 @@ pub(crate) use settings::{Settings, checked_timeout};
 pub use world::World;
 
 use crate::plan::Schedule;
-use crate::{Algorithm, Result, Transport};
+use crate::{Algorithm, Encryption, Result, Transport};
 
 anyccl_hal::keywords! {
     /// What runs the stream-ordered calls of a rank whose device has the executor kernel.
@@ -72,6 +72,7 @@ pub struct Config {
     transport: Option<Transport>,
     extra_transports: Vec<Arc<dyn anyccl_transport::Transport>>,
     rdma: Option<bool>,
+    encryption: Option<Encryption>,
     interfaces: Option<String>,
     host_id: Option<String>,
     secret: Option<Vec<u8>>,
@@ -157,6 +158,11 @@ impl Config {
     /// no, all use TCP there.
     pub fn rdma(self, rdma: bool) -> Self {
         Self { rdma: Some(rdma), ..self }
+    }
+
+    /// Which TCP connections are encrypted (`ANYCCL_ENCRYPT`). All ranks must agree.
+    pub fn encrypt(self, encryption: Encryption) -> Self {
+        Self { encryption: Some(encryption), ..self }
     }
 
     /// How the names of the network interfaces to use start, separated by commas, best first
@@ -300,6 +306,7 @@ impl fmt::Debug for Config {
             .field("local_rank", &self.local_rank)
             .field("transport", &self.transport)
             .field("rdma", &self.rdma)
+            .field("encryption", &self.encryption)
             .field("interfaces", &self.interfaces)
             .field("host_id", &self.host_id)
             .field("timeout", &self.timeout)

@@ -15,7 +15,7 @@ use super::plans::{Plans, Wish};
 use super::tuning::Tunings;
 use super::vendor::VendorLibrary;
 use super::{Config, Environment, Launcher, Runner};
-use crate::{Error, Result, Transport};
+use crate::{Encryption, Error, Result, Transport};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// A longer timeout means "never", and would overflow a deadline.
@@ -33,6 +33,7 @@ pub struct Settings {
     pub transport: Transport,
     pub extra_transports: Vec<Arc<dyn anyccl_transport::Transport>>,
     pub rdma: bool,
+    pub encryption: Encryption,
     pub interfaces: Option<String>,
     pub host_id: String,
     pub secret: Vec<u8>,
@@ -85,6 +86,10 @@ impl Config {
             transport: own.transport.unwrap_or(parent.transport),
             extra_transports: [own.extra_transports, parent.extra_transports].concat(),
             rdma: own.rdma.unwrap_or(parent.rdma),
+            encryption: checked_encryption(
+                own.encryption.unwrap_or(parent.encryption),
+                own.transport.unwrap_or(parent.transport),
+            )?,
             interfaces: own.interfaces.or(parent.interfaces),
             host_id: own.host_id.unwrap_or(parent.host_id),
             timeout: checked_timeout(own.timeout.unwrap_or(parent.timeout))?,
@@ -113,6 +118,13 @@ impl Config {
 
     fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
         let timeout = or_read(&self.timeout, || environment.seconds("ANYCCL_TIMEOUT"))?;
+        let transport = or_read(&self.transport, || environment.keyword("ANYCCL_TRANSPORT"))?
+            .unwrap_or(Transport::Auto);
+        let encryption = or_read(&self.encryption, || match environment.flag("ANYCCL_ENCRYPT") {
+            Ok(Some(true)) => Ok(Some(Encryption::Always)),
+            Ok(Some(false)) => Ok(Some(Encryption::Never)),
+            _ => environment.keyword("ANYCCL_ENCRYPT"),
+        })?;
         let text = |name| move || environment.text(name);
         let backend = or_read(&self.backend, || environment.word_or_path("ANYCCL_BACKEND"))?;
         let (plans, algorithm) = self.algorithms_in(environment)?;
@@ -125,8 +137,8 @@ impl Config {
             plugin_search: self.plugin_search_in(environment)?,
             device: or_read(&self.device, || environment.number("ANYCCL_DEVICE"))?,
             local_rank: or_read(&self.local_rank, || Launcher::local_rank(environment))?,
-            transport: or_read(&self.transport, || environment.keyword("ANYCCL_TRANSPORT"))?
-                .unwrap_or(Transport::Auto),
+            transport,
+            encryption: checked_encryption(encryption.unwrap_or(Encryption::Auto), transport)?,
             rdma: or_read(&self.rdma, || environment.flag("ANYCCL_RDMA"))?.unwrap_or(true),
             interfaces: or_read(&self.interfaces, text("ANYCCL_IFNAME"))?,
             host_id: or_read(&self.host_id, text("ANYCCL_HOST_ID"))?.unwrap_or_default(),
@@ -210,6 +222,14 @@ fn slice(setting: &str, bytes: Option<usize>) -> Result<Option<SlotSize>> {
     size.map_err(|problem| Error::Config(format!("{setting}: {problem}")))
 }
 
+fn checked_encryption(encryption: Encryption, transport: Transport) -> Result<Encryption> {
+    if (encryption, transport) == (Encryption::Always, Transport::Ofi) {
+        let problem = "ANYCCL_ENCRYPT is 1, but the transport is ofi, which is not encrypted";
+        return Err(Error::Config(problem.into()));
+    }
+    Ok(encryption)
+}
+
 fn checked_job_rank(rank: usize) -> Result<u32> {
     rank.try_into().map_err(|_| Error::Config(format!("the job rank {rank} is too large")))
 }
@@ -272,6 +292,7 @@ mod tests {
             ("ANYCCL_ALGO", "star", "one_shot, direct, ring"),
             ("ANYCCL_DETERMINISTIC", "2", "expected one of 1, true"),
             ("ANYCCL_DEVICE", "-1", "a whole number"),
+            ("ANYCCL_ENCRYPT", "aes", "expected one of auto, 1, 0"),
             ("ANYCCL_PLUGIN_PATH", "/opt:.", "expected absolute folders"),
             ("ANYCCL_RDMA", "verbs", "expected one of 1, true"),
             ("ANYCCL_RELEASE_ON_FAILURE", "later", "expected one of 1, true"),
@@ -284,6 +305,15 @@ mod tests {
             let message = resolve(Config::new(), &[(name, value)]).err().unwrap().to_string();
             assert!(message.starts_with(name) && message.contains(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn encrypting_everything_rules_out_libfabric() {
+        let variables = [("ANYCCL_ENCRYPT", "On"), ("ANYCCL_TRANSPORT", "ofi")];
+        let message = resolve(Config::new(), &variables).err().unwrap().to_string();
+        assert!(message.starts_with("ANYCCL_ENCRYPT is 1, but the transport is ofi"), "{message}");
+        let parent = resolve(Config::new(), &variables[..1]).unwrap();
+        assert!(Config::new().transport(Transport::Ofi).resolve_under(&parent).is_err());
     }
 
     #[test]

@@ -176,7 +176,8 @@ fn profile(settings: &Settings, equipment: &Equipment) -> Profile {
         slot_size: settings.slice,
         transport: settings.transport,
         extra_transports: settings.extra_transports.clone(),
-        rdma: settings.rdma,
+        rdma: settings.rdma && settings.encryption != crate::Encryption::Always,
+        encryption: settings.encryption,
         interfaces: settings.interfaces.clone(),
         host_id: settings.host_id.clone(),
         timeout: settings.timeout,
@@ -189,6 +190,7 @@ fn profile(settings: &Settings, equipment: &Equipment) -> Profile {
             ("ANYCCL_TUNING".into(), settings.tunings.summary()),
             ("ANYCCL_VENDOR_LIBRARY".into(), settings.vendor_library.summary().into()),
             ("ANYCCL_SLICE_BYTES".into(), slice),
+            ("ANYCCL_ENCRYPT".into(), settings.encryption.to_string()),
         ],
     }
 }

@@ -15,7 +15,11 @@ impl Config {
     /// Makes a [`UniqueId`] that listens on this configuration's interfaces.
     pub fn unique_id(&self) -> Result<UniqueId> {
         let settings = self.resolve()?;
-        let id = BootstrapId::open(settings.interfaces.as_deref(), settings.timeout);
+        let id = BootstrapId::open(
+            settings.interfaces.as_deref(),
+            settings.timeout,
+            settings.encryption,
+        );
         id.map(UniqueId).map_err(Error::from_failure)
     }
 }

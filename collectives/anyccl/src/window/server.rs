@@ -159,7 +159,7 @@ impl ServedLink {
     }
 
     fn end(&self, resources: &WindowResources, registry: &Registry, error: LinkError) {
-        if error == LinkError::Garbled {
+        if matches!(error, LinkError::Garbled | LinkError::Tampered) {
             resources.context.fail(Failure::of_loss(self.rank as u32, error, "a window"));
         } else {
             registry.note_lost_peer(self.rank, &error);

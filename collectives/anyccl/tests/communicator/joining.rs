@@ -99,6 +99,10 @@ fn ranks_that_disagree_at_start_up_all_hear_why() {
             [rank(0), rank(1).transport(Transport::Tcp)],
             "ANYCCL_TRANSPORT is tcp on rank 1, but auto on rank 0",
         ),
+        (
+            [rank(0), rank(1).encrypt(anyccl::Encryption::Never)],
+            "ANYCCL_ENCRYPT is 0 on rank 1, but auto on rank 0",
+        ),
         ([rank(1), rank(1)], "rank 1 joined twice"),
         ([rank(0), config().rank(1, 3)], "3 on rank 1"),
         (

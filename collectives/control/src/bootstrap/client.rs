@@ -17,7 +17,7 @@ use crate::net::address::Address;
 use crate::net::dial::{DialErrors, Dialer};
 use crate::net::handshake::{HandshakeError, Key};
 use crate::net::listener::Listener;
-use crate::net::socket::Socket;
+use crate::net::socket::{Socket, is_tampered};
 use crate::net::thread::run_blocking;
 use crate::peers::PeerInfo;
 use crate::{Failure, FailureKind};
@@ -45,6 +45,8 @@ pub struct BootstrapClient {
     pub secret: Secret,
     pub interfaces: Option<String>,
     pub warn: Warn,
+    /// No rank knows the others' hosts yet, and even loopback may lead through a tunnel.
+    pub encrypts: bool,
 }
 
 impl BootstrapClient {
@@ -193,7 +195,7 @@ impl BootstrapClient {
     }
 
     fn dialer(&self, key: &Key) -> Dialer {
-        Dialer::new(key.clone(), self.join.timeout)
+        Dialer::new(key.clone(), self.join.timeout).encrypting(self.encrypts)
     }
 
     /// Where it `is_certain` that whatever answered is what was meant, a refusal is final.
@@ -225,6 +227,7 @@ impl BootstrapClient {
             time_limit: self.time_limit(),
             job: self.join.job,
             is_single_use: false,
+            allows_clear: !self.encrypts,
             wrong_key_warning: wrong_key_warning.zip((!self.has_failed()).then_some(self.warn)),
         };
         let address: Address = listener.address().clone();
@@ -295,7 +298,12 @@ impl BootstrapClient {
                 let problem = format!("{} stopped answering during start-up", name_of_root(root));
                 FailureKind::Timeout.because(problem)
             })?;
-            match reply.map_err(|_| lost(root))? {
+            let reply = reply.map_err(|error| match is_tampered(&error) {
+                true => FailureKind::Remote
+                    .because(format!("{} cannot be heard: {error}", name_of_root(root))),
+                false => lost(root),
+            });
+            match reply? {
                 RootMessage::Waiting { root: known } => root = root.or(known),
                 RootMessage::ProbeHost(nonce) => {
                     let role;

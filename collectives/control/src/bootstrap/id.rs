@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyccl_os::random;
+use anyccl_transport::Encryption;
 use serde::{Deserialize, Serialize};
 
 use super::root::{Options, run_root};
@@ -28,12 +29,21 @@ impl BootstrapId {
 
     /// Runs a root in this process, until all of its ranks have joined, or none has come for
     /// `timeout`.
-    pub fn open(interfaces: Option<&str>, timeout: Duration) -> Result<Self, Failure> {
+    pub fn open(
+        interfaces: Option<&str>,
+        timeout: Duration,
+        encryption: Encryption,
+    ) -> Result<Self, Failure> {
         let listener = Listener::on_interfaces(interfaces)?;
         let id = Self::to(&listener)?;
         let (thread, key) = (ControlThread::shared()?, id.key());
         let keep_alive = thread.clone();
-        let options = Options { time_limit: timeout, is_single_use: true, ..Default::default() };
+        let options = Options {
+            time_limit: timeout,
+            is_single_use: true,
+            allows_clear: encryption == Encryption::Never,
+            ..Default::default()
+        };
         thread.spawn(async move {
             // The ranks are told how it ends.
             let _ = run_root(listener, key, options, || ()).await;

@@ -19,6 +19,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use anyccl_transport::Encryption;
+
 pub use address::BootstrapAddress;
 use client::BootstrapClient;
 pub use id::BootstrapId;
@@ -97,7 +99,7 @@ impl Bootstrap {
         let (job, process) = (job.map(|job| id_of(&[job.as_bytes()])), process_id());
         let join =
             Join { protocol: PROTOCOL, rank, size, timeout, process, job, ..Join::default() };
-        (BootstrapClient { join, secret, interfaces, warn }, address)
+        (BootstrapClient { join, secret, interfaces, warn, encrypts: true }, address)
     }
 }
 
@@ -107,6 +109,7 @@ impl PendingEndpoint {
         let thread = self.thread.clone();
         let (mut client, address) =
             bootstrap.into_client(self.profile.timeout, self.profile.interfaces.clone());
+        client.encrypts = self.profile.encryption != Encryption::Never;
         client.join.info = self.info().to_bytes();
         let task = thread.spawn(async move {
             let (infos, key) = client.run(address).await?;

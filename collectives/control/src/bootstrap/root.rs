@@ -37,6 +37,8 @@ pub struct Options {
     pub job: Option<Id>,
     /// No other root follows in this place, so ranks that come late can still hear who has failed.
     pub is_single_use: bool,
+    /// Whether it leaves it to each rank to ask for encryption.
+    pub allows_clear: bool,
     /// What to say, and how, if a wrong key is tried. That may be a stranger's, so it ends nothing.
     pub wrong_key_warning: Option<(String, Warn)>,
 }
@@ -52,7 +54,7 @@ pub async fn run_root(
     options: Options,
     close: impl FnOnce(),
 ) -> Result<(), Failure> {
-    let Options { time_limit, job, is_single_use, wrong_key_warning } = options;
+    let Options { time_limit, job, is_single_use, allows_clear, wrong_key_warning } = options;
     let system = |error| FailureKind::System.because(format!("the rendezvous failed: {error}"));
     let salt = random().map_err(system)?;
     let warned = Arc::new(OnceLock::new());
@@ -60,7 +62,8 @@ pub async fn run_root(
         let warned = warned.clone();
         Arc::new(move || _ = warned.set(warning.clone()).map(|()| warn(&warning)))
     });
-    let mut acceptor = Acceptor::new(listener, key).map_err(system)?.on_wrong_key(on_wrong_key);
+    let acceptor = Acceptor::new(listener, key).map_err(system)?;
+    let mut acceptor = acceptor.encrypting(!allows_clear).on_wrong_key(on_wrong_key);
     let mut arrivals = Arrivals::new();
     let mut root = BootstrapRoot { time_limit, job, ..BootstrapRoot::default() };
     let gathered = root.gather(&mut acceptor, &mut arrivals).await;
@@ -99,7 +102,7 @@ pub async fn run_root(
         // All at once, so that one that is stopped holds up none of the others.
         let tell = |client: &Client| {
             let (socket, reply) = (client.socket.clone(), reply.clone());
-            async move { drop(timeout(root.time_limit, socket.write(&reply, None)).await) }
+            async move { drop(timeout(root.time_limit, socket.send_encoded(&reply, None)).await) }
         };
         clients.iter().map(tell).collect::<JoinSet<_>>().join_all().await;
     }
@@ -119,7 +122,7 @@ async fn tell_latecomers(
     while !registry.is_complete() {
         let (join, socket) = next_arrival(&mut acceptor, &mut arrivals).await?;
         registry.arrive(join);
-        let _ = socket.write(reply, None).await;
+        let _ = socket.send_encoded(reply, None).await;
     }
     Ok(())
 }

@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyccl_transport::{ArenaPlace, Link, LinkError, Path, Segment, Transport, local_link};
+use anyccl_transport::{
+    ArenaPlace, Link, LinkError, Path, Segment, Transport, TransportKind, local_link,
+};
 use tokio::time::sleep;
 
 use super::request::{answer_for_link, fail_for_lack, listener_key, open_stream, refusal};
@@ -82,7 +84,7 @@ async fn offer_on_socket(comm: &CommState, link: LinkKey, mut socket: Socket) ->
     let request = Request::Link(LinkKey { peer: comm.rank, ..link }, None);
     socket.send(&request, file.as_ref().map(AsFd::as_fd)).await?;
     let answer = socket.receive(MESSAGE_LIMIT).await?;
-    let open = || Link::open(transport, &path, socket.into_fd(), &segment, true);
+    let open = || Link::open_on(transport, &path, (socket.into_link_socket(), 0), &segment, true);
     let opened = matches!(answer, Answer::Accepted).then(open);
     Ok((answer, opened))
 }
@@ -133,9 +135,9 @@ pub fn accept_link(
         return Ok(stream.answer_now(&refusal(comm).unwrap_or(Answer::Aborted))?);
     };
     let opened = match stream {
-        ControlStream::Own(socket) => socket
-            .send_now(&Answer::Accepted)
-            .map(|()| Link::open(transport, &path, socket.into_fd(), &segment, false)),
+        ControlStream::Own(socket) => socket.send_now(&Answer::Accepted).map(|()| {
+            Link::open_on(transport, &path, (socket.into_link_socket(), 0), &segment, false)
+        }),
         ControlStream::Shared(mut substream) => {
             let opened = Link::open_on(transport, &path, substream.link_socket(), &segment, false);
             substream.send(&Answer::Accepted, None, true).map(|()| opened)
@@ -171,6 +173,12 @@ fn install_link(comm: &CommState, link: LinkKey, opened: Result<Link, String>, d
     };
     if !comm.peers.has_device(link.peer) {
         opened.allow_indirect_payloads(comm.pool.as_ref());
+    }
+    if comm.peers.transport_between(comm.rank, link.peer) == TransportKind::Tcp {
+        let actions = comm.actions.clone();
+        opened
+            .connection
+            .on_need_for_stripes(move || drop(actions.send(Action::DialStripes(link))));
     }
     comm.links.settle(link, Ok(opened.into()));
     if let Some(window_service) = comm.status.window_service.get().filter(|_| !dialed) {

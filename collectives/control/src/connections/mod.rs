@@ -6,3 +6,4 @@ pub mod memory;
 pub mod peer_probe;
 pub mod registration;
 pub mod request;
+pub mod stripes;

@@ -6,7 +6,7 @@
 use std::io::Read;
 use std::net::Shutdown;
 use std::num::NonZeroU64;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -15,22 +15,15 @@ use anyccl_hal::ExportedMemory;
 use anyccl_os::descriptor;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
-use rustix::process::{Resource, getrlimit};
 
 use super::request::connect_to;
-use crate::net::socket::{Socket, encode};
+use crate::net::socket::{Socket, can_spare, encode};
 use crate::net::thread::run_blocking;
 use crate::protocol::{MESSAGE_LIMIT, RegistrationStep, Request};
 use crate::state::CommState;
 
 /// A peer's driver may map nothing until the owner has joined a call, so the owner does not wait for good.
 pub const ANSWER_WITHIN: Duration = Duration::from_secs(5);
-
-/// Registering only saves copies, so it leaves half of a process's descriptors for what is needed.
-fn can_spare(descriptor: &OwnedFd) -> bool {
-    let limit = getrlimit(Resource::Nofile).current;
-    limit.is_none_or(|limit| (descriptor.as_raw_fd() as u64) < limit / 2)
-}
 
 /// The owner's end, towards one peer.
 #[derive(Debug)]

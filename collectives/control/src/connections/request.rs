@@ -2,14 +2,14 @@
 
 use std::io;
 
-use anyccl_transport::{LinkError, TransportKind};
+use anyccl_transport::{Encryption, LinkError, TransportKind};
 use serde::de::DeserializeOwned;
 
 use crate::FailureKind;
 use crate::link_key::LinkKey;
 use crate::net::dial::Dialer;
 use crate::net::handshake::{HandshakeError, Key};
-use crate::net::socket::{Socket, is_local_shortage};
+use crate::net::socket::{Socket, is_local_shortage, is_tampered};
 use crate::net::stream::ControlStream;
 use crate::peers::PeerInfo;
 use crate::protocol::{Answer, MESSAGE_LIMIT, Request};
@@ -23,6 +23,14 @@ pub fn listener_key(comm: &CommState, rank: u32) -> Key {
     comm.key.derive(&comm.peers.infos[rank as usize].address.name)
 }
 
+/// The dialer decides on encryption, since a listener cannot tell from which host a call comes.
+pub fn dialer_to(comm: &CommState, peer: u32) -> Dialer {
+    let [ours, theirs] = [comm.rank, peer].map(|rank| comm.peers.infos[rank as usize].host);
+    let is_spared = comm.encryption == Encryption::Never
+        || (comm.encryption == Encryption::Auto && ours == theirs);
+    Dialer::new(listener_key(comm, peer), comm.timeout()).encrypting(!is_spared)
+}
+
 /// Opens a connection that serves nothing else.
 pub async fn connect_to(comm: &CommState, peer: u32) -> Result<Socket, HandshakeError> {
     let [ours, PeerInfo { address, host, .. }] =
@@ -30,7 +38,7 @@ pub async fn connect_to(comm: &CommState, peer: u32) -> Result<Socket, Handshake
     if let Some((manager, peer)) = comm.manager_for(peer) {
         return manager.connect(peer, address.name).await;
     }
-    let dialer = Dialer::new(listener_key(comm, peer), comm.timeout());
+    let dialer = dialer_to(comm, peer);
     match comm.peers.transport_between(comm.rank, peer) == TransportKind::Shm {
         true => dialer.over_unix(address).await,
         // Without a Unix socket, a rank cannot tell its host from a clone.
@@ -89,6 +97,7 @@ pub fn answer_for_link<T>(
             Err(LinkError::Aborted)
         }
         Ok(answer) => Ok(answer),
+        Err(HandshakeError::Io(error)) if is_tampered(&error) => Err(LinkError::Tampered),
         // Between hosts, a firewall or a wrong address is refused in the same way.
         Err(HandshakeError::Io(error))
             if error.kind() == io::ErrorKind::ConnectionRefused

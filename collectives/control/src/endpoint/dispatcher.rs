@@ -4,6 +4,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use anyccl_transport::Encryption;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -15,12 +16,14 @@ use crate::connections::memory::{export_memory, export_window, import_memory};
 use crate::connections::peer_probe::answer_probe;
 use crate::connections::registration::map_registered;
 use crate::connections::request::listener_key;
+use crate::connections::stripes::{accept_stripe, dial_stripes};
 use crate::membership::departures::hear_of_departure;
 use crate::membership::shrink_task::answer_shrink;
 use crate::net::acceptor::Acceptor;
 use crate::net::handshake::HandshakeError;
 use crate::net::listener::Listener;
 use crate::net::manager::Route;
+use crate::net::socket::is_tampered;
 use crate::net::stream::ControlStream;
 use crate::protocol::{MESSAGE_LIMIT, Request};
 use crate::state::{Action, CommState};
@@ -45,7 +48,8 @@ pub async fn serve(
     let cannot_accept = |error| fail_to_accept(&comm, &error);
     let (mut acceptor, _route) = match listening {
         Listening::Own(listener) => {
-            let acceptor = Acceptor::new(listener, listener_key(&comm, comm.rank));
+            let acceptor = Acceptor::new(listener, listener_key(&comm, comm.rank))
+                .map(|it| it.encrypting(comm.encryption == Encryption::Always));
             (acceptor.map(Box::new).map_err(cannot_accept).ok(), None)
         }
         Listening::Shared(route) => (None, Some(route)),
@@ -82,6 +86,7 @@ fn start(comm: Arc<CommState>, action: Action, tasks: &mut JoinSet<()>) -> Contr
         Action::Answer(stream) => drop(tasks.spawn(answer_in_time(comm, *stream))),
         Action::FailToAccept(error) => fail_to_accept(&comm, &error),
         Action::Dial(link) => drop(tasks.spawn(dial_link(comm, link))),
+        Action::DialStripes(link) => drop(tasks.spawn(dial_stripes(comm, link))),
         Action::Import(link) => drop(tasks.spawn(import_memory(comm, link))),
         Action::Watch => {
             let Some(&reporter) = comm.reporter.get() else { return ControlFlow::Continue(()) };
@@ -99,9 +104,16 @@ fn start(comm: Arc<CommState>, action: Action, tasks: &mut JoinSet<()>) -> Contr
     ControlFlow::Continue(())
 }
 
-/// Errors are dropped, since a caller that goes wrong finds out for itself.
+/// Errors are dropped, since a caller that goes wrong finds out for itself. But it would take
+/// a request that was changed on its way for a sign that this rank is gone.
 async fn answer_in_time(comm: Arc<CommState>, stream: ControlStream) {
-    let _ = timeout(comm.timeout(), answer(comm, stream)).await;
+    let outcome = timeout(comm.timeout(), answer(comm.clone(), stream)).await;
+    if let Ok(Err(HandshakeError::Io(error))) = outcome
+        && is_tampered(&error)
+    {
+        let problem = format!("a peer's request to rank {} is lost: {error}", comm.rank);
+        comm.fail(FailureKind::Remote.because(problem));
+    }
 }
 
 async fn answer(comm: Arc<CommState>, mut stream: ControlStream) -> Result<(), HandshakeError> {
@@ -123,6 +135,7 @@ async fn answer(comm: Arc<CommState>, mut stream: ControlStream) -> Result<(), H
             return Err(HandshakeError::Unrecognized);
         }
         Request::Link(link, place) => accept_link(&comm, link, place, stream)?,
+        Request::Stripe(link, _) => accept_stripe(&comm, link, stream.into_socket()?)?,
         Request::Import(link) => export_memory(&comm, link, stream.into_socket()?).await?,
         Request::Window(part) => export_window(&comm, part, stream.into_socket()?).await?,
         Request::Registration => match stream.into_socket()? {

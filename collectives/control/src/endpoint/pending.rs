@@ -131,6 +131,8 @@ impl PendingEndpoint {
             timeout: self.profile.timeout.into(),
             status: Status::default(),
             links: LinkTable::default(),
+            stripes: 0.into(),
+            encryption: self.profile.encryption,
             imports: ImportTable::default(),
             peer_probe: PeerProbe::new(self.profile.reach.as_ref().map(|it| it.prober.clone())),
             exporter: self.profile.reach.map(|reach| reach.exporter),

@@ -64,6 +64,7 @@ pub type OnWrongKey = Arc<dyn Fn() + Send + Sync>;
 pub struct Acceptor {
     listeners: Vec<AsyncFd<socket2::Socket>>,
     key: Key,
+    encrypts: bool,
     on_wrong_key: Option<OnWrongKey>,
     handshakes: JoinSet<Option<Socket>>,
     /// In the order in which they are due.
@@ -78,11 +79,17 @@ impl Acceptor {
         Ok(Self {
             listeners: listener.into_sockets().map(register).collect::<io::Result<_>>()?,
             key,
+            encrypts: true,
             on_wrong_key: None,
             handshakes: JoinSet::new(),
             unproven: VecDeque::new(),
             shortages: 0,
         })
+    }
+
+    /// Whether it asks for encryption over TCP, as it does unless it is told. A dialer may ask too.
+    pub fn encrypting(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
     }
 
     pub fn on_wrong_key(self, on_wrong_key: Option<OnWrongKey>) -> Self {
@@ -101,7 +108,7 @@ impl Acceptor {
                     Ok(socket) => {
                         self.shortages = 0;
                         let grace = if socket.is_unix() { LOCAL_GRACE } else { GRACE };
-                        let proof = prove(socket, self.key.clone(), self.on_wrong_key.clone());
+                        let proof = prove(socket, self.key.clone(), self.encrypts, self.on_wrong_key.clone());
                         let new = Unproven::new(self.handshakes.spawn(proof), grace);
                         self.unproven.insert(self.unproven.partition_point(|it| it.due <= new.due), new);
                     }
@@ -125,9 +132,15 @@ impl Acceptor {
     }
 }
 
-async fn prove(mut socket: Socket, key: Key, on_wrong_key: Option<OnWrongKey>) -> Option<Socket> {
+async fn prove(
+    mut socket: Socket,
+    key: Key,
+    encrypts: bool,
+    on_wrong_key: Option<OnWrongKey>,
+) -> Option<Socket> {
     socket.is_of_this_user().ok()?.then_some(())?;
-    let proved = timeout(DEADLINE, handshake::as_acceptor(&mut socket, &key)).await.ok()?;
+    let proved =
+        timeout(DEADLINE, handshake::as_acceptor(&mut socket, &key, encrypts)).await.ok()?;
     if let (Err(HandshakeError::Secret), Some(notify)) = (&proved, on_wrong_key) {
         notify();
     }
@@ -192,7 +205,8 @@ mod tests {
     }
 
     async fn assert_enters(acceptor: &mut Acceptor, dialer: &mut Socket, key: &Key) {
-        let both = async { tokio::join!(acceptor.admit(), handshake::as_dialer(dialer, key)) };
+        let both =
+            async { tokio::join!(acceptor.admit(), handshake::as_dialer(dialer, key, false)) };
         let (admitted, proved) = timeout(TIME_LIMIT, both).await.unwrap();
         admitted.unwrap().write(b"!", None).await.unwrap();
         proved.unwrap();
@@ -202,7 +216,8 @@ mod tests {
     #[tokio::test]
     async fn silent_slow_and_unrelated_strangers_are_bounded_and_give_way() {
         let (mut acceptor, address, key) = acceptor();
-        let words: [&[u8]; 4] = [b"", b"any", b"anyccl\x05\x000123456789abcdef", b"GET / HTTP/1.1"];
+        let words: [&[u8]; 4] =
+            [b"", b"any", b"anyccl\x06\0\x000123456789abcdef", b"GET / HTTP/1.1"];
         let mut strangers = Vec::new();
         for words in words.iter().cycle().take(4 * MOST_UNPROVEN) {
             let stranger = address.connect_unix().await.unwrap();
@@ -239,7 +254,7 @@ mod tests {
         let mut socket = Socket::new(as_nobody(connect).unwrap()).unwrap();
         tokio::select! {
             _ = acceptor.admit() => panic!("another user got in"),
-            proved = handshake::as_dialer(&mut socket, &key) => assert!(proved.is_err()),
+            proved = handshake::as_dialer(&mut socket, &key, false) => assert!(proved.is_err()),
         }
     }
 
@@ -251,7 +266,7 @@ mod tests {
             let (mut socket, key) = (address.connect_unix().await.unwrap(), key.clone());
             ranks.spawn(async move {
                 sleep(5 * GRACE).await;
-                handshake::dial(&mut socket, &key).await.is_ok()
+                handshake::dial(&mut socket, &key, false).await.is_ok()
             });
         }
         tokio::spawn(async move { while acceptor.admit().await.is_ok() {} });

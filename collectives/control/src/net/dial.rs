@@ -36,12 +36,24 @@ thread_local! {
 pub struct Dialer {
     key: Key,
     time_limit: Duration,
+    encrypts: bool,
+    source: Option<IpAddr>,
 }
 
 impl Dialer {
     /// A silent address is given up well within `timeout`, so that the error can still name it.
     pub fn new(key: Key, timeout: Duration) -> Self {
-        Self { key, time_limit: (timeout / 2).min(LONGEST_CONNECT) }
+        Self { key, time_limit: (timeout / 2).min(LONGEST_CONNECT), encrypts: true, source: None }
+    }
+
+    /// Whether it asks for encryption over TCP, as it does unless it is told. A listener may ask too.
+    pub fn encrypting(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
+    }
+
+    /// The address of this host that it dials from, unless that is left to the kernel.
+    pub fn bound_to(self, source: Option<IpAddr>) -> Self {
+        Self { source, ..self }
     }
 
     /// Connects by the best way there is, to a listener that may or may not be on this host.
@@ -67,7 +79,7 @@ impl Dialer {
 
     pub async fn over_unix(&self, address: &Address) -> Result<Socket, HandshakeError> {
         let mut socket = address.connect_unix().await?;
-        handshake::as_dialer(&mut socket, &self.key).await?;
+        handshake::as_dialer(&mut socket, &self.key, self.encrypts).await?;
         Ok(socket)
     }
 
@@ -167,15 +179,15 @@ impl Dialer {
         to: SocketAddr,
         has_connected: Arc<AtomicBool>,
     ) -> Result<Socket, HandshakeError> {
-        let mut socket = Socket::connect(&to.into(), self.time_limit).await?;
+        let mut socket = Socket::connect_from(self.source, &to.into(), self.time_limit).await?;
         has_connected.store(true, Relaxed);
-        handshake::as_dialer(&mut socket, &self.key).await?;
+        handshake::as_dialer(&mut socket, &self.key, self.encrypts).await?;
         Ok(socket)
     }
 }
 
 /// Whether the route to an address ends on this host. Asking sends nothing.
-fn is_own(address: SocketAddr) -> bool {
+pub fn is_own(address: SocketAddr) -> bool {
     let any: IpAddr = if address.is_ipv4() { [0; 4].into() } else { [0u8; 16].into() };
     let source = UdpSocket::bind((any, 0)).and_then(|it| it.connect(address).and(it.local_addr()));
     source.is_ok_and(|source| source.ip() == address.ip())

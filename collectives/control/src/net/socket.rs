@@ -1,14 +1,21 @@
 //! A control connection, Unix or TCP, which never reads ahead and so can become a link.
+//!
+//! A message is its length and then its postcard encoding. Where there is a cipher, the two are
+//! encrypted apart, so that the length is authenticated before it is used.
 
 use std::io;
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyccl_os::{descriptor, withhold};
+use anyccl_os::{descriptor, lock, withhold};
+use anyccl_transport::{Cipher, Encryptor, LinkSocket, Tampered, encrypted_len};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net;
 use rustix::net::RecvFlags;
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, TcpKeepalive, Type};
@@ -16,6 +23,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 const BACKLOG_RETRY: Duration = Duration::from_millis(2);
+const LENGTH_BYTES: usize = size_of::<u32>();
 
 #[derive(Debug)]
 pub struct Socket {
@@ -24,6 +32,7 @@ pub struct Socket {
     descriptor: Option<OwnedFd>,
     /// What it was connected to, if this end dialed.
     dialed: Option<Box<SockAddr>>,
+    cipher: Option<Box<Mutex<Cipher>>>,
 }
 
 impl Socket {
@@ -32,12 +41,22 @@ impl Socket {
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Self { fd: register(socket)?, descriptor: None, dialed: None })
+        Ok(Self { fd: register(socket)?, descriptor: None, dialed: None, cipher: None })
     }
 
     /// TCP has `time_limit` to answer.
     pub async fn connect(address: &SockAddr, time_limit: Duration) -> io::Result<Self> {
+        Self::connect_from(None, address, time_limit).await
+    }
+
+    /// The same from one of this host's addresses, or else from the one that the kernel chooses.
+    pub async fn connect_from(
+        source: Option<IpAddr>,
+        address: &SockAddr,
+        time_limit: Duration,
+    ) -> io::Result<Self> {
         let socket = open(address)?;
+        source.map_or(Ok(()), |ip| socket.bind(&SocketAddr::new(ip, 0).into()))?;
         while let Err(error) = socket.connect(address) {
             match Errno::from_io_error(&error) {
                 Some(Errno::INPROGRESS) => break,
@@ -106,8 +125,24 @@ impl Socket {
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(SECOND))
     }
 
+    /// Every message is encrypted from now on.
+    pub fn encrypt_with(&mut self, cipher: Cipher) {
+        self.cipher = Some(Box::new(cipher.into()));
+    }
+
+    /// For a Unix socket, or a connection that is only held open from now on.
     pub fn into_fd(self) -> OwnedFd {
-        self.fd.into_inner().into()
+        self.into_parts().0
+    }
+
+    pub fn into_parts(self) -> (OwnedFd, Option<Cipher>) {
+        let cipher = self.cipher.map(|it| it.into_inner().unwrap_or_else(|it| it.into_inner()));
+        (self.fd.into_inner().into(), cipher)
+    }
+
+    pub fn into_link_socket(self) -> Arc<LinkSocket> {
+        let (fd, cipher) = self.into_parts();
+        LinkSocket::with_cipher(fd, cipher)
     }
 
     /// Whether the other end has said more, or has closed without. `None` if it has done neither.
@@ -134,6 +169,7 @@ impl Socket {
         self.descriptor.take()
     }
 
+    /// The bytes go as they are, with no encryption.
     pub async fn write(
         &self,
         mut bytes: &[u8],
@@ -167,18 +203,42 @@ impl Socket {
         Ok(())
     }
 
-    /// Sends a message: its length, then its postcard encoding.
+    /// The bytes to write for a message, which must be the next to be written.
+    pub fn seal(&self, message: &impl Serialize) -> io::Result<Vec<u8>> {
+        let encoded = encode(message)?;
+        Ok(self.encrypt(&encoded).unwrap_or(encoded))
+    }
+
+    fn encrypt(&self, encoded: &[u8]) -> Option<Vec<u8>> {
+        Some(encrypt(encoded, &mut lock(self.cipher.as_ref()?).0))
+    }
+
     pub async fn send(
         &self,
         message: &impl Serialize,
         passed: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        self.write(&encode(message)?, passed).await
+        self.send_encoded(&encode(message)?, passed).await
+    }
+
+    /// Sends a message that has been [encoded](encode).
+    pub async fn send_encoded(
+        &self,
+        encoded: &[u8],
+        passed: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let Some(bytes) = self.encrypt(encoded) else { return self.write(encoded, passed).await };
+        // If this were dropped before it had written, no later message could be decrypted.
+        let sent = match self.try_write(&bytes, None) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            sent => sent?,
+        };
+        self.write(&bytes[sent..], None).await
     }
 
     /// Sends a short message without giving way to other tasks, on a socket that has space for it.
     pub fn send_now(&self, message: &impl Serialize) -> io::Result<()> {
-        let bytes = encode(message)?;
+        let bytes = self.seal(message)?;
         if self.try_write(&bytes, None)? < bytes.len() {
             return Err(ErrorKind::WriteZero.into());
         }
@@ -187,12 +247,48 @@ impl Socket {
 
     /// Receives a message of at most `limit` bytes.
     pub async fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
-        let mut len = [0; 4];
-        self.read(&mut len).await?;
+        let mut len = [0; LENGTH_BYTES];
+        self.read_plaintext(&mut len).await?;
         let mut bytes = vec![0; check_length(u32::from_le_bytes(len) as usize, limit)?];
-        self.read(&mut bytes).await?;
+        self.read_plaintext(&mut bytes).await?;
         decode(&bytes)
     }
+
+    async fn read_plaintext(&mut self, into: &mut [u8]) -> io::Result<()> {
+        if self.cipher.is_none() {
+            return self.read(into).await;
+        }
+        let mut records = vec![0; encrypted_len(into.len())];
+        self.read(&mut records).await?;
+        (self.cipher.iter().try_for_each(|cipher| lock(cipher).1.decrypt(&records, into)))
+            .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// What is written for a message that has been [encoded](encode).
+pub fn encrypt(encoded: &[u8], encryptor: &mut Encryptor) -> Vec<u8> {
+    let (len, body) = encoded.split_at(LENGTH_BYTES);
+    let mut records = vec![0; encrypted_len(len.len()) + encrypted_len(body.len())];
+    let body_start = encryptor.encrypt(len, &mut records);
+    encryptor.encrypt(body, &mut records[body_start..]);
+    records
+}
+
+/// Whether a message has failed authentication.
+pub fn is_tampered(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Tampered>())
+}
+
+/// What only saves time leaves half of a process's descriptors for what is needed.
+pub fn can_spare(descriptor: &impl AsFd) -> bool {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.is_none_or(|limit| (descriptor.as_fd().as_raw_fd() as u64) < limit / 2)
 }
 
 pub fn closed() -> io::Error {

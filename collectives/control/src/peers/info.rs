@@ -30,6 +30,8 @@ pub struct Profile {
     pub extra_transports: Vec<Arc<dyn Transport>>,
     /// Whether it may use libfabric without being told to.
     pub rdma: bool,
+    /// Which of its connections are encrypted. All ranks must agree.
+    pub encryption: anyccl_transport::Encryption,
     /// The interfaces to listen on, separated by commas, or `None` for all.
     pub interfaces: Option<String>,
     /// Ranks with different labels count as being on different hosts.
@@ -77,6 +79,7 @@ impl Profile {
             transport,
             extra_transports: Vec::new(),
             rdma: true,
+            encryption: anyccl_transport::Encryption::Auto,
             interfaces: None,
             host_id: String::new(),
             timeout: Duration::ZERO,

@@ -51,6 +51,9 @@ pub enum Request {
     PeerProbe(u32, ProbeStep),
     /// Offers registered memory, in [`RegistrationStep`]s.
     Registration,
+    /// Offers the connection as a stripe of a link, named as the acceptor sees it. The bytes only
+    /// fill packets. The answer is whether it was taken.
+    Stripe(LinkKey, Vec<u8>),
 }
 
 #[derive(Serialize, Deserialize)]

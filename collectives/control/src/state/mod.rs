@@ -51,6 +51,7 @@ pub enum Action {
     /// Why it could not accept one.
     FailToAccept(std::io::Error),
     Dial(LinkKey),
+    DialStripes(LinkKey),
     Import(LinkKey),
     Watch,
     /// With the ranks that are known not to answer.
@@ -84,6 +85,9 @@ pub struct CommState {
     pub timeout: Mutex<Duration>,
     pub status: Status,
     pub links: LinkTable,
+    /// How many stripes this rank has opened, or is opening.
+    pub stripes: std::sync::atomic::AtomicUsize,
+    pub encryption: anyccl_transport::Encryption,
     pub imports: ImportTable,
     pub exporter: Option<Arc<dyn Exporter>>,
     pub peer_probe: PeerProbe,

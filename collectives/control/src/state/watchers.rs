@@ -6,17 +6,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyccl_os::descriptor::SEND_FLAGS;
 use anyccl_os::lock;
+use anyccl_transport::Encryptor;
 use rustix::net;
 use tokio::sync::Notify;
 
 use crate::net::multiplexer::Substream;
-use crate::net::socket::encode;
+use crate::net::socket::{encode, encrypt};
 use crate::net::stream::ControlStream;
 use crate::protocol::HeartbeatNote;
 
 /// A connection that any thread can write to.
 enum Sink {
-    Own(OwnedFd),
+    Own(OwnedFd, Option<Encryptor>),
     Shared(Substream),
 }
 
@@ -24,7 +25,11 @@ impl Sink {
     fn write(&mut self, note: &HeartbeatNote) {
         let is_last = matches!(note, HeartbeatNote::Goodbye { .. });
         match self {
-            Self::Own(socket) => drop(encode(note).map(|it| net::send(socket, &it, SEND_FLAGS))),
+            Self::Own(socket, encryptor) => {
+                let Ok(encoded) = encode(note) else { return };
+                let bytes = encryptor.as_mut().map(|it| encrypt(&encoded, it)).unwrap_or(encoded);
+                let _ = net::send(socket, &bytes, SEND_FLAGS);
+            }
             Self::Shared(substream) => {
                 let _ = substream.send(note, None, is_last);
                 // This process may be killed before its watcher reads again.
@@ -64,7 +69,10 @@ impl Watchers {
     pub fn admit(&self, rank: u32, stream: ControlStream) -> bool {
         let Some(sockets) = &mut *lock(&self.sockets) else { return false };
         let mut sink = match stream {
-            ControlStream::Own(socket) => Sink::Own(socket.into_fd()),
+            ControlStream::Own(socket) => {
+                let (socket, cipher) = socket.into_parts();
+                Sink::Own(socket, cipher.map(|(encryptor, _)| encryptor))
+            }
             ControlStream::Shared(substream) => Sink::Shared(substream),
         };
         sink.write(&HeartbeatNote::Hello);

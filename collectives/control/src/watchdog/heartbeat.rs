@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::Duration;
 
 use anyccl_os::lock_global;
+use anyccl_transport::LinkError;
 use tokio::time::{sleep, timeout};
 
 use super::exit_status::Process;
@@ -22,6 +23,7 @@ use crate::diagnosis::{Departure, ExitKind};
 use crate::membership::departures::announce_departure;
 use crate::membership::shrink_task::hear_left_out;
 use crate::net::handshake::HandshakeError;
+use crate::net::socket::is_tampered;
 use crate::net::stream::ControlStream;
 use crate::protocol::{HeartbeatNote, MESSAGE_LIMIT, Request};
 use crate::state::CommState;
@@ -121,6 +123,9 @@ pub async fn run_heartbeat(comm: Arc<CommState>) {
                     comm.ranks().filter(|&it| comm.peers.are_near(peer, it)).collect();
                 let failure = Failure::of_silent_host(&host, host_time_limit(&comm));
                 return comm.suspect(failure.into(), host);
+            }
+            Err(HandshakeError::Io(error)) if is_tampered(&error) => {
+                return comm.fail(Failure::of_loss(peer, LinkError::Tampered, "a heartbeat"));
             }
             Err(_) => {}
         }

@@ -209,6 +209,7 @@ static void settings_reach_the_library(void) {
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(singleCopy, 2)), "config.singleCopy is 2");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(releaseOnFailure, 2)), "releaseOnFailure is 2");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(rdma, 2)), "rdma is 2");
+  REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(encrypt, "aes")), "one of auto, 1, 0");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(peerAccess, 2)), "peerAccess is 2");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(vendorLibrary, "on")), "off, auto or a path");
   REFUSED(anycclCommInitFromEnvConfig(&comm, WITH(timeoutSeconds, -1)), "above zero");

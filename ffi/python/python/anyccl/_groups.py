@@ -66,6 +66,7 @@ def init_process_group(
     device: int | SyclQueue | None = None,
     plans: Iterable[Plan | Proved] = (),
     release_on_failure: bool | None = None,
+    encrypt: bool | str | None = None,
 ) -> None:
     """Joins the other ranks at `tcp://host:port`, `file://path` or `env://`, or through a store.
 
@@ -74,6 +75,7 @@ def init_process_group(
     `plans` are algorithms of your own, which run the calls that they fit.
     `release_on_failure` declares that the program checks a call's `Work` or stream after each wait
     through its GPU vendor's API, so that the stream may go on at once behind a failed call.
+    `encrypt` is `"auto"` for TCP between hosts, `True` for every TCP connection, or `False`.
     """
     if _groups:
         raise ValueError("init_process_group has been called already")
@@ -88,6 +90,7 @@ def init_process_group(
         url=None if init_method == "env://" else init_method,
         store=store,
         release_on_failure=release_on_failure,
+        encrypt=str(int(encrypt)) if isinstance(encrypt, int) else encrypt,
     )
     try:
         if (address := _sycl_address(device)) is not None:

@@ -175,4 +175,5 @@ def connect(
     subgroup: bool = False,
     failure: str | None = None,
     release_on_failure: bool | None = None,
+    encrypt: str | None = None,
 ) -> Communicator: ...
