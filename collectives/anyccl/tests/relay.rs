@@ -11,7 +11,7 @@ use anyccl::{Communicator, Config, Encryption, ReduceOp, Transport};
 use anyccl_os::lock;
 
 const PAYLOAD: &[u8; 16] = b"a rank's payload";
-/// The name of a setting, which each rank sends at start-up.
+/// The name of a setting, which each rank sends at start-up and in a shrink.
 const CONTROL: &[u8] = b"ANYCCL_DETERMINISTIC";
 const CAUSE: &str = "changed on the network, and failed authentication";
 
@@ -118,14 +118,17 @@ fn was_seen(text: &[u8]) -> bool {
 #[test]
 fn it_sees_only_what_the_setting_leaves_in_the_clear() {
     let _alone = alone();
-    for (hosts, encryption, sees_payload, sees_control) in [
-        (["a", "b"], None, false, false),
-        (["a", "b"], Some(Encryption::Always), false, false),
-        (["a", "b"], Some(Encryption::Never), true, true),
-        (["a", "a"], None, true, false),
-        (["a", "a"], Some(Encryption::Always), false, false),
+    // Whether it can read the start-up, a shrink and the payloads.
+    for (hosts, encryption, expected) in [
+        (["a", "b"], None, [false; 3]),
+        (["a", "b"], Some(Encryption::Always), [false; 3]),
+        (["a", "b"], Some(Encryption::Never), [true; 3]),
+        (["a", "a"], None, [false, true, true]),
+        (["a", "a"], Some(Encryption::Always), [false; 3]),
     ] {
         let comms = join(hosts, encryption);
+        let sees_start_up = was_seen(CONTROL);
+        lock(&WIRE).streams.iter_mut().for_each(Vec::clear);
         on_both(|rank| {
             let child = comms[rank].shrink(&[]).unwrap();
             for (comm, count) in [(&comms[rank], 1), (&comms[rank], 100), (&child, 20_000)] {
@@ -135,8 +138,8 @@ fn it_sees_only_what_the_setting_leaves_in_the_clear() {
             }
         });
         assert!(lock(&WIRE).streams.iter().map(Vec::len).sum::<usize>() > 2 * 16 * 20_000);
-        let seen = (was_seen(PAYLOAD), was_seen(CONTROL));
-        assert_eq!(seen, (sees_payload, sees_control), "{hosts:?} {encryption:?}");
+        let seen = [sees_start_up, was_seen(CONTROL), was_seen(PAYLOAD)];
+        assert_eq!(seen, expected, "{hosts:?} {encryption:?}");
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use rustix::net::sockopt::set_tcp_quickack;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
 
 use super::fragment::{FRAGMENT_BYTES, HEADER_BYTES, SMALL_BYTES};
@@ -24,18 +25,36 @@ pub struct Incoming {
     pub header: Option<Header>,
     /// Whether the peer has closed it, and no further fragment is in it.
     pub has_ended: bool,
+    /// Whether reading ahead has met its end, or an error.
+    is_broken: bool,
 }
 
 impl Incoming {
     pub fn new(socket: Arc<Connection>, decryptor: Option<Decryptor>) -> Self {
-        // A small message takes one system call to read, and copying it costs less than another.
-        // Encrypted bytes all pass through here.
-        let bytes = match decryptor {
-            None => HEADER_BYTES + SMALL_BYTES,
-            Some(_) => encrypted_len(HEADER_BYTES) + encrypted_len(FRAGMENT_BYTES),
-        };
-        let early = vec![0; bytes].into();
-        Self { socket, decryptor, early, unused: 0..0, header: None, has_ended: false }
+        let early = vec![0; encrypted_len(HEADER_BYTES) + encrypted_len(FRAGMENT_BYTES)].into();
+        let unused = 0..0;
+        Self { socket, decryptor, early, unused, header: None, has_ended: false, is_broken: false }
+    }
+
+    /// Whether it can [read ahead](Self::read_ahead).
+    pub fn has_space(&self) -> bool {
+        self.unused.end < self.early.len() && !self.has_ended && !self.is_broken
+    }
+
+    /// Takes in what has arrived before its turn. An error is found again in its turn.
+    pub fn read_ahead(&mut self, watch: &mut Watch) {
+        if self.has_space() {
+            match self.fill(self.early.len(), watch) {
+                Ok(0) => {}
+                Ok(_) => self.acknowledge(),
+                Err(_) => self.is_broken = true,
+            }
+        }
+    }
+
+    /// The sender's scheduler would take a delayed acknowledgement for a slow network.
+    pub fn acknowledge(&self) {
+        let _ = set_tcp_quickack(&self.socket, true);
     }
 
     /// Whether the next thing to come from its socket is a header.
@@ -113,19 +132,32 @@ impl Incoming {
 
     /// Where the next `len` bytes lie among the early ones, once all have arrived.
     fn take(&mut self, len: usize, watch: &mut Watch) -> Result<Option<Range<usize>>, LinkError> {
+        // A small message takes one system call to read, and copying it costs less than another.
+        // Encrypted bytes all pass through here.
+        let most =
+            if self.decryptor.is_some() { self.early.len() } else { HEADER_BYTES + SMALL_BYTES };
         while self.unused.len() < len {
             if self.unused.start > 0 {
                 self.early.copy_within(self.unused.clone(), 0);
                 self.unused = 0..self.unused.len();
             }
-            let space = &mut self.early[self.unused.end..];
-            let read = net::recv(&self.socket, space, RecvFlags::DONTWAIT).map(|(_, len)| len);
-            match watch.note_bytes(bytes_moved(read)?) {
-                0 => return Ok(None),
-                got => self.unused.end += got,
+            if self.fill(most, watch)? == 0 {
+                return Ok(None);
             }
         }
         self.unused.start += len;
         Ok(Some(self.unused.start - len..self.unused.start))
+    }
+
+    /// Reads early bytes as far as `end`, and says how many there were.
+    fn fill(&mut self, end: usize, watch: &mut Watch) -> Result<usize, LinkError> {
+        if self.unused.is_empty() {
+            self.unused = 0..0;
+        }
+        let space = &mut self.early[self.unused.end..end];
+        let read = net::recv(&self.socket, space, RecvFlags::DONTWAIT).map(|(_, len)| len);
+        let got = watch.note_bytes(bytes_moved(read)?);
+        self.unused.end += got;
+        Ok(got)
     }
 }

@@ -5,7 +5,6 @@ use std::slice;
 use std::sync::Arc;
 
 use rustix::event::PollFlags;
-use rustix::net::sockopt::set_tcp_quickack;
 
 use super::fragment::{SMALL_BYTES, part_of};
 use super::incoming::Incoming;
@@ -37,7 +36,9 @@ impl Wakeup for Reader {
     fn arm(&self, watch: &mut Watch) -> Option<LinkError> {
         let is_scanning = self.may_switch && self.missing.is_empty();
         for (index, stripe) in self.stripes.iter().enumerate() {
-            if if is_scanning { stripe.awaits_header() } else { index == self.current } {
+            let is_awaited =
+                if is_scanning { stripe.awaits_header() } else { index == self.current };
+            if is_awaited || (self.may_switch && stripe.has_space()) {
                 watch.add(&stripe.socket, PollFlags::IN);
             }
         }
@@ -55,9 +56,9 @@ impl Inbound for Reader {
         let Some(slot) = self.producer.reserve(&self.ring) else { return Ok(()) };
         loop {
             if self.missing.is_empty() && !self.start_fragment(watch)? {
-                return Ok(());
+                break;
             }
-            let Some(header) = self.message else { return Ok(()) };
+            let Some(header) = self.message else { break };
             let len = header.len as usize;
             let may_go_elsewhere = self.missing.start == 0 || !self.is_in_slot;
             destination =
@@ -68,11 +69,10 @@ impl Inbound for Reader {
             let payload = unsafe { slice::from_raw_parts_mut(place, trailing_bytes(len)) };
             self.stripes[self.current].read_part(payload, &mut self.missing, watch)?;
             if !self.missing.is_empty() {
-                return Ok(());
+                break;
             }
             if self.may_switch && self.stripes.len() > 1 {
-                // The sender's scheduler would take a delayed acknowledgement for a slow network.
-                let _ = set_tcp_quickack(&self.stripes[self.current].socket, true);
+                self.stripes[self.current].acknowledge();
             }
             if self.missing.end == payload.len() {
                 // SAFETY: the slot is reserved.
@@ -88,6 +88,13 @@ impl Inbound for Reader {
                 return Ok(());
             }
         }
+        // While it waits for one stripe, the others go on.
+        for (index, stripe) in self.stripes.iter_mut().enumerate().filter(|_| self.may_switch) {
+            if !self.missing.is_empty() && index != self.current || stripe.header.is_some() {
+                stripe.read_ahead(watch);
+            }
+        }
+        Ok(())
     }
 }
 

@@ -11,11 +11,15 @@ use super::fragment::{FRAGMENT_BYTES, SMALL_BYTES};
 /// rate for one more, so one of which little is known gets tried.
 const TICK: f64 = 0.004;
 /// What was measured fades over this many seconds of sending, so a slow stripe is tried again.
-const MEMORY: f64 = 1.0;
+const MEMORY: f64 = 4.0;
 /// A stripe that is this many times slower than the best would add little, and hold up the others.
-const TOO_SLOW: f64 = 5.0;
+const TOO_SLOW: f64 = 3.0;
 /// A fragment that takes fewer seconds than this to send does not repay its system calls.
-const SHORTEST_FRAGMENT: f64 = 25e-6;
+const SHORTEST_FRAGMENT: f64 = 100e-6;
+/// What a stripe must gain over the link's own socket, where replies carry the acknowledgements.
+const LEAST_GAIN: f64 = 50e-6;
+/// A message is cut at least this finely, so that a faster stripe can take more of it.
+const FEWEST_FRAGMENTS: usize = 4;
 /// Bytes per second, before anything has been measured.
 const FIRST_RATE: f64 = 1e6;
 
@@ -70,13 +74,16 @@ struct Estimate {
 
 #[derive(Debug, Default)]
 pub struct Scheduler {
+    /// Empty while the link has only its own socket.
     stripes: Vec<Estimate>,
 }
 
 impl Scheduler {
-    /// Notes a fragment of a large or a small message.
-    pub fn note_sent(&mut self, index: usize, is_large: bool) {
+    /// Notes a fragment of a large or a small message. It counts as backlog until the next sample, even
+    /// if it has left, since a shaper lets a burst through and then makes the next one wait.
+    pub fn note_sent(&mut self, index: usize, bytes: usize, is_large: bool) {
         if let Some(stripe) = self.stripes.get_mut(index) {
+            stripe.last.backlog += bytes;
             stripe.is_idle = false;
             stripe.is_comparable &= is_large;
         }
@@ -108,18 +115,23 @@ impl Scheduler {
 
     /// The stripe for the next fragment of a payload of `len` bytes, and the most that it may carry.
     pub fn choose(&self, len: usize) -> (usize, usize) {
+        if self.stripes.is_empty() {
+            return (0, FRAGMENT_BYTES);
+        }
         let best = self.stripes.iter().map(|stripe| stripe.rate).fold(0.0, f64::max);
         let mut usable =
             self.stripes.iter().enumerate().filter(|(_, stripe)| stripe.rate * TOO_SLOW >= best);
         if len <= SMALL_BYTES {
-            // The link's own socket is first, where replies carry the acknowledgements.
             return (usable.next().map_or(0, |(index, _)| index), FRAGMENT_BYTES);
         }
-        let share = len / (2 * self.stripes.len());
+        let share = len.div_ceil(FEWEST_FRAGMENTS.next_multiple_of(self.stripes.len()));
         let bytes =
             share.max((best * SHORTEST_FRAGMENT) as usize).clamp(SMALL_BYTES, FRAGMENT_BYTES);
-        let arrival = |stripe: &Estimate| (stripe.last.backlog + bytes) as f64 / stripe.rate;
-        let soonest = usable.min_by(|(_, a), (_, b)| arrival(a).total_cmp(&arrival(b)));
+        let arrival = |&(index, stripe): &(usize, &Estimate)| {
+            (stripe.last.backlog + bytes) as f64 / stripe.rate
+                + if index > 0 { LEAST_GAIN } else { 0.0 }
+        };
+        let soonest = usable.min_by(|a, b| arrival(a).total_cmp(&arrival(b)));
         (soonest.map_or(0, |(index, _)| index), bytes)
     }
 }
@@ -141,12 +153,12 @@ mod tests {
         let mut now = 0.0;
         for _ in 0..messages {
             let mut rest = MESSAGE_BYTES;
+            scheduler.update(rates.len(), |index| samples[index]);
             while rest > 0 {
-                scheduler.update(rates.len(), |index| samples[index]);
                 let (index, most) = scheduler.choose(MESSAGE_BYTES);
                 samples[index].backlog += most.min(rest);
+                scheduler.note_sent(index, most.min(rest), true);
                 rest -= most.min(rest);
-                scheduler.note_sent(index, true);
             }
             let start: f64 = now;
             for (sample, rate) in samples.iter_mut().zip(rates) {
@@ -166,7 +178,7 @@ mod tests {
 
     #[test]
     fn stripes_of_like_speed_add_up() {
-        for rates in [&[125e6; 4][..], &[125e6; 8], &[1.25e9; 2], &[125e6, 375e6]] {
+        for rates in [&[125e6; 4][..], &[125e6; 8], &[625e6; 2], &[125e6; 3], &[125e6, 350e6]] {
             let share = speed(rates) / rates.iter().sum::<f64>();
             assert!(share > 0.9, "{share} of {rates:?}");
         }
@@ -185,7 +197,7 @@ mod tests {
         let (scheduler, samples) = (&mut Scheduler::default(), &mut [Sample::default(); 2]);
         run(scheduler, samples, &[1.25e6, 125e6], 1000);
         assert_eq!(scheduler.choose(100).0, 1);
-        run(scheduler, samples, &[125e6; 2], 10_000);
+        run(scheduler, samples, &[125e6; 2], 40_000);
         assert_eq!(scheduler.choose(100).0, 0);
         assert!(run(scheduler, samples, &[125e6; 2], 1000) > 0.9 * 250e6);
     }

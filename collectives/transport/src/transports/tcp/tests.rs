@@ -99,10 +99,15 @@ fn what_is_in_a_stripe_outlives_its_sender_and_then_the_link_ends() {
         let [mut a, mut b] = pair(true);
         set_socket_send_buffer_size(&*a.connection, 0).unwrap();
         let stripe = add_stripe(&a, &b, true, 1 << 20);
-        let bytes = vec![7; 100_000];
+        // The first fills the link's own socket, so the second takes the stripe.
+        let (first, bytes) = (vec![6; 100_000], vec![7; 60_000]);
+        assert!(try_send(&mut a.sender, Fingerprint::default(), &first));
         assert!(try_send(&mut a.sender, Fingerprint::default(), &bytes));
         assert!(ioctl_fionread(&stripe).unwrap() > 50_000);
-        // The link's own socket has the first fragment, which is all that this much reading takes.
+        while b.receiver.probe(&mut Watch::default()).unwrap().is_none() {
+            a.sender.flush(&mut Watch::default()).unwrap();
+        }
+        assert!(try_receive(&mut b.receiver).unwrap().unwrap().1 == first);
         while !a.sender.flush(&mut Watch::default()).unwrap() {
             assert_eq!(try_receive(&mut b.receiver), Ok(None));
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 
-use super::fragment::{FRAGMENT_BYTES, SMALL_BYTES, header_of_part};
+use super::fragment::{SMALL_BYTES, header_of_part};
 use super::outgoing::Outgoing;
 use super::scheduler::{Sample, Scheduler};
 use crate::ring::trailing_bytes;
@@ -117,8 +117,12 @@ impl Writer {
         let len = trailing_bytes(header.len as usize);
         // SAFETY: the caller's promise.
         let payload = unsafe { slice::from_raw_parts(payload, len) };
+        if self.may_switch || len > SMALL_BYTES {
+            self.sample_stripes();
+        }
         loop {
-            let (index, most) = self.choose_stripe(len);
+            let (best, most) = self.scheduler.choose(len);
+            let index = if self.may_switch { best } else { self.current };
             if self.stripes[index].unsent_bytes() > 0 {
                 return Ok(false);
             }
@@ -128,7 +132,7 @@ impl Writer {
             let header = if len > 0 { header_of_part(header, &part) } else { header };
             self.stripes[index].send(&header, &payload[part.clone()], watch)?;
             (self.current, self.may_switch, self.taken) = (index, len > SMALL_BYTES, part.end);
-            self.scheduler.note_sent(index, self.may_switch);
+            self.scheduler.note_sent(index, part.len(), self.may_switch);
             if part.end == len {
                 break;
             }
@@ -146,23 +150,16 @@ impl Writer {
         Ok(true)
     }
 
-    /// The stripe for the next fragment of a payload of `len` bytes, and the most that it may carry.
-    fn choose_stripe(&mut self, len: usize) -> (usize, usize) {
-        let known = self.stripes.len() - 1;
-        if self.may_switch
-            && let Some(socket) = self.stripes[0].socket.stripe(Direction::Outgoing, known)
-        {
+    /// Takes up new stripes, and gives the scheduler their counters.
+    fn sample_stripes(&mut self) {
+        let stripes = &mut self.stripes;
+        while let Some(socket) = stripes[0].socket.stripe(Direction::Outgoing, stripes.len() - 1) {
             let encryptor = socket.take_cipher().map(|(encryptor, _)| encryptor);
-            self.stripes.push(Outgoing::new(socket, encryptor));
+            stripes.push(Outgoing::new(socket, encryptor));
         }
-        let stripes = &self.stripes;
-        if stripes.len() == 1 || (!self.may_switch && len <= SMALL_BYTES) {
-            return (self.current, FRAGMENT_BYTES);
+        if stripes.len() > 1 {
+            let sample = |it: usize| Sample::of(&stripes[it].socket, stripes[it].unsent_bytes());
+            self.scheduler.update(stripes.len(), sample);
         }
-        self.scheduler.update(stripes.len(), |index| {
-            Sample::of(&stripes[index].socket, stripes[index].unsent_bytes())
-        });
-        let (index, most) = self.scheduler.choose(len);
-        (if self.may_switch { index } else { self.current }, most)
     }
 }
