@@ -29,7 +29,7 @@ const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const TAG_BYTES: usize = 16;
 /// The most plaintext in one Noise message. It stays in the nearest cache between its copy and its
 /// encryption.
-pub(crate) const RECORD_BYTES: usize = 16 << 10;
+pub const RECORD_BYTES: usize = 16 << 10;
 /// A key serves at most 64 GiB, which is well within what TLS 1.3 allows AES-GCM.
 const RECORDS_PER_KEY: u64 = if cfg!(test) { 100 } else { 1 << 22 };
 

@@ -21,7 +21,8 @@ mod watch;
 pub use arena::{Arena, ArenaPlace, ArenaRings};
 pub use connection::{Connection, Direction};
 pub use encryption::{
-    Cipher, Decryptor, Encryption, Encryptor, KeyExchange, Tampered, cipher_pair, encrypted_len,
+    Cipher, Decryptor, Encryption, Encryptor, KeyExchange, RECORD_BYTES, Tampered, cipher_pair,
+    encrypted_len,
 };
 pub use error::LinkError;
 pub use link::{Link, Message, Receiver, Sender, local_link};

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyccl_os::{descriptor, lock, withhold};
-use anyccl_transport::{Cipher, Encryptor, LinkSocket, Tampered, encrypted_len};
+use anyccl_transport::{Cipher, Encryptor, LinkSocket, RECORD_BYTES, Tampered, encrypted_len};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net;
 use rustix::net::RecvFlags;
@@ -206,11 +206,7 @@ impl Socket {
     /// The bytes to write for a message, which must be the next to be written.
     pub fn seal(&self, message: &impl Serialize) -> io::Result<Vec<u8>> {
         let encoded = encode(message)?;
-        Ok(self.encrypt(&encoded).unwrap_or(encoded))
-    }
-
-    fn encrypt(&self, encoded: &[u8]) -> Option<Vec<u8>> {
-        Some(encrypt(encoded, &mut lock(self.cipher.as_ref()?).0))
+        Ok(self.cipher.as_ref().map(|it| encrypt(&encoded, &mut lock(it).0)).unwrap_or(encoded))
     }
 
     pub async fn send(
@@ -227,13 +223,21 @@ impl Socket {
         encoded: &[u8],
         passed: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
-        let Some(bytes) = self.encrypt(encoded) else { return self.write(encoded, passed).await };
+        let Some(cipher) = &self.cipher else { return self.write(encoded, passed).await };
+        // A record at a time, since a root sends one long message to thousands of ranks at once.
+        let (first, rest) = encoded.split_at(encoded.len().min(LENGTH_BYTES + RECORD_BYTES));
+        let mut bytes = encrypt(first, &mut lock(cipher).0);
         // If this were dropped before it had written, no later message could be decrypted.
         let sent = match self.try_write(&bytes, None) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
             sent => sent?,
         };
-        self.write(&bytes[sent..], None).await
+        self.write(&bytes[sent..], None).await?;
+        for record in rest.chunks(RECORD_BYTES) {
+            let len = lock(cipher).0.encrypt(record, &mut bytes);
+            self.write(&bytes[..len], None).await?;
+        }
+        Ok(())
     }
 
     /// Sends a short message without giving way to other tasks, on a socket that has space for it.
