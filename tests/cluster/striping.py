@@ -7,7 +7,7 @@ from cluster import Cluster, report_of
 
 SIZE = 64 << 20
 # Each link's Mbit/s, or 0 if it is not shaped.
-NETWORKS = [[1000] * 4, [1000, 50], [50, 1000], [0], [0] * 4]
+NETWORKS = [[1000] * 4, [1000], [1000, 50], [50, 1000], [0], [0] * 4]
 
 
 def seconds(cluster: Cluster, encrypt: str) -> float:
