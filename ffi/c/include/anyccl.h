@@ -57,7 +57,8 @@
     ANYCCL_CONFIG_UNDEF_INT, /* rdma */                                    \
     ANYCCL_CONFIG_UNDEF_INT, /* peerAccess */                              \
     ANYCCL_CONFIG_UNDEF_PTR, /* vendorLibrary */                           \
-    ANYCCL_CONFIG_UNDEF_PTR  /* compress */                                \
+    ANYCCL_CONFIG_UNDEF_PTR, /* compress */                                \
+    ANYCCL_CONFIG_UNDEF_PTR  /* encrypt */                                 \
   }
 
 /** Marks a config that came from ANYCCL_CONFIG_INITIALIZER. */
@@ -237,6 +238,8 @@ typedef struct {
   const char *vendorLibrary;
   /** ANYCCL_COMPRESS: "off", "fp8" or "int8". */
   const char *compress;
+  /** ANYCCL_ENCRYPT: "auto" for TCP between hosts, "1" for every TCP connection, or "0". */
+  const char *encrypt;
 } anycclConfig_t;
 
 /**

@@ -7,7 +7,7 @@ use std::ptr;
 use std::time::Duration;
 
 use anyccl::hal::plugin;
-use anyccl::{Compression, Config, Keyword, Runner, Transport};
+use anyccl::{Compression, Config, Encryption, Keyword, Runner, Transport};
 
 use crate::failure::{Failure, Result};
 use crate::pointers::{self, non_negative, required};
@@ -75,6 +75,8 @@ pub struct anycclConfig_t {
     pub vendorLibrary: *const c_char,
     /// ANYCCL_COMPRESS: "off", "fp8" or "int8".
     pub compress: *const c_char,
+    /// ANYCCL_ENCRYPT: "auto" for TCP between hosts, "1" for every TCP connection, or "0".
+    pub encrypt: *const c_char,
     // A later field must not lie in padding, where the size could not show that it is set.
 }
 
@@ -105,6 +107,7 @@ impl anycclConfig_t {
         peerAccess: UNSET_INT,
         vendorLibrary: ptr::null(),
         compress: ptr::null(),
+        encrypt: ptr::null(),
     };
 
     /// Copies the fields that both the caller's release and this one know.
@@ -189,6 +192,9 @@ pub unsafe fn read(config: *const anycclConfig_t) -> Result<Config> {
     }
     if let Some(name) = word(fields.transport, "config.transport")? {
         config = config.transport(Transport::parse(name).map_err(Failure::invalid)?);
+    }
+    if let Some(name) = word(fields.encrypt, "config.encrypt")? {
+        config = config.encrypt(Encryption::parse(name).map_err(Failure::invalid)?);
     }
     if let Some(names) = word(fields.interfaces, "config.interfaces")? {
         config = config.interfaces(names);

@@ -20,6 +20,7 @@ const KNOWN: &[&str] = &[
     "ANYCCL_COMPRESS",
     "ANYCCL_DETERMINISTIC",
     "ANYCCL_DEVICE",
+    "ANYCCL_ENCRYPT",
     "ANYCCL_HOST_ID",
     "ANYCCL_IFNAME",
     "ANYCCL_LOG",

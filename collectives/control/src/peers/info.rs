@@ -31,6 +31,8 @@ pub struct Profile {
     pub extra_transports: Vec<Arc<dyn Transport>>,
     /// Whether it may use libfabric without being told to.
     pub rdma: bool,
+    /// Which of its connections are encrypted. All ranks must agree.
+    pub encryption: anyccl_transport::Encryption,
     /// The interfaces to listen on, separated by commas, or `None` for all.
     pub interfaces: Option<String>,
     /// Its NUMA node, and the machine's NICs with its own first.
@@ -82,6 +84,7 @@ impl Profile {
             transport,
             extra_transports: Vec::new(),
             rdma: true,
+            encryption: anyccl_transport::Encryption::Auto,
             interfaces: None,
             placement: Placement::default(),
             host_id: String::new(),

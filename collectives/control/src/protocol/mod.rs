@@ -18,7 +18,7 @@ use crate::link_key::LinkKey;
 use crate::prober::ProbeFault;
 
 /// Changes whenever anything on the wire or in a ring does.
-pub const PROTOCOL: u16 = 18;
+pub const PROTOCOL: u16 = 19;
 
 /// The longest request or answer, in bytes.
 pub const MESSAGE_LIMIT: usize = 64 * 1024;
@@ -51,6 +51,9 @@ pub enum Request {
     PeerProbe(u32, ProbeStep),
     /// Offers registered memory, in [`RegistrationStep`]s.
     Registration,
+    /// Offers the connection as a stripe of a link, named as the acceptor sees it. The bytes only
+    /// fill packets. The answer is whether it was taken.
+    Stripe(LinkKey, Vec<u8>),
 }
 
 #[derive(Serialize, Deserialize)]

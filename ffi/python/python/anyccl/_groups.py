@@ -67,6 +67,7 @@ def init_process_group(
     plans: Iterable[Plan | Proved] = (),
     release_on_failure: bool | None = None,
     compress: str | None = None,
+    encrypt: bool | str | None = None,
 ) -> None:
     """Joins the other ranks at `tcp://host:port`, `file://path` or `env://`, or through a store.
 
@@ -76,6 +77,7 @@ def init_process_group(
     `release_on_failure` declares that the program checks a call's `Work` or stream after each wait
     through its GPU vendor's API, so that the stream may go on at once behind a failed call.
     `compress` is `off`, `fp8` or `int8`, for large sums of floats between hosts and vendors.
+    `encrypt` is `"auto"` for TCP between hosts, `True` for every TCP connection, or `False`.
     """
     if _groups:
         raise ValueError("init_process_group has been called already")
@@ -91,6 +93,7 @@ def init_process_group(
         store=store,
         release_on_failure=release_on_failure,
         compress=compress,
+        encrypt=str(int(encrypt)) if isinstance(encrypt, int) else encrypt,
     )
     try:
         if (address := _sycl_address(device)) is not None:

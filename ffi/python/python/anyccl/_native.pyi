@@ -176,4 +176,5 @@ def connect(
     failure: str | None = None,
     release_on_failure: bool | None = None,
     compress: str | None = None,
+    encrypt: str | None = None,
 ) -> Communicator: ...
