@@ -80,12 +80,21 @@ static bool avoids_shared_memory(const anycclConfig_t *config) {
   return is_asked && (config->peerAccess == 0 || !all_devices_are_peers());
 }
 
+/* NCCL_SOCKET_IFNAME in anyccl's words, or empty. It has no say in the choice of RDMA cards. */
+static char socket_interfaces[4096];
+
+static void read_once(void) {
+  follow_nccl_debug();
+  const char *names = variable("NCCL_SOCKET_IFNAME");
+  if (names) snprintf(socket_interfaces, sizeof socket_interfaces, "tcp:%s", names);
+}
+
 anycclConfig_t on_backend(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, follow_nccl_debug);
+  pthread_once(&once, read_once);
   anycclConfig_t config = ANYCCL_CONFIG_INITIALIZER;
   config.backend = vendor.backend;
-  config.interfaces = unless_set("ANYCCL_IFNAME", "NCCL_SOCKET_IFNAME");
+  if (*socket_interfaces && !variable("ANYCCL_IFNAME")) config.interfaces = socket_interfaces;
   if (is_on(unless_set("ANYCCL_RDMA", "NCCL_IB_DISABLE"))) config.rdma = 0;
   if (is_on(unless_set("ANYCCL_PEER_ACCESS", "NCCL_P2P_DISABLE"))) config.peerAccess = 0;
   return config;

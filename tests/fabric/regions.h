@@ -95,16 +95,19 @@ static void *in_driver(enum fi_hmem_iface iface, const char *name) {
 static int mr_regattr(struct fid *domain, const struct fi_mr_attr *attr, uint64_t flags, struct fid_mr **mr) {
   struct state *state = STATE(((struct fid_domain *)domain)->mr, mr);
   REQUIRE(state->has_hmem && attr->iov_count == 1 && attr->offset == 0 && flags == FI_HMEM_DEVICE_ONLY);
+  REQUIRE(state->is_thread_safe && !provider()->copies_through_driver);
+  // A driver can wait for a stream, which waits for this endpoint's messages.
+  for (unsigned reads = state->reads, waited_ms = 0; state->reads == reads && !state->is_closed; usleep(1000))
+    REQUIRE(++waited_ms < 20000);
   if (attr->iface == FI_HMEM_CUDA) {
     int (*current)(void **) = in_driver(FI_HMEM_CUDA, "cuCtxGetCurrent");
     void *context = NULL;
-    REQUIRE(current(&context) == 0 && context && state->avoids_cuda && !provider()->copies_through_cuda);
+    REQUIRE(current(&context) == 0 && context && state->avoids_cuda);
   } else {
     REQUIRE(state->requires_p2p || !provider()->has_p2p_option);
   }
   // The window through which cards reach a GPU can be small.
-  if (has_fault("small-bar") && state->device_regions >= 2) return -FI_EFAULT;
-  state->device_regions++;
+  if (has_fault("small-bar") && state->device_regions++ >= 2) return -FI_EFAULT;
   char *(*find)(size_t, const void *, size_t) = in_driver(attr->iface, "emulated_dma_address");
   const struct iovec bytes = *attr->mr_iov;
   struct region *region = new_region(domain, bytes.iov_base, bytes.iov_len, attr->access);

@@ -12,12 +12,12 @@ struct provider {
   uint32_t oldest_api;
   uint64_t mode;
   int mr_mode;
-  bool has_ip, has_unfit_wait_object, has_shared_memory, has_p2p_option, copies_through_cuda, has_autoselect;
+  bool has_ip, has_unfit_wait_object, has_shared_memory, has_p2p_option, copies_through_driver, has_autoselect;
 };
 
 static const struct provider PROVIDERS[] = {
     {"verbs", "verbs;ofi_rxm", "mlx5_%d", .mode = FI_CONTEXT2, .mr_mode = FI_MR_LOCAL | BASIC, .has_ip = true,
-     .copies_through_cuda = true},
+     .copies_through_driver = true},
     {"efa", "efa", "rdmap%d-rdm", FI_VERSION(1, 18), .mr_mode = FI_MR_LOCAL | BASIC, .has_shared_memory = true,
      .has_p2p_option = true},
     {"cxi", "cxi", "cxi%d", .mr_mode = FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY, .has_unfit_wait_object = true},

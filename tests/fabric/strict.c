@@ -58,9 +58,12 @@ struct state {
   struct fid_av *av;
   atomic_int *ledger;
   atomic_flag is_entered;
-  bool is_full, is_enabled, is_closed, has_hmem, avoids_cuda, avoids_shared_memory, requires_p2p;
+  atomic_uint reads;
+  atomic_bool is_closed;
+  bool is_full, is_enabled, is_thread_safe, has_hmem, avoids_cuda, avoids_shared_memory, requires_p2p;
   struct arrival *expected;
-  unsigned seed, bound_regions, device_regions, held_sends, held_completions;
+  atomic_uint device_regions;
+  unsigned seed, bound_regions, held_sends, held_completions;
   struct send sends[HELD];
   struct fi_cq_msg_entry completions[HELD];
 };
@@ -160,6 +163,7 @@ static ssize_t cq_read(struct fid_cq *cq, void *into, size_t count) {
   enter(state);
   REQUIRE(count > 0);
   state->is_full = false;
+  state->reads++;
   if (state->held_sends > 0 && !has_fault("silence")) {
     struct send *it = &state->sends[draw(state, state->held_sends)];
     if (it->region && it->region->arrivals && is_own(state, it->peer)) flush(it->region);
@@ -204,7 +208,7 @@ static int ep_setopt(struct fid *fid, int level, int name, const void *value, si
   REQUIRE(level == FI_OPT_ENDPOINT && !state->is_enabled);
   REQUIRE(len == (name == FI_OPT_FI_HMEM_P2P ? sizeof(int) : sizeof(bool)));
   if (name == OPT_CUDA_API_PERMITTED) {
-    if (has_fault("needs-cuda")) return -FI_EOPNOTSUPP;
+    if (has_fault("needs-cuda") || provider()->copies_through_driver) return -FI_EOPNOTSUPP;
     state->avoids_cuda = !*(const bool *)value;
   } else if (name == OPT_SHARED_MEMORY_PERMITTED && provider()->has_shared_memory) {
     state->avoids_shared_memory = !*(const bool *)value;
@@ -254,6 +258,7 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
   TAKE_OVER(state->mr, (*domain)->mr)->reg = mr_reg;
   state->mr.ours.regattr = mr_regattr;
   state->has_hmem = info->caps & FI_HMEM;
+  state->is_thread_safe = info->domain_attr->threading == FI_THREAD_SAFE;
   return 0;
 }
 

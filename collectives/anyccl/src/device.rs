@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use anyccl_control::{PeerAccess, allows_nic};
+use anyccl_control::{PeerAccess, has_use_for_nic};
 use anyccl_exec::stream::Observer;
 use anyccl_exec::{Allocation, DeviceProber, Resources};
 use anyccl_hal::{self as hal, Backend, DeviceInfo, MemoryKind};
@@ -28,7 +28,7 @@ fn select(settings: &Settings) -> Result<hal::Selected> {
 }
 
 fn place(device: Option<&str>, local_rank: usize, interfaces: Option<&str>) -> Placement {
-    let (affinity, is_wanted) = (&numa::affinity(), &|nic: &_| allows_nic(interfaces, nic));
+    let (affinity, is_wanted) = (&numa::affinity(), &|nic: &_| has_use_for_nic(interfaces, nic));
     HostTopology::get().place(&RankSite { device, affinity, local_rank, is_wanted })
 }
 

@@ -54,6 +54,6 @@ pub use endpoint::{Endpoint, PendingEndpoint};
 pub use export::{Export, Exporter, Import, WindowPart, WindowService};
 pub use failure::{Failure, FailureKind};
 pub use link_key::LinkKey;
-pub use net::interfaces::{LOOPBACK, allows_nic};
+pub use net::interfaces::{LOOPBACK, has_use_for_nic};
 pub use peers::{ALL_PAIRS_CHANNEL, PeerAccess, PeerInfo, Profile, probe_transport};
 pub use prober::{Pattern, ProbeFault, Prober};

@@ -56,6 +56,19 @@ impl Offer<'_> {
             && !(self.has_layer("psm3") && is_interface())
     }
 
+    /// RxM copies short messages through the GPU's driver, which can wait for the very stream that
+    /// waits for the message.
+    pub fn may_reach_devices(&self) -> bool {
+        self.is_rdma() && !self.has_layer("ofi_rxm")
+    }
+
+    /// Registering it can block, so other threads must be able to go on meanwhile.
+    pub fn has_device_memory(&self) -> bool {
+        // SAFETY: see the type.
+        let threading = unsafe { (*self.0.domain_attr).threading };
+        self.may_reach_devices() && self.0.caps & FI_HMEM != 0 && threading == FI_THREAD_SAFE
+    }
+
     /// psm3's offer to pick among its cards could pick one that is ruled out.
     pub fn is_usable(&self) -> bool {
         // SAFETY: see the type, and a card's parts are null where they are unknown.

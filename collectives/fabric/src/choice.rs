@@ -56,7 +56,9 @@ impl Offers {
         let best = offers.best(wish)?;
         let wanted = [
             Some(Extras { caps: FI_DIRECTED_RECV, receives: 0 }),
-            wish.device.filter(|_| best.is_rdma()).map(|_| Extras { caps: FI_HMEM, receives: 0 }),
+            wish.device
+                .filter(|_| best.may_reach_devices())
+                .map(|_| Extras { caps: FI_HMEM, receives: 0 }),
             (best.most_receives() < ENOUGH_RECEIVES)
                 .then_some(Extras { caps: 0, receives: ENOUGH_RECEIVES }),
         ];
@@ -101,6 +103,7 @@ impl Offers {
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
             if extras.caps & FI_HMEM != 0 {
                 domain.mr_mode |= FI_MR_HMEM;
+                domain.threading = FI_THREAD_SAFE;
             }
             (library.getinfo)(library.api_version(), null(), null(), 0, hints, &mut list)
         };

@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::RawFd;
 use std::ptr::{NonNull, null_mut};
 
-use anyccl_hal::{MemoryApi, RdmaDevice};
+use anyccl_hal::RdmaDevice;
 use anyccl_os::{keeping_signal_handlers, with_signals_blocked};
 
 use crate::card::Offer;
@@ -15,6 +15,7 @@ use crate::exit::Visit;
 use crate::library::Library;
 use crate::object::Object;
 use crate::options::configure;
+use crate::registration::{ACCESS, DeviceRegistrar, Registration};
 use crate::sys::*;
 use crate::{Error, Result, Wish};
 
@@ -88,6 +89,8 @@ pub struct Endpoint {
     is_closed: bool,
     wait: Option<RawFd>,
     registration: c_int,
+    /// How many have been given to regions.
+    keys: u64,
     most_receives: usize,
     matches_sources: bool,
     device: Option<RdmaDevice>,
@@ -165,6 +168,7 @@ impl Endpoint {
                 most_receives: Offer(&*info).most_receives(),
                 matches_sources: (*info).caps & FI_DIRECTED_RECV != 0,
                 regions: Vec::new(),
+                keys: 0,
                 device,
                 is_closed: false,
                 _offers: offers,
@@ -233,64 +237,62 @@ impl Endpoint {
         self.registration & (FI_MR_LOCAL | FI_MR_ALLOCATED) == FI_MR_LOCAL | FI_MR_ALLOCATED
     }
 
-    /// The device whose memory it can [register](Self::register).
+    /// The device whose memory it can [register](Self::device_registrar).
     pub fn device(&self) -> Option<RdmaDevice> {
         self.device
     }
 
-    /// Lets messages use `memory`, which is the host's or else that device's.
+    /// Lets messages use host memory.
     ///
     /// # Safety
     ///
     /// It stays mapped until the endpoint is [closed](Self::close), or the region is
     /// [released](Self::release).
-    pub unsafe fn register(
-        &mut self,
-        memory: NonNull<[u8]>,
-        device: Option<RdmaDevice>,
-    ) -> Result<Region> {
+    pub unsafe fn register(&mut self, memory: NonNull<[u8]>) -> Result<Region> {
         let _visit = self.visit()?;
-        if self.registration & FI_MR_LOCAL == 0 && device.is_none() {
+        if self.registration & FI_MR_LOCAL == 0 {
             return Ok(Region::NONE);
         }
-        let (domain, start, len) = (&self.domain, memory.as_ptr().cast(), memory.len());
-        let (access, number) = (FI_SEND | FI_RECV, self.regions.len());
-        let (key, bytes) = (number as u64 + 1, libc::iovec { iov_base: start, iov_len: len });
-        // SAFETY: the objects are open, and the caller vouches for the memory.
+        let (key, start, len) = (self.next_key(), memory.as_ptr().cast(), memory.len());
+        // SAFETY: the domain is open, and the caller vouches for the memory.
         unsafe {
-            let ops = &*(*domain.get()).mr;
-            let region = match device.map(name_of) {
-                None => Object::open("fi_mr_reg", |new| {
-                    (ops.reg)(domain.fid(), start, len, access, 0, key, 0, new, null_mut())
-                }),
-                Some((iface, device)) => Object::open("fi_mr_regattr", |new| {
-                    let (mr_iov, iov_count, requested_key) = (&raw const bytes, 1, key);
-                    let first = fi_mr_attr {
-                        mr_iov,
-                        iov_count,
-                        access,
-                        requested_key,
-                        iface,
-                        device,
-                        ..zeroed()
-                    };
-                    // Later versions have more members, for which the second one has zeros.
-                    (ops.regattr)(
-                        domain.fid(),
-                        [first, zeroed()].as_ptr(),
-                        FI_HMEM_DEVICE_ONLY,
-                        new,
-                    )
-                }),
-            }?;
+            let (domain, reg) = (self.domain.fid(), (*(*self.domain.get()).mr).reg);
+            let region = Object::open("fi_mr_reg", |new| {
+                reg(domain, start, len, ACCESS, 0, key, 0, new, null_mut())
+            })?;
+            self.adopt(Registration(region))
+        }
+    }
+
+    fn next_key(&mut self) -> u64 {
+        self.keys += 1;
+        self.keys
+    }
+
+    /// Gives the means to register one range of its [device](Self::device)'s memory.
+    pub fn device_registrar(&mut self) -> Result<DeviceRegistrar> {
+        let _visit = self.visit()?;
+        let device = self.device.ok_or(Error("the provider cannot use device memory".into()))?;
+        Ok(DeviceRegistrar { domain: self.domain.get(), key: self.next_key(), device })
+    }
+
+    /// Lets messages use the memory, until the region is released or the endpoint is closed.
+    ///
+    /// # Safety
+    ///
+    /// It was registered for this endpoint.
+    pub unsafe fn adopt(&mut self, Registration(region): Registration) -> Result<Region> {
+        let _visit = self.visit()?;
+        // SAFETY: both are open, and of one domain.
+        let descriptor = unsafe {
             if self.registration & FI_MR_ENDPOINT != 0 {
                 self.library.check("fi_mr_bind", region.bind(&self.endpoint, 0))?;
                 self.library.check("fi_mr_enable", region.control(FI_ENABLE, null_mut()))?;
             }
-            let descriptor = (*region.get()).mem_desc;
-            self.regions.push(region);
-            Ok(Region { descriptor, number })
-        }
+            (*region.get()).mem_desc
+        };
+        self.regions.push(region);
+        Ok(Region { descriptor, number: self.regions.len() - 1 })
     }
 
     /// Ends a registration, and says whether the provider has let go of the memory.
@@ -414,15 +416,6 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         let _ = self.close();
-    }
-}
-
-/// A device's `iface` and `device`.
-fn name_of(RdmaDevice { api, index }: RdmaDevice) -> (c_int, u64) {
-    match api {
-        MemoryApi::Cuda => (FI_HMEM_CUDA, index.into()),
-        MemoryApi::Rocm => (FI_HMEM_ROCR, index.into()),
-        MemoryApi::LevelZero(driver) => (FI_HMEM_ZE, u64::from(driver) << 16 | u64::from(index)),
     }
 }
 

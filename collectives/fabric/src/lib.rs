@@ -15,12 +15,14 @@ mod library;
 mod locked_memory;
 mod object;
 mod options;
+mod registration;
 mod sys;
 
 pub use card::{Card, TAG_BITS};
 pub use choice::{Wish, may_have_rdma};
 pub use endpoint::{Buffer, Completion, Context, Endpoint, Idle, Peer, Region};
 pub use locked_memory::low_memory_limit;
+pub use registration::{DeviceRegistrar, Registration};
 
 /// Why libfabric cannot be used, or what it refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,8 +1,6 @@
 //! What an endpoint is told before it is enabled.
 
 use std::ffi::c_int;
-use std::fs;
-use std::path::Path;
 
 use anyccl_hal::{MemoryApi, RdmaDevice};
 
@@ -28,13 +26,12 @@ pub unsafe fn configure(
         if library.version >= version(1, 19) {
             set(endpoint, FI_OPT_SHARED_MEMORY_PERMITTED, false);
         }
-        let device = device.filter(|_| offer.0.caps & FI_HMEM != 0)?;
+        let device = device.filter(|_| offer.has_device_memory())?;
         let is_safe = match device.api {
             // A copy through CUDA can wait for the very kernel that waits for the message.
             MemoryApi::Cuda => {
                 library.version >= version(1, 18)
                     && set(endpoint, FI_OPT_CUDA_API_PERMITTED, false) == 0
-                    && (!offer.has_layer("ofi_rxm") || has_gdrcopy(library))
             }
             // Most providers lack the option, and have no other way.
             _ => [0, -FI_ENOPROTOOPT].contains(&set(
@@ -56,11 +53,4 @@ unsafe fn set<T>(endpoint: &Object<fid_ep>, option: c_int, value: T) -> isize {
         let (setopt, value) = ((*(*endpoint.get()).ops).setopt, (&raw const value).cast());
         setopt(endpoint.fid(), FI_OPT_ENDPOINT, option, value, size_of::<T>()) as isize
     }
-}
-
-/// RxM agrees to make no CUDA calls, but without GDRCopy it receives short messages by `cudaMemcpy`.
-fn has_gdrcopy(library: &Library) -> bool {
-    library.version >= version(1, 20)
-        && Path::new("/dev/gdrdrv").exists()
-        && fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("/libgdrapi.so"))
 }

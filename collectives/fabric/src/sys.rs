@@ -70,6 +70,7 @@ declare! {
     const FI_SOCKADDR: u32 = 1;
     const FI_SOCKADDR_IN6: u32 = 3;
     const FI_EP_RDM: c_int = 3;
+    const FI_THREAD_SAFE: c_int = 1;
     const FI_THREAD_DOMAIN: c_int = 3;
     const FI_PROGRESS_MANUAL: c_int = 2;
     const FI_RM_ENABLED: c_int = 2;

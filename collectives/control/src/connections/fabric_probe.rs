@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyccl_transport::TransportKind;
 use anyccl_transport::transports::Trial;
 use tokio::time::sleep;
 
@@ -22,7 +23,9 @@ type Verdict = Result<(), String>;
 
 /// How long each step may take. A provider needs a while to connect, however short the timeout.
 fn step_limit(comm: &CommState) -> Duration {
-    comm.timeout().clamp(Duration::from_secs(3), Trial::WITHIN)
+    // With nothing to fall back on, giving up on a host that is only busy would end the job.
+    let factor = if comm.peers.transport == TransportKind::Ofi { 6 } else { 1 };
+    comm.timeout().clamp(Duration::from_secs(3), factor * Trial::WITHIN)
 }
 
 /// How much longer than the timeout [`try_fabric`] may take.
@@ -111,9 +114,11 @@ async fn until(
 }
 
 /// Finds out whether this rank's links can keep their payloads in device memory. No peer need know.
-pub async fn try_device_memory(comm: &Arc<CommState>) {
-    if let Some(fabric) = comm.fabric().filter(|it| it.address.may_use_device_memory).cloned() {
-        let _waiting = comm.app.wait();
-        let _ = run_blocking(move || fabric.probe_device_memory()).await;
+pub async fn try_device_memory(comm: &Arc<CommState>, limit: Duration) {
+    if let Some(fabric) = comm.fabric().filter(|it| it.is_device_in_doubt()) {
+        let (_waiting, theirs) = (comm.app.wait(), fabric.clone());
+        if within(limit, run_blocking(move || theirs.probe_device_memory())).await.is_none() {
+            fabric.settle_device_memory(Err(format!("a driver was busy for {limit:?}")));
+        }
     }
 }

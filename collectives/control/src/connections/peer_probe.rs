@@ -47,7 +47,7 @@ type Outcome = Result<(BTreeMap<[u32; 2], bool>, bool), Failure>;
 type Faults = BTreeMap<[u32; 2], ProbeFault>;
 
 /// Ends once this rank knows which pairs are direct, and what joins hosts. Without `may_probe`, pairs in
-/// doubt are not direct.
+/// doubt are not direct, and a card that is in doubt does not use device memory.
 pub async fn settle_peer_access(comm: Arc<CommState>, may_probe: bool) -> Result<(), Failure> {
     let peers = &comm.peers;
     let in_doubt = peers.device_pairs().filter(|&[a, b]| peers.known_access(a, b).is_none());
@@ -59,7 +59,9 @@ pub async fn settle_peer_access(comm: Arc<CommState>, may_probe: bool) -> Result
         let _waiting = comm.app.wait();
         probe(&comm, &pairs).await?;
     }
-    try_device_memory(&comm).await;
+    if may_probe {
+        try_device_memory(&comm, PAIR_WITHIN).await;
+    }
     comm.peer_probe.end();
     Ok(())
 }

@@ -96,6 +96,9 @@ impl PendingEndpoint {
         let chooses_alike = [peers.transport, profile.transport] == [TransportKind::Auto; 2];
         let mut new = Self::open(profile, has_fabric || !chooses_alike, Some(app.clone()))?;
         new.info.has_tested_fabric = has_fabric;
+        if let (Some(own), Some(parents)) = (&new.fabric, parent.comm.fabric()) {
+            own.inherit(parents);
+        }
         Ok(Self { info: new.info.on_clone(clone_index), ..new })
     }
 

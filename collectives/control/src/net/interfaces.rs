@@ -10,6 +10,8 @@ use crate::{Failure, FailureKind};
 
 /// The interface that reaches only this host.
 pub const LOOPBACK: &str = "lo";
+/// Before a list of names, it leaves the choice of RDMA cards open.
+const SOCKETS_ONLY: &str = "tcp:";
 /// Each costs a descriptor, and space in every rank's table of peers.
 const MOST_ADDRESSES: usize = 8;
 /// Those of a rank's own NICs come on top, so that they push out none that may alone reach a peer.
@@ -47,6 +49,7 @@ struct Interface {
 
 /// The addresses to listen on, best first. `names` is `ANYCCL_IFNAME`.
 pub fn addresses(names: Option<&str>, placement: &Placement) -> Result<Vec<IpAddr>, Failure> {
+    let names = names.map(for_sockets);
     let listed = match if_addrs::get_if_addrs() {
         Ok(listed) => listed,
         // Listing them takes a netlink socket, and ranks of one host can do without.
@@ -64,6 +67,20 @@ pub fn addresses(names: Option<&str>, placement: &Placement) -> Result<Vec<IpAdd
     let nic_of = |name: &str| placement.nics.iter().position(|nic| nic.carries(name));
     choose(usable.collect(), names, nic_of, placement.own_nics)
         .map_err(|problem| FailureKind::Config.because(format!("ANYCCL_IFNAME: {problem}")))
+}
+
+fn for_sockets(names: &str) -> &str {
+    names.trim_start().strip_prefix(SOCKETS_ONLY).unwrap_or(names)
+}
+
+/// What `names`, which is `ANYCCL_IFNAME`, says about RDMA cards.
+pub fn for_rdma(names: Option<&str>) -> Option<&str> {
+    names.filter(|&names| for_sockets(names) == names)
+}
+
+/// Whether `names` leaves a rank this NIC for sockets or for RDMA.
+pub fn has_use_for_nic(names: Option<&str>, nic: &Nic) -> bool {
+    allows_nic(names, nic) || nic.rdma_device.is_some() && allows_nic(for_rdma(names), nic)
 }
 
 /// Whether `names`, which is `ANYCCL_IFNAME`, leaves a rank this NIC. It says nothing about one that has
@@ -136,7 +153,7 @@ impl<'a> Filter<'a> {
         let strip = |text: &'a str, mark| {
             text.trim().strip_prefix(mark).map_or((text, false), |rest| (rest, true))
         };
-        let (text, excludes) = strip(text, '^');
+        let (text, excludes) = strip(for_sockets(text), '^');
         let (text, is_exact) = strip(text, '=');
         let names: Vec<_> = text.split(',').map(str::trim).filter(|it| !it.is_empty()).collect();
         Self { excludes: excludes || names.is_empty(), names, is_exact }

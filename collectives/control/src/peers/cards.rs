@@ -6,7 +6,7 @@ use anyccl_os::Nic;
 use anyccl_transport::transports::Card;
 
 use super::info::Profile;
-use crate::net::interfaces::{allows_interface, allows_nic};
+use crate::net::interfaces::{allows_interface, allows_nic, for_rdma};
 
 /// Gives what says how early a card comes for this rank, or why it may not be used.
 pub fn place_of(profile: &Profile) -> impl Fn(&Card) -> Result<usize, String> {
@@ -31,6 +31,7 @@ fn place_among(
     let by_bus = |nic: &Nic| card.pci_address.as_deref() == Some(nic.pci_address());
     let ways: [&dyn Fn(&Nic) -> bool; 3] = [&by_interface, &by_name, &by_bus];
     let place = ways.into_iter().find_map(|is_it| nics.iter().position(is_it));
+    let names = for_rdma(names);
     let is_allowed = match (interface, place) {
         (Some(name), _) => allows_interface(names, name),
         (None, Some(place)) => allows_nic(names, &nics[place]),
@@ -95,5 +96,15 @@ mod tests {
             [place("mlx5_1", None), place("mlx5_1", Some("ib1"))],
             [refusal.clone(), refusal]
         );
+    }
+
+    #[test]
+    fn names_that_are_only_for_sockets_rule_out_no_card() {
+        let (nics, names) = (nics(), Some("tcp:eth0"));
+        for on in [None, Some("ib1")] {
+            assert_eq!(place_among(&nics, names, &named("mlx5_1"), on), Ok(1));
+        }
+        assert!(crate::has_use_for_nic(names, &nics[1]) && !allows_nic(names, &nics[1]));
+        assert!(allows_nic(Some("tcp:=ib1"), &nics[1]));
     }
 }

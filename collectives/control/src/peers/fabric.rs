@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
+use anyccl_os::Placement;
 use anyccl_transport::transports::{Fabric, FabricOptions};
 use anyccl_transport::{SlotSize, TransportKind};
 
 use super::cards::place_of;
 use super::info::{PeerInfo, Profile};
 use crate::net::address::Address;
+use crate::net::interfaces;
 use crate::{Failure, FailureKind, agreement};
 
 /// A reason must fit in a peer info.
@@ -19,9 +21,11 @@ pub fn open_fabric(
     profile: &Profile,
     address: &Address,
 ) -> Result<Result<Option<Fabric>, String>, Failure> {
-    // An endpoint has one address, which must serve every peer.
     let mut addresses: Vec<_> = address.tcp.iter().map(|address| address.ip()).collect();
-    addresses.sort_by_key(IpAddr::is_loopback);
+    if profile.transport == TransportKind::Ofi {
+        let common = interfaces::addresses(profile.interfaces.as_deref(), &Placement::default())?;
+        sort_for_software(&mut addresses, &common);
+    }
     let open = |is_required| {
         Fabric::open(FabricOptions {
             is_required,
@@ -42,6 +46,13 @@ pub fn open_fabric(
         }
         _ => Ok(Ok(None)),
     }
+}
+
+/// A software provider's one address must serve every peer. So all ranks go by the `common` order, and
+/// not each by its own NICs, whose rails may not be joined.
+fn sort_for_software(addresses: &mut [IpAddr], common: &[IpAddr]) {
+    let place = |ip: &IpAddr| common.iter().position(|it| it == ip).unwrap_or(common.len());
+    addresses.sort_by_key(|ip| (ip.is_loopback(), place(ip)));
 }
 
 /// What ends a start-up that was told to use libfabric.
@@ -107,6 +118,15 @@ mod tests {
         assert!(has_use_for_rdma(&profile(true), &addresses));
         assert!(!has_use_for_rdma(&profile(true), &addresses[..1]));
         assert!(!has_use_for_rdma(&profile(false), &addresses));
+    }
+
+    #[test]
+    fn a_software_provider_gets_the_same_rail_whichever_is_nearest() {
+        let [first, second, own] = [1, 2, 3].map(|rail| IpAddr::from([10, rail, 0, 1]));
+        let loopback = IpAddr::from([127, 0, 0, 1]);
+        let mut offered = [loopback, own, second, first];
+        sort_for_software(&mut offered, &[loopback, first, second]);
+        assert_eq!(offered, [first, second, own, loopback]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::probe::why_unshared;
 use super::reach::{PeerAccess, Reach};
 use crate::net::address::Address;
 use crate::net::id::{Id, id_of, machine_id, place_id, process_id};
-use crate::net::interfaces::allows_nic;
+use crate::net::interfaces::{allows_nic, for_rdma};
 
 /// How a rank wants to take part.
 #[derive(Clone, Debug)]
@@ -130,8 +130,8 @@ pub struct PeerInfo {
 /// How many NICs a host has, and the megabytes per second of each.
 pub(super) type Nics = (u16, u32);
 
-fn nics_of(profile: &Profile, serve: fn(&Nic) -> bool) -> Option<Nics> {
-    let is_usable = |nic: &Nic| serve(nic) && allows_nic(profile.interfaces.as_deref(), nic);
+fn nics_of(profile: &Profile, names: Option<&str>, serve: fn(&Nic) -> bool) -> Option<Nics> {
+    let is_usable = |nic: &Nic| serve(nic) && allows_nic(names, nic);
     let (count, bytes_per_second) = profile.placement.capacity(is_usable)?;
     Some((count.try_into().ok()?, (bytes_per_second / 1_000_000).try_into().ok()?))
 }
@@ -166,8 +166,10 @@ impl PeerInfo {
             cores: allowed_cores(),
             quota: HostTopology::get().quota().map(|it| (it.group, it.whole_cpus() as u32)),
             nics: [
-                nics_of(profile, |nic| nic.interface.is_some()),
-                nics_of(profile, |nic| nic.rdma_device.is_some()),
+                nics_of(profile, profile.interfaces.as_deref(), |nic| nic.interface.is_some()),
+                nics_of(profile, for_rdma(profile.interfaces.as_deref()), |nic| {
+                    nic.rdma_device.is_some()
+                }),
             ],
             crowded: profile.crowded,
             agreed,

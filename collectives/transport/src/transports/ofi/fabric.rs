@@ -75,13 +75,13 @@ pub struct Fabric {
     thread: Option<Worker>,
     /// Where peers reach it.
     pub address: FabricAddress,
-    interface: String,
+    pub(super) interface: String,
     pub(super) is_required: bool,
     pub(super) warn: fn(&str),
     /// The device whose memory the provider claims to reach.
     pub(super) candidate: Option<Arc<dyn DeviceMemory>>,
-    /// The same, once a pattern has crossed that memory.
-    pub(super) device: OnceLock<Arc<dyn DeviceMemory>>,
+    /// Whether a pattern has crossed that memory, once that is known.
+    pub(super) reaches_device: OnceLock<bool>,
 }
 
 impl Fabric {
@@ -107,9 +107,18 @@ impl Fabric {
         let state = State { endpoint, is_in_use: false, thread_sleeps: false };
         let start = || {
             let shared = Arc::new(Shared { state: Mutex::new(state), doorbell: Doorbell::new()? });
-            let (theirs, device) = (shared.clone(), OnceLock::new());
+            let (theirs, reaches_device) = (shared.clone(), OnceLock::new());
             let thread = Some(spawn("anyccl-fabric", move || theirs.drive_while_idle())?);
-            Ok(Self { shared, thread, address, interface, is_required, warn, candidate, device })
+            Ok(Self {
+                shared,
+                thread,
+                address,
+                interface,
+                is_required,
+                warn,
+                candidate,
+                reaches_device,
+            })
         };
         start().map_err(|error: std::io::Error| format!("cannot start libfabric's thread: {error}"))
     }
@@ -145,12 +154,17 @@ impl Fabric {
         device: &dyn DeviceMemory,
         bytes: usize,
     ) -> Result<(NonNull<[u8]>, Region), String> {
+        let register = |memory| {
+            // The lock is not held while the driver is called, since every poller needs it.
+            let registrar = self.enter().endpoint.device_registrar()?;
+            // SAFETY: `self` keeps the endpoint, which keeps the device, which keeps the memory.
+            unsafe {
+                let registration = registrar.register(memory)?;
+                Ok((memory, self.enter().endpoint.adopt(registration)?))
+            }
+        };
         let mut outcome = Err("nothing was allocated".into());
-        device.allocate(bytes, &mut |memory| {
-            // SAFETY: the endpoint keeps the device, which keeps the memory.
-            let region = unsafe { self.enter().endpoint.register_on_device(memory) };
-            outcome = region.map(|region| (memory, region));
-        })?;
+        device.allocate(bytes, &mut |memory| outcome = register(memory))?;
         outcome
     }
 

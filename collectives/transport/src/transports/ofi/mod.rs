@@ -57,7 +57,7 @@ impl Transport for Ofi {
             let link = endpoint.add(path.fabric_address, rings, terms, &connection)?;
             let pump = &mut endpoint.links[link].pump;
             // A driver may block, and this thread serves every communicator.
-            let (device, theirs) = (fabric.device.get().cloned(), fabric.clone());
+            let (device, theirs) = (fabric.device().cloned(), fabric.clone());
             pump.awaits_device = (device.filter(|_| path.may_use_device_memory))
                 .filter(|_| !pump.has_left_fabric())
                 .is_some_and(|it| spawn("anyccl-aside", move || theirs.equip(link, &*it)).is_ok());
@@ -72,11 +72,43 @@ impl Transport for Ofi {
 impl Fabric {
     /// Tests whether the card really reaches the device's memory, which links use from then on. It blocks.
     pub fn probe_device_memory(&self) {
-        let Some(device) = &self.candidate else { return };
-        match trial::try_device_memory(self, device.clone()) {
-            Ok(()) => drop(self.device.set(device.clone())),
-            Err(why) => self.warn_of_host_memory(&why),
+        if let Some(device) = &self.candidate {
+            self.settle_device_memory(trial::try_device_memory(self, device.clone()));
         }
+    }
+
+    /// Whether there is device memory that has yet to be probed.
+    pub fn is_device_in_doubt(&self) -> bool {
+        self.candidate.is_some() && self.reaches_device.get().is_none()
+    }
+
+    /// Only the first verdict counts, so a probe that ends too late changes nothing.
+    pub fn settle_device_memory(&self, verdict: Result<(), String>) {
+        if let (Ok(()), Err(why)) = (self.reaches_device.set(verdict.is_ok()), verdict) {
+            self.warn_of_host_memory(&why);
+        }
+    }
+
+    /// Takes over `parent`'s verdict on device memory, if that has the same card and device.
+    pub fn inherit(&self, parent: &Self) {
+        let ends = |it: &Self| {
+            let device = it.candidate.as_ref()?.rdma_device()?;
+            Some((device, it.address.provider.clone(), it.interface.clone()))
+        };
+        let is_alike = ends(self).is_some_and(|own| Some(own) == ends(parent));
+        match parent.reaches_device.get().filter(|_| is_alike) {
+            Some(true) => {
+                let own = self.enter().endpoint.own();
+                self.settle_device_memory(own.map(drop));
+            }
+            Some(false) => _ = self.reaches_device.set(false),
+            None => {}
+        }
+    }
+
+    /// The device on which links keep their payloads.
+    fn device(&self) -> Option<&Arc<dyn DeviceMemory>> {
+        self.candidate.as_ref().filter(|_| self.reaches_device.get() == Some(&true))
     }
 
     /// Gives a link its slots on the device, or else leaves it its rings', and starts it.
@@ -100,7 +132,7 @@ impl Fabric {
         let is_its = |it: &pump::Direction| it.ring.pages().addr() == ring.pages().addr();
         let found =
             endpoint.links.iter().rposition(|it| is_its(&it.pump.out) || is_its(&it.pump.back));
-        let Some(link) = found.filter(|_| self.device.get().is_some()) else { return Some(None) };
+        let Some(link) = found.filter(|_| self.device().is_some()) else { return Some(None) };
         endpoint.start(link);
         endpoint.turn();
         let pump = &endpoint.links[link].pump;

@@ -113,7 +113,7 @@ pub struct Pump {
     /// Whether it is still open where its payloads will lie.
     pub awaits_device: bool,
     has_declined: bool,
-    /// Why nothing more is started.
+    /// Why nothing more is started, except to flush what has arrived.
     pub stopped: Option<LinkError>,
 }
 
@@ -226,15 +226,23 @@ impl Pump {
     /// Starts all that can start, and says whether only a completion or the link's ends can bring more.
     /// `own` is the endpoint itself, if it can use device memory.
     pub fn advance(&mut self, endpoint: &mut Endpoint, own: Peer) -> bool {
-        self.stopped.is_some()
-            || self.awaits_device
-            || self.start_operations(endpoint, own).unwrap_or_else(|why| {
-                self.stop(why);
-                true
-            })
+        // What a peer has sent before it left must still be published.
+        let wants_arrivals =
+            matches!(self.stopped, None | Some(LinkError::Unreachable(_) | LinkError::Closed));
+        let flushed = if wants_arrivals { self.post_flush(endpoint, own) } else { Ok(true) };
+        let has_flushed = self.stop_on_error(flushed.map_err(broken_link));
+        if self.stopped.is_some() || self.awaits_device {
+            return has_flushed;
+        }
+        let started = self.start_operations(endpoint);
+        self.stop_on_error(started) && has_flushed
     }
 
-    fn start_operations(&mut self, endpoint: &mut Endpoint, own: Peer) -> Result<bool, LinkError> {
+    fn stop_on_error(&mut self, is_done: Result<bool, LinkError>) -> bool {
+        is_done.map_err(|why| self.stop(why)).unwrap_or(true)
+    }
+
+    fn start_operations(&mut self, endpoint: &mut Endpoint) -> Result<bool, LinkError> {
         // Some providers pin memory only when a receive is posted.
         let all_posted = self.has_left_fabric()
             || (self.post_receives(endpoint))
@@ -249,8 +257,7 @@ impl Pump {
         let Greetings { ours, theirs, .. } = self.greetings;
         let awaits_socket = ours.is_none() || (theirs.is_none() && self.unsent() > 0);
         let all_sent = self.post_sends(endpoint).map_err(broken_link)?;
-        let has_flushed = self.post_flush(endpoint, own).map_err(broken_link)?;
-        Ok(all_sent && has_flushed && all_posted && !awaits_socket)
+        Ok(all_sent && all_posted && !awaits_socket)
     }
 
     /// For how many messages all receives have been posted.

@@ -6,7 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyccl_fabric::{Buffer, Completion, Endpoint, Idle, Peer, Region};
+use anyccl_fabric::{
+    Buffer, Completion, DeviceRegistrar, Endpoint, Idle, Peer, Region, Registration,
+};
 use anyccl_os::Pages;
 
 use super::greeting::Greetings;
@@ -69,7 +71,7 @@ impl SharedEndpoint {
         let (pages, memory) = backed_pages(bytes)?;
         self.keep(pages);
         // SAFETY: it is kept until the endpoint is closed.
-        Ok((memory, unsafe { self.endpoint.register(memory, None) }?))
+        Ok((memory, unsafe { self.endpoint.register(memory) }?))
     }
 
     /// Finds out whether so much more host memory can be registered.
@@ -77,7 +79,7 @@ impl SharedEndpoint {
         let (pages, memory) = backed_pages(bytes)?;
         // SAFETY: nothing uses the region, and the pages are kept unless it has been released.
         unsafe {
-            let region = self.endpoint.register(memory, None)?;
+            let region = self.endpoint.register(memory)?;
             if !self.endpoint.release(region) {
                 self.keep(pages);
             }
@@ -85,13 +87,16 @@ impl SharedEndpoint {
         Ok(())
     }
 
+    pub fn device_registrar(&mut self) -> Result<DeviceRegistrar, String> {
+        Ok(self.endpoint.device_registrar()?)
+    }
+
     /// # Safety
     ///
-    /// The memory is that of the endpoint's device, and its owner is [kept](Self::keep).
-    pub unsafe fn register_on_device(&mut self, memory: NonNull<[u8]>) -> Result<Region, String> {
-        let device = self.endpoint.device().ok_or("the provider cannot use device memory")?;
+    /// It was registered for this endpoint, and the memory's owner is [kept](Self::keep).
+    pub unsafe fn adopt(&mut self, registration: Registration) -> Result<Region, String> {
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.endpoint.register(memory, Some(device)) }?)
+        Ok(unsafe { self.endpoint.adopt(registration) }?)
     }
 
     /// Adds a link to the endpoint at `address`, and gives its number. Each ring comes with the tag
@@ -135,7 +140,7 @@ impl SharedEndpoint {
                 ring.populate();
             }
             // SAFETY: the link keeps its rings until the endpoint is closed.
-            unsafe { self.endpoint.register(ring.pages(), None) }
+            unsafe { self.endpoint.register(ring.pages()) }
         };
         out.region = register(&out.ring)?;
         back.region = register(&back.ring).inspect_err(|_| {

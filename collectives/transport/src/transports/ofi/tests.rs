@@ -99,6 +99,32 @@ fn a_peer_that_leaves_before_its_end_is_open_is_gone() {
 
 #[test]
 #[ignore = "needs libfabric: ci/check-fabric runs it"]
+fn a_link_that_has_lost_its_peer_still_flushes_what_arrives() {
+    for why in [LinkError::Closed, LinkError::Unreachable("a credit was refused".into())] {
+        let (ours, theirs) = (open(), open());
+        let (mut writer, open_reader) = half_open(&theirs, &ours, 0);
+        let mut reader = open_reader();
+        send(&mut writer, b"first");
+        assert_eq!(receive(&mut reader), b"first");
+        {
+            // The receives that are waiting still lead to the ring, and only the flush reads this.
+            let endpoint = &mut ours.enter().endpoint;
+            let ring = endpoint.links[0].pump.back.ring.clone();
+            let (memory, region) = endpoint.allocate(DeviceSlots::bytes_for(&ring)).unwrap();
+            endpoint.own().unwrap();
+            let pump = &mut endpoint.links[0].pump;
+            pump.back.on_device = Some((DeviceSlots::within(memory, 0, &ring), region));
+            pump.stop(why);
+        }
+        send(&mut writer, &[7; 1000]);
+        let has_arrived = || reader.receiver.peek(&mut Watch::default()).ok()?.map(drop);
+        within(DEADLINE, has_arrived).expect("it was never published");
+        assert_eq!(receive(&mut reader), [7; 1000]);
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric: ci/check-fabric runs it"]
 fn a_message_from_outside_the_job_is_not_taken_even_with_the_right_tag() {
     let (ours, theirs, strangers) = (open(), open(), open());
     let (mut writer, open_reader) = half_open(&theirs, &ours, 0);

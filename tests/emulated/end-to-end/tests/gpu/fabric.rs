@@ -15,8 +15,9 @@ const RUNNERS: [(&str, Runner); 5] = [
 const PAYLOAD_BYTES: u64 = 4 * MANY as u64;
 
 /// How many bytes of host memory the devices touch while two ranks swap a buffer.
-fn host_bytes(config: &Config, backend: &str) -> u64 {
+fn host_bytes(config: &Config, backend: &str, prepare: fn(&mut Rank<'_>)) -> u64 {
     on_ranks(&config.clone().transport(Transport::Ofi), &[backend; 2], |rank| {
+        prepare(rank);
         let (own, peer) = (rank.number(), 1 - rank.number());
         let [send, recv] = [own, 2].map(|mark| rank.upload(&pattern(mark, MANY)));
         let read = || {
@@ -38,14 +39,31 @@ fn host_bytes(config: &Config, backend: &str) -> u64 {
 fn no_payload_is_copied_through_the_host() {
     for (backend, runner) in RUNNERS {
         // Kernels read their plans and the messages' headers there.
-        let touched = host_bytes(&config().runner(runner), backend);
+        let touched = host_bytes(&config().runner(runner), backend, |_| {});
         assert!(touched < SLICE_BYTES as u64 / 2, "{touched} bytes on {backend}, {runner:?}");
     }
 }
 
 #[test]
 #[ignore = "needs the strict provider: ci/check-fabric runs it"]
+fn a_split_and_a_shrink_keep_device_memory_with_no_probe() {
+    let touched = host_bytes(&config(), "cuda", |rank| {
+        let kernels = |rank: &Rank<'_>| {
+            rank.meet();
+            (counter("cuda", "kernels"), rank.meet()).0
+        };
+        let before = kernels(rank);
+        let child = rank.comm.split(Some(0), 0).unwrap().unwrap();
+        let grandchild = child.shrink(&[]).unwrap();
+        assert_eq!(kernels(rank), before);
+        rank.comm = grandchild;
+    });
+    assert!(touched < SLICE_BYTES as u64 / 2, "{touched} bytes");
+}
+
+#[test]
+#[ignore = "needs the strict provider: ci/check-fabric runs it"]
 fn without_peer_access_each_payload_is_at_both_ends() {
-    let touched = host_bytes(&config().peer_access(false), "cuda");
+    let touched = host_bytes(&config().peer_access(false), "cuda", |_| {});
     assert!(touched >= 4 * PAYLOAD_BYTES, "{touched} bytes");
 }
