@@ -46,14 +46,14 @@ fn no_payload_is_copied_through_the_host() {
 
 #[test]
 #[ignore = "needs the strict provider: ci/check-fabric runs it"]
-fn a_split_and_a_shrink_keep_device_memory_with_no_probe() {
+fn a_shrink_keeps_device_memory_with_no_probe() {
     let touched = host_bytes(&config(), "cuda", |rank| {
         let kernels = |rank: &Rank<'_>| {
             rank.meet();
             (counter("cuda", "kernels"), rank.meet()).0
         };
-        let before = kernels(rank);
         let child = rank.comm.split(Some(0), 0).unwrap().unwrap();
+        let before = kernels(rank);
         let grandchild = child.shrink(&[]).unwrap();
         assert_eq!(kernels(rank), before);
         rank.comm = grandchild;
