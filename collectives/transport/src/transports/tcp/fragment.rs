@@ -20,6 +20,12 @@ pub fn header_of_part(header: Header, part: &Range<usize>) -> Header {
     Header { inline: bytemuck::cast([before, after, 0, 0, 0, 0, 0, 0]), ..header }
 }
 
+/// The header for a payload that is inline, without what its slot held before.
+pub fn header_of_inline(mut header: Header) -> Header {
+    header.inline[header.len as usize..].fill(0);
+    header
+}
+
 /// The part of the payload that follows a header, or `None` if it names no part.
 pub fn part_of(header: &Header) -> Option<Range<usize>> {
     if header.len as usize <= INLINE_BYTES {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use rustix::io::Errno;
 use rustix::net::sockopt::set_tcp_quickack;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags};
 
@@ -25,30 +26,31 @@ pub struct Incoming {
     pub header: Option<Header>,
     /// Whether the peer has closed it, and no further fragment is in it.
     pub has_ended: bool,
-    /// Whether reading ahead has met its end, or an error.
-    is_broken: bool,
+    /// Whether anything has come on it.
+    pub is_used: bool,
+    /// Whether reading has met its end, or an error. Early bytes may be left.
+    pub is_drained: bool,
+    /// Whether that was a reset, which the kernel says only once.
+    pub was_reset: bool,
 }
 
 impl Incoming {
     pub fn new(socket: Arc<Connection>, decryptor: Option<Decryptor>) -> Self {
         let early = vec![0; encrypted_len(HEADER_BYTES) + encrypted_len(FRAGMENT_BYTES)].into();
-        let unused = 0..0;
-        Self { socket, decryptor, early, unused, header: None, has_ended: false, is_broken: false }
+        let (unused, header, [has_ended, is_used, is_drained, was_reset]) =
+            (0..0, None, [false; 4]);
+        Self { socket, decryptor, early, unused, header, has_ended, is_used, is_drained, was_reset }
     }
 
     /// Whether it can [read ahead](Self::read_ahead).
     pub fn has_space(&self) -> bool {
-        self.unused.end < self.early.len() && !self.has_ended && !self.is_broken
+        self.unused.end < self.early.len() && !self.is_drained
     }
 
     /// Takes in what has arrived before its turn. An error is found again in its turn.
     pub fn read_ahead(&mut self, watch: &mut Watch) {
-        if self.has_space() {
-            match self.fill(self.early.len(), watch) {
-                Ok(0) => {}
-                Ok(_) => self.acknowledge(),
-                Err(_) => self.is_broken = true,
-            }
+        if self.has_space() && matches!(self.fill(self.early.len(), watch), Ok(1..)) {
+            self.acknowledge();
         }
     }
 
@@ -156,7 +158,9 @@ impl Incoming {
         }
         let space = &mut self.early[self.unused.end..end];
         let read = net::recv(&self.socket, space, RecvFlags::DONTWAIT).map(|(_, len)| len);
-        let got = watch.note_bytes(bytes_moved(read)?);
+        self.was_reset |= read == Err(Errno::CONNRESET);
+        let got = watch.note_bytes(bytes_moved(read).inspect_err(|_| self.is_drained = true)?);
+        self.is_used |= got > 0;
         self.unused.end += got;
         Ok(got)
     }

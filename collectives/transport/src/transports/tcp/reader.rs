@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
@@ -13,6 +14,9 @@ use crate::{
     COUNTER_START, Connection, Decryptor, Destination, Direction, Inbound, LinkError, Producer,
     Ring, Wakeup, Watch,
 };
+
+/// Once a link is ending, how long its other stripes may be silent. TCP can retransmit four times in it.
+const LONGEST_SILENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 5 });
 
 #[derive(Debug)]
 pub struct Reader {
@@ -29,6 +33,8 @@ pub struct Reader {
     missing: Range<usize>,
     /// Whether the payload began in the slot, where the rest must then go too.
     is_in_slot: bool,
+    /// Since when nothing has come, if the link is ending.
+    silent_since: Option<Instant>,
 }
 
 impl Wakeup for Reader {
@@ -54,6 +60,7 @@ impl Inbound for Reader {
         watch: &mut Watch,
     ) -> Result<(), LinkError> {
         let Some(slot) = self.producer.reserve(&self.ring) else { return Ok(()) };
+        let (silent_since, before) = (self.silent_since.take(), watch.progress());
         loop {
             if self.missing.is_empty() && !self.start_fragment(watch)? {
                 break;
@@ -94,7 +101,7 @@ impl Inbound for Reader {
                 stripe.read_ahead(watch);
             }
         }
-        Ok(())
+        self.check_ends(silent_since.filter(|_| watch.progress() == before))
     }
 }
 
@@ -109,7 +116,29 @@ impl Reader {
             message: None,
             missing: 0..0,
             is_in_slot: false,
+            silent_since: None,
         }
+    }
+
+    /// Fails if the bytes that it waits for may have been lost with a stripe.
+    fn check_ends(&mut self, silent_since: Option<Instant>) -> Result<(), LinkError> {
+        let [own, others @ ..] = &self.stripes[..] else { return Ok(()) };
+        // The peer gives up a stripe that it has not used, if the answer to its request is late.
+        let used = || others.iter().filter(|stripe| stripe.is_used);
+        // Nothing is unread at their other ends, so a death closes these in good order.
+        if used().any(|stripe| stripe.was_reset) {
+            return Err(LinkError::Closed);
+        }
+        // A death can reset the link's own socket, or end any stripe inside a header, while earlier
+        // messages are still on their way on another.
+        let has_own_ended = own.is_drained || own.socket.ended().is_some();
+        if !others.is_empty() && (has_own_ended || used().any(|stripe| stripe.is_drained)) {
+            let since = self.silent_since.insert(silent_since.unwrap_or_else(Instant::now));
+            if since.elapsed() > LONGEST_SILENCE {
+                return Err(LinkError::Closed);
+            }
+        }
+        Ok(())
     }
 
     /// Takes the next fragment's header, and says whether that has arrived.

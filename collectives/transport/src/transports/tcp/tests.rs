@@ -2,18 +2,19 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use rustix::io::ioctl_fionread;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 
 use super::Tcp;
-use super::fragment::{FRAGMENT_BYTES, SMALL_BYTES, header_of_part};
+use super::fragment::{FRAGMENT_BYTES, HEADER_BYTES, SMALL_BYTES, header_of_part};
 use super::writer::BYTES_BEFORE_STRIPES;
 use crate::link::tests::{PATH, message, try_receive, try_receive_into, try_send};
-use crate::ring::Header;
+use crate::ring::{Header, INLINE_BYTES};
 use crate::{
-    COUNTER_START, Cipher, Direction, Fingerprint, Link, LinkError, LinkSocket, RingMemory,
-    Segment, SlotSize, Watch, cipher_pair,
+    COUNTER_START, Cipher, Direction, Fingerprint, Link, LinkError, LinkSocket, RING_DEPTH,
+    RingMemory, Segment, SlotSize, Watch, cipher_pair,
 };
 
 fn open(socket: UnixStream, cipher: Option<Cipher>) -> Link {
@@ -178,4 +179,78 @@ fn fragments_that_do_not_make_up_a_payload_are_an_error() {
         let received = try_receive(&mut open(ours, None).receiver);
         assert_eq!(received.map(|it| it.map(|(_, bytes)| bytes.len())), expected);
     }
+}
+
+/// The `nth` message of a link, from 1. It is large, and in one fragment.
+fn large_message(nth: u32) -> Vec<u8> {
+    let (stamp, len) = (COUNTER_START.wrapping_add(nth), SMALL_BYTES + 1);
+    let whole = Header { stamp, len: len as u32, ..bytemuck::Zeroable::zeroed() };
+    [bytemuck::bytes_of(&header_of_part(whole, &(0..len))), &vec![7; len]].concat()
+}
+
+/// A link, and the far ends of its own socket and of three stripes. All but the last have carried
+/// a message. Each has a byte unread if `resets`, so that closing it is a reset.
+fn striped(resets: bool) -> (Link, Vec<UnixStream>) {
+    let (near, mut far): (Vec<_>, Vec<_>) = (0..4).map(|_| UnixStream::pair().unwrap()).unzip();
+    near.iter().filter(|_| resets).for_each(|mut socket| socket.write_all(&[0]).unwrap());
+    let mut near = near.into_iter();
+    let mut link = open(near.next().unwrap(), None);
+    for socket in near {
+        link.connection
+            .add_stripe(Direction::Incoming, LinkSocket::with_cipher(socket.into(), None));
+    }
+    for (nth, socket) in (1..=3).zip(&mut far) {
+        socket.write_all(&large_message(nth)).unwrap();
+        assert!(try_receive(&mut link.receiver).unwrap().is_some());
+    }
+    (link, far)
+}
+
+#[test]
+fn a_reset_is_an_error_at_once_on_a_stripe_that_was_used() {
+    // The reset is met in looking for a header, or in reading ahead.
+    for arrived in [0, HEADER_BYTES + 1] {
+        let (mut link, mut far) = striped(true);
+        far[0].write_all(&large_message(4)[..arrived]).unwrap();
+        far.truncate(3);
+        assert_eq!(try_receive(&mut link.receiver), Ok(None));
+        far.truncate(2);
+        assert_eq!(try_receive(&mut link.receiver), Err(LinkError::Closed));
+    }
+}
+
+#[test]
+fn after_an_end_that_a_death_can_cause_messages_still_arrive_but_silence_is_an_error() {
+    // The link's own socket is reset or closed, or a stripe ends inside a later header.
+    let cases = [(0, true, 0), (0, false, 0), (1, false, HEADER_BYTES / 2)];
+    let ending = cases.map(|(index, resets, cut)| {
+        let (mut link, mut far) = striped(resets);
+        far.remove(index).write_all(&large_message(5)[..cut]).unwrap();
+        assert_eq!(try_receive(&mut link.receiver), Ok(None));
+        far[1].write_all(&large_message(4)).unwrap();
+        assert!(try_receive(&mut link.receiver).unwrap().is_some());
+        assert_eq!(try_receive(&mut link.receiver), Ok(None));
+        (link, far)
+    });
+    let deadline = Instant::now() + Duration::from_secs(60);
+    for (mut link, _open) in ending {
+        while try_receive(&mut link.receiver) == Ok(None) {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert_eq!(try_receive(&mut link.receiver), Err(LinkError::Closed));
+    }
+}
+
+#[test]
+fn a_header_carries_nothing_of_an_earlier_message() {
+    let (ours, mut peer) = UnixStream::pair().unwrap();
+    let (mut link, mut header) = (open(ours, None), [0; HEADER_BYTES]);
+    for bytes in [&[7; INLINE_BYTES][..]; RING_DEPTH].into_iter().chain([&[1][..]]) {
+        assert!(try_send(&mut link.sender, Fingerprint::default(), bytes));
+        peer.read_exact(&mut header).unwrap();
+    }
+    let mut expected = [0; INLINE_BYTES];
+    expected[0] = 1;
+    assert_eq!(header[HEADER_BYTES - INLINE_BYTES..], expected);
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 
-use super::fragment::{SMALL_BYTES, header_of_part};
+use super::fragment::{SMALL_BYTES, header_of_inline, header_of_part};
 use super::outgoing::Outgoing;
 use super::scheduler::{Sample, Scheduler};
 use crate::ring::trailing_bytes;
@@ -129,7 +129,8 @@ impl Writer {
             // Equal parts leave no short one at the end.
             let rest = len - self.taken;
             let part = self.taken..self.taken + rest.div_ceil(rest.div_ceil(most).max(1));
-            let header = if len > 0 { header_of_part(header, &part) } else { header };
+            let header =
+                if len > 0 { header_of_part(header, &part) } else { header_of_inline(header) };
             self.stripes[index].send(&header, &payload[part.clone()], watch)?;
             (self.current, self.may_switch, self.taken) = (index, len > SMALL_BYTES, part.end);
             self.scheduler.note_sent(index, part.len(), self.may_switch);
