@@ -13,3 +13,4 @@ pub mod multiplexer;
 pub mod socket;
 pub mod stream;
 pub mod thread;
+pub mod unsent;

@@ -22,6 +22,8 @@ use socket2::{SockAddr, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::unsent::Unsent;
+
 const BACKLOG_RETRY: Duration = Duration::from_millis(2);
 const LENGTH_BYTES: usize = size_of::<u32>();
 
@@ -30,9 +32,10 @@ pub struct Socket {
     fd: AsyncFd<socket2::Socket>,
     /// The last descriptor that arrived.
     descriptor: Option<OwnedFd>,
-    /// What it was connected to, if this end dialed.
-    dialed: Option<Box<SockAddr>>,
+    /// What it was bound and connected to, if this end dialed.
+    dialed: Option<Box<(Option<IpAddr>, SockAddr)>>,
     cipher: Option<Box<Mutex<Cipher>>>,
+    unsent: Mutex<Unsent>,
 }
 
 impl Socket {
@@ -41,7 +44,8 @@ impl Socket {
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Self { fd: register(socket)?, descriptor: None, dialed: None, cipher: None })
+        let (descriptor, dialed, cipher, unsent) = Default::default();
+        Ok(Self { fd: register(socket)?, descriptor, dialed, cipher, unsent })
     }
 
     /// TCP has `time_limit` to answer.
@@ -65,7 +69,7 @@ impl Socket {
                 _ => return Err(error),
             }
         }
-        let this = Self { dialed: Some(address.clone().into()), ..Self::new(socket)? };
+        let this = Self { dialed: Some((source, address.clone()).into()), ..Self::new(socket)? };
         if let Ok(ready) = tokio::time::timeout(time_limit, this.fd.writable()).await {
             ready?.retain_ready();
         }
@@ -91,10 +95,10 @@ impl Socket {
         Ok(this)
     }
 
-    /// Replaces the connection with a new one to the same place.
+    /// Replaces the connection with a new one between the same addresses.
     pub async fn redial(&mut self) -> io::Result<()> {
-        *self = Self::connect(self.dialed.as_ref().ok_or(ErrorKind::NotConnected)?, Duration::MAX)
-            .await?;
+        let (source, address) = self.dialed.as_deref().ok_or(ErrorKind::NotConnected)?;
+        *self = Self::connect_from(*source, address, Duration::MAX).await?;
         Ok(())
     }
 
@@ -175,16 +179,22 @@ impl Socket {
         mut bytes: &[u8],
         mut passed: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
+        self.flush().await?;
         while !bytes.is_empty() {
-            let sent =
-                self.fd.async_io(Interest::WRITABLE, |_| self.try_write(bytes, passed)).await?;
+            let sent = self
+                .fd
+                .async_io(Interest::WRITABLE, |fd| descriptor::send(fd, bytes, passed))
+                .await?;
             (bytes, passed) = (&bytes[sent..], None);
         }
         Ok(())
     }
 
-    fn try_write(&self, bytes: &[u8], passed: Option<BorrowedFd<'_>>) -> io::Result<usize> {
-        descriptor::send(&self.fd, bytes, passed)
+    async fn flush(&self) -> io::Result<()> {
+        if lock(&self.unsent).is_empty() {
+            return Ok(());
+        }
+        self.fd.async_io(Interest::WRITABLE, |fd| lock(&self.unsent).send(fd, &[])).await
     }
 
     pub async fn read(&mut self, mut into: &mut [u8]) -> io::Result<()> {
@@ -228,11 +238,11 @@ impl Socket {
         let (first, rest) = encoded.split_at(encoded.len().min(LENGTH_BYTES + RECORD_BYTES));
         let mut bytes = encrypt(first, &mut lock(cipher).0);
         // If this were dropped before it had written, no later message could be decrypted.
-        let sent = match self.try_write(&bytes, None) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-            sent => sent?,
-        };
-        self.write(&bytes[sent..], None).await?;
+        match lock(&self.unsent).send(&self.fd, &bytes) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            outcome => outcome?,
+        }
+        self.flush().await?;
         for record in rest.chunks(RECORD_BYTES) {
             let len = lock(cipher).0.encrypt(record, &mut bytes);
             self.write(&bytes[..len], None).await?;
@@ -240,17 +250,17 @@ impl Socket {
         Ok(())
     }
 
-    /// Sends a short message without giving way to other tasks, on a socket that has space for it.
+    /// Sends a short message without giving way to other tasks. If the socket has no space for it, that
+    /// is an error, but the rest goes before anything else is sent or received.
     pub fn send_now(&self, message: &impl Serialize) -> io::Result<()> {
         let bytes = self.seal(message)?;
-        if self.try_write(&bytes, None)? < bytes.len() {
-            return Err(ErrorKind::WriteZero.into());
-        }
-        Ok(())
+        lock(&self.unsent).send(&self.fd, &bytes)
     }
 
     /// Receives a message of at most `limit` bytes.
     pub async fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<T> {
+        // It may be the question. A peer that has closed may still have said something.
+        let _ = self.flush().await;
         let mut len = [0; LENGTH_BYTES];
         self.read_plaintext(&mut len).await?;
         let mut bytes = vec![0; check_length(u32::from_le_bytes(len) as usize, limit)?];
@@ -366,6 +376,16 @@ pub fn pair() -> (Socket, Socket) {
     (Socket::new(a).unwrap(), Socket::new(b).unwrap())
 }
 
+/// The first has little space for what it sends.
+#[cfg(test)]
+pub fn narrow_encrypted_pair() -> (Socket, Socket) {
+    let ((mut a, mut b), [of_a, of_b]) = (pair(), anyccl_transport::cipher_pair().unwrap());
+    a.fd.get_ref().set_send_buffer_size(0).unwrap();
+    a.encrypt_with(of_a);
+    b.encrypt_with(of_b);
+    (a, b)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -385,5 +405,28 @@ mod tests {
         let (sent, received) = tokio::join!(a.send(&text, None), b.receive::<String>(2_000_000));
         sent.unwrap();
         assert!(received.unwrap() == text);
+    }
+
+    #[tokio::test]
+    async fn what_found_no_space_goes_before_the_next_message() {
+        let (a, mut b) = narrow_encrypted_pair();
+        let texts = ["cut short".repeat(2000), "held back".into(), "last".into()];
+        assert!(a.send_now(&texts[0]).is_err() && a.send_now(&texts[1]).is_err());
+        let receive = async {
+            for text in &texts {
+                assert!(b.receive::<String>(1 << 20).await? == *text);
+            }
+            Ok(())
+        };
+        tokio::try_join!(a.send(&texts[2], None), receive).unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_redial_keeps_its_source() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (source, to) = (IpAddr::from([127, 0, 0, 2]), listener.local_addr().unwrap().into());
+        let mut socket = Socket::connect_from(Some(source), &to, Duration::MAX).await.unwrap();
+        socket.redial().await.unwrap();
+        assert_eq!([(); 2].map(|()| listener.accept().unwrap().1.ip()), [source; 2]);
     }
 }

@@ -4,20 +4,19 @@ use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyccl_os::descriptor::SEND_FLAGS;
 use anyccl_os::lock;
 use anyccl_transport::Encryptor;
-use rustix::net;
 use tokio::sync::Notify;
 
 use crate::net::multiplexer::Substream;
 use crate::net::socket::{encode, encrypt};
 use crate::net::stream::ControlStream;
+use crate::net::unsent::Unsent;
 use crate::protocol::HeartbeatNote;
 
 /// A connection that any thread can write to.
 enum Sink {
-    Own(OwnedFd, Option<Encryptor>),
+    Own(OwnedFd, Option<Encryptor>, Unsent),
     Shared(Substream),
 }
 
@@ -25,10 +24,10 @@ impl Sink {
     fn write(&mut self, note: &HeartbeatNote) {
         let is_last = matches!(note, HeartbeatNote::Goodbye { .. });
         match self {
-            Self::Own(socket, encryptor) => {
+            Self::Own(socket, encryptor, unsent) => {
                 let Ok(encoded) = encode(note) else { return };
                 let bytes = encryptor.as_mut().map(|it| encrypt(&encoded, it)).unwrap_or(encoded);
-                let _ = net::send(socket, &bytes, SEND_FLAGS);
+                let _ = unsent.send(socket, &bytes);
             }
             Self::Shared(substream) => {
                 let _ = substream.send(note, None, is_last);
@@ -71,7 +70,7 @@ impl Watchers {
         let mut sink = match stream {
             ControlStream::Own(socket) => {
                 let (socket, cipher) = socket.into_parts();
-                Sink::Own(socket, cipher.map(|(encryptor, _)| encryptor))
+                Sink::Own(socket, cipher.map(|(encryptor, _)| encryptor), Unsent::default())
             }
             ControlStream::Shared(substream) => Sink::Shared(substream),
         };
@@ -110,6 +109,26 @@ impl Watchers {
         let before = self.far_windows.fetch_add(change, Ordering::Relaxed);
         if before == usize::from(!is_open) {
             self.tell(&HeartbeatNote::FarWindows(is_open));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::socket::narrow_encrypted_pair;
+    use crate::protocol::MESSAGE_LIMIT;
+
+    #[tokio::test]
+    async fn a_watcher_that_was_slow_to_read_misses_no_note() {
+        let (watchers, (ours, mut watcher)) = (Watchers::new(), narrow_encrypted_pair());
+        assert!(watchers.admit(1, ControlStream::Own(ours)));
+        (0..1000).for_each(|round| watchers.tell(&HeartbeatNote::LeftOut(round)));
+        assert!(matches!(watcher.receive(MESSAGE_LIMIT).await, Ok(HeartbeatNote::Hello)));
+        for round in 0..1000 {
+            watchers.tell(&HeartbeatNote::Hello);
+            let note = watcher.receive(MESSAGE_LIMIT).await.unwrap();
+            assert!(matches!(note, HeartbeatNote::LeftOut(it) if it == round));
         }
     }
 }
