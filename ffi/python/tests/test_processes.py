@@ -66,6 +66,15 @@ class Processes(unittest.TestCase):
             self.assertRegex(told, f"RemoteError: rank 1 failed during start-up: .*{reason}")
             self.assertIn(reason, own)
 
+    def test_ranks_must_agree_on_the_encrypt_argument(self):
+        for value, word in (False, "0"), (True, "1"):
+            script = f"""
+                own = dict(rank=rank, encrypt={value} if rank else "auto")
+                dist.init_process_group(f"file://{{place}}/meet", world_size=2, **own)"""
+            for rank in self.start(ARRAYS, script):
+                errors = rank.communicate(timeout=120)[1]
+                self.assertIn(f"ANYCCL_ENCRYPT is {word} on rank 1, but auto on rank 0", errors)
+
     def test_a_tuning_table_must_fit_the_job_but_not_its_subgroups(self):
         sample = Path(__file__).parents[3] / "tests" / "tuning" / "format_1.json"
         table = Path(self.enter(tempfile.TemporaryDirectory())) / "table.json"

@@ -25,10 +25,15 @@ pub fn listener_key(comm: &CommState, rank: u32) -> Key {
 
 /// The dialer decides on encryption, since a listener cannot tell from which host a call comes.
 pub fn dialer_to(comm: &CommState, peer: u32) -> Dialer {
-    let [ours, theirs] = [comm.rank, peer].map(|rank| comm.peers.infos[rank as usize].host);
-    let is_spared = comm.encryption == Encryption::Never
-        || (comm.encryption == Encryption::Auto && ours == theirs);
-    Dialer::new(listener_key(comm, peer), comm.timeout()).encrypting(!is_spared)
+    let [ours, theirs] = [comm.rank, peer].map(|rank| &comm.peers.infos[rank as usize]);
+    let encrypts = encrypts(comm.encryption, ours, theirs);
+    Dialer::new(listener_key(comm, peer), comm.timeout()).encrypting(encrypts)
+}
+
+/// Without a Unix socket, a rank cannot tell its host from a clone.
+pub fn encrypts(encryption: Encryption, ours: &PeerInfo, theirs: &PeerInfo) -> bool {
+    let share_a_host = ours.host == theirs.host && ours.address.unix && theirs.address.unix;
+    !(encryption == Encryption::Never || (encryption == Encryption::Auto && share_a_host))
 }
 
 /// Opens a connection that serves nothing else.

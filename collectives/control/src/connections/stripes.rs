@@ -3,12 +3,15 @@
 //! The link goes on meanwhile, and never needs them. So a stripe that cannot be opened fails nothing.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyccl_os::withhold;
 use anyccl_transport::{Connection, Direction};
 use if_addrs::IfAddr;
 use rustix::net::{getpeername, getsockname};
+use rustix::process::{Resource, getrlimit};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -23,8 +26,8 @@ use crate::state::CommState;
 /// A direction gets this many connections even on fewer interfaces, since clouds limit the rate of
 /// each, and a bond or a switch keeps each to one path.
 const FEWEST_CONNECTIONS: usize = 4;
-/// The most stripes that a rank opens in one communicator.
-const MOST_STRIPES: usize = 64;
+/// The most stripes that a rank opens and accepts in one communicator.
+pub const MOST_STRIPES: usize = 64;
 /// A path whose ends disagree on the size of packets passes a handshake, and drops this.
 const PROBE_BYTES: usize = 32 << 10;
 
@@ -48,8 +51,9 @@ pub async fn dial_stripes(comm: Arc<CommState>, link: LinkKey) {
 
     let mut dials = JoinSet::new();
     for route in routes((source.ip(), target), &targets, &subnets) {
-        let more = |count| (count < MOST_STRIPES).then_some(count + 1);
-        if comm.stripes.fetch_update(Relaxed, Relaxed, more).is_err() {
+        // A duplicate gets the number that the stripe would.
+        let next = withhold(|| connection.as_fd().try_clone_to_owned());
+        if !next.is_ok_and(|next| count_stripe(&comm, &next)) {
             break;
         }
         let (comm, connection) = (comm.clone(), connection.clone());
@@ -64,6 +68,19 @@ pub async fn dial_stripes(comm: Arc<CommState>, link: LinkKey) {
     while dials.join_next().await.is_some() {}
 }
 
+/// Counts one more stripe, if there is room for it and its `descriptor`.
+fn count_stripe(comm: &CommState, descriptor: &impl AsFd) -> bool {
+    let most = most_stripes(getrlimit(Resource::Nofile).current, comm.peers.size());
+    let more = |count| (count < most).then_some(count + 1);
+    can_spare(descriptor) && comm.stripes.fetch_update(Relaxed, Relaxed, more).is_ok()
+}
+
+/// They never close, so they fit in half of the `limit` on descriptors beside a link to every rank.
+fn most_stripes(limit: Option<u64>, ranks: u32) -> usize {
+    let room = limit.map_or(u64::MAX, |limit| (limit / 2).saturating_sub(ranks.into()));
+    room.min(MOST_STRIPES as u64) as usize
+}
+
 /// Says whether the link now has it.
 async fn dial_stripe(
     comm: &CommState,
@@ -72,9 +89,6 @@ async fn dial_stripe(
     connection: &Connection,
 ) -> Result<bool, HandshakeError> {
     let mut socket = dialer_to(comm, link.peer).bound_to(source).any_of(&[target]).await?;
-    if !can_spare(&socket) {
-        return Ok(false);
-    }
     let request = Request::Stripe(LinkKey { peer: comm.rank, ..link }, vec![0; PROBE_BYTES]);
     socket.send(&request, None).await?;
     Ok(socket.receive(MESSAGE_LIMIT).await?
@@ -84,7 +98,7 @@ async fn dial_stripe(
 /// The peer may send as soon as it has the answer, and a reader that then missed the stripe would
 /// take the link for broken. So the stripe is added first.
 pub fn accept_stripe(comm: &CommState, link: LinkKey, socket: Socket) -> std::io::Result<()> {
-    let Some(connection) = connection_of(comm, link).filter(|_| can_spare(&socket)) else {
+    let Some(connection) = connection_of(comm, link).filter(|_| count_stripe(comm, &socket)) else {
         return socket.send_now(&false);
     };
     let answer = socket.seal(&true)?;
@@ -170,5 +184,14 @@ mod tests {
             routes_between("1.0.0.1 1.0.0.2", "1.0.0.8 1.0.0.9"),
             "1.0.0.2>1.0.0.9 1.0.0.1>1.0.0.8 1.0.0.2>1.0.0.9"
         );
+    }
+
+    #[test]
+    fn stripes_leave_room_for_a_link_to_every_rank() {
+        assert_eq!(
+            [2, 500, 700].map(|ranks| most_stripes(Some(1024), ranks)),
+            [MOST_STRIPES, 12, 0]
+        );
+        assert_eq!([Some(1 << 20), None].map(|limit| most_stripes(limit, 700)), [MOST_STRIPES; 2]);
     }
 }

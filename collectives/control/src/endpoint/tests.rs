@@ -8,14 +8,18 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyccl_hal::ExportedMemory;
-use anyccl_transport::{Fingerprint, LinkError, SlotSize, TransportKind};
+use anyccl_transport::{Encryption, Fingerprint, LinkError, SlotSize, TransportKind};
 
 use super::Endpoint;
 use super::pending::PendingEndpoint;
 use crate::Failure;
+use crate::connections::link::open_link;
+use crate::connections::request::encrypts;
+use crate::connections::stripes::{MOST_STRIPES, accept_stripe};
 use crate::diagnosis::{Awaited, QueueId, Reporter};
 use crate::export::{Export, Exporter, Import};
 use crate::link_key::LinkKey;
+use crate::net::socket::pair;
 use crate::peers::{PeerAccess, Profile};
 use crate::prober::{Pattern, ProbeFault, Prober};
 
@@ -74,14 +78,45 @@ fn so_does_a_loss_that_every_rank_finds_at_once() {
     assert!(requests <= 8, "{requests}");
 }
 
-#[test]
-fn threads_with_different_host_ids_share_their_process() {
+fn over_tcp(host_ids: [&str; 2]) -> Vec<Endpoint> {
     let listen = |host_id: &str| {
         let (host_id, interfaces) = (host_id.into(), Some(crate::LOOPBACK.into()));
         let profile = Profile { host_id, interfaces, ..Profile::for_tests(TransportKind::Tcp) };
         PendingEndpoint::new(profile).unwrap()
     };
-    for rank in Endpoint::all_local(["a", "b"].map(listen).into()).unwrap() {
+    Endpoint::all_local(host_ids.map(listen).into()).unwrap()
+}
+
+#[test]
+fn only_ranks_that_have_proved_to_share_a_host_are_spared_encryption() {
+    let ranks = over_tcp(["a", "a"]);
+    let mut infos = ranks[0].comm.peers.infos.clone();
+    for unix in [[true; 2], [true, false], [false, true], [false; 2]] {
+        [infos[0].address.unix, infos[1].address.unix] = unix;
+        assert_eq!(encrypts(Encryption::Auto, &infos[0], &infos[1]), unix != [true; 2]);
+    }
+}
+
+#[tokio::test]
+async fn a_rank_accepts_no_more_stripes_than_it_may_have() {
+    let (ranks, link) = (over_tcp(["a", "b"]), LinkKey { peer: 1, channel: 0 });
+    let (comm, deadline) = (&ranks[0].comm, Instant::now() + Duration::from_secs(60));
+    open_link(comm, link);
+    while comm.links.with_open(link, |_| ()).unwrap().is_none() {
+        assert!(Instant::now() < deadline);
+        sleep(Duration::from_millis(1));
+    }
+    comm.stripes.store(MOST_STRIPES - 2, Relaxed);
+    for expected in [true, true, false] {
+        let (ours, mut theirs) = pair();
+        accept_stripe(comm, link, ours).unwrap();
+        assert_eq!(theirs.receive::<bool>(1).await.unwrap(), expected);
+    }
+}
+
+#[test]
+fn threads_with_different_host_ids_share_their_process() {
+    for rank in over_tcp(["a", "b"]) {
         assert!(rank.shares_process() && rank.comm.app.shares_process);
         assert_eq!(rank.device_sharers(), 2);
     }

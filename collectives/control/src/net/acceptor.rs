@@ -27,6 +27,9 @@ const GRACE: Duration = Duration::from_millis(20);
 /// The same on a Unix socket, which only this user reaches. When a host's ranks all dial each other, an
 /// honest handshake waits far longer than the above for its turns on the control threads.
 const LOCAL_GRACE: Duration = Duration::from_secs(2);
+/// While others keep proving the key, a handshake has up to this much longer. The crowd is then one of
+/// ranks, whose key exchanges wait for their turns on this thread.
+const CROWD_GRACE: Duration = Duration::from_secs(1);
 /// Any handshake ends after this long.
 const DEADLINE: Duration = Duration::from_secs(60);
 /// With no descriptor to spare, accepting is tried this often, for ten seconds.
@@ -69,6 +72,8 @@ pub struct Acceptor {
     handshakes: JoinSet<Option<Socket>>,
     /// In the order in which they are due.
     unproven: VecDeque<Unproven>,
+    /// When a handshake last succeeded.
+    last_proof: Option<Instant>,
     /// How many times in a row accepting has failed for lack of a descriptor.
     shortages: u32,
 }
@@ -83,6 +88,7 @@ impl Acceptor {
             on_wrong_key: None,
             handshakes: JoinSet::new(),
             unproven: VecDeque::new(),
+            last_proof: None,
             shortages: 0,
         })
     }
@@ -102,7 +108,7 @@ impl Acceptor {
         loop {
             let has_capacity = self.unproven.len() < OWN_UNPROVEN || UNPROVEN.get() < MOST_UNPROVEN;
             let pressed = !has_capacity || self.shortages > 0;
-            let eviction = self.unproven.front().map_or_else(Instant::now, |first| first.due);
+            let eviction = self.eviction();
             tokio::select! {
                 accepted = accept(&self.listeners, self.shortages > 0), if has_capacity => match accepted {
                     Ok(socket) => {
@@ -121,6 +127,7 @@ impl Acceptor {
                     let id = ended.as_ref().map_or_else(|error| error.id(), |(id, _)| *id);
                     self.unproven.retain(|unproven| unproven.task.id() != id);
                     if let Ok((_, Some(socket))) = ended {
+                        self.last_proof = Some(Instant::now());
                         return Ok(socket);
                     }
                 }
@@ -129,6 +136,12 @@ impl Acceptor {
                 }
             }
         }
+    }
+
+    /// When the oldest handshake gives way, if one has to.
+    fn eviction(&self) -> Instant {
+        let due = self.unproven.front().map_or_else(Instant::now, |first| first.due);
+        self.last_proof.map_or(due, |proof| (proof + GRACE).clamp(due, due + CROWD_GRACE))
     }
 }
 
@@ -287,5 +300,18 @@ mod tests {
             waited = timeout(TIME_LIMIT, cut_off) => waited.unwrap(),
         }
         assert_enters(&mut acceptor, &mut slow, &key).await;
+    }
+
+    #[tokio::test]
+    async fn nobody_gives_way_while_others_get_in_but_not_for_ever() {
+        let (mut acceptor, address, key) = acceptor();
+        let slow = tokio::spawn(std::future::pending::<()>()).abort_handle();
+        acceptor.unproven.push_back(Unproven::new(slow, Duration::ZERO));
+        let due = acceptor.unproven[0].due;
+        assert_eq!(acceptor.eviction(), due);
+        assert_enters(&mut acceptor, &mut address.connect_unix().await.unwrap(), &key).await;
+        assert!(acceptor.eviction() >= due + GRACE);
+        acceptor.last_proof = Some(due + DEADLINE);
+        assert_eq!(acceptor.eviction(), due + CROWD_GRACE);
     }
 }

@@ -85,7 +85,7 @@ pub struct CommState {
     pub timeout: Mutex<Duration>,
     pub status: Status,
     pub links: LinkTable,
-    /// How many stripes this rank has opened, or is opening.
+    /// How many stripes this rank has opened or accepted, or is opening.
     pub stripes: std::sync::atomic::AtomicUsize,
     pub encryption: anyccl_transport::Encryption,
     pub imports: ImportTable,
