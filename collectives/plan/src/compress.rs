@@ -14,6 +14,7 @@ const LONGEST_RING: usize = 4;
 
 impl Collective {
     /// Whether such a sum is compressed, if that is asked for. `bytes` is the size of the larger buffer.
+    #[doc(hidden)]
     #[inline]
     pub fn is_compressed(self, bytes: usize) -> bool {
         self.reduces() && bytes >= LEAST_BYTES
